@@ -1,0 +1,77 @@
+//! The id of a log entry: a UUIDv7, which carries its own millisecond.
+
+use std::fmt;
+
+use uuid::Uuid;
+
+/// Unix time in milliseconds.
+pub type Millis = u64;
+
+const LOW_BITS: u32 = 62;
+const LOW_MASK: u128 = (1 << LOW_BITS) - 1;
+const HIGH_MASK: u128 = 0xfff;
+const MARKER_MASK: u128 = (0xf << 76) | (0b11 << 62);
+const MARKERS: u128 = (7 << 76) | (0b10 << 62);
+
+/// A UUIDv7. Numeric order equals the order of (millisecond, canonical text), which is a sorted set's order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EntryId(u128);
+
+impl EntryId {
+    /// The last millisecond that an id can hold, in the year 10889.
+    pub const MAX_MILLIS: Millis = (1 << 48) - 1;
+    pub const TEXT_LEN: usize = 36;
+
+    /// The id at `millis` whose 74 free bits are the low bits of `sequence`.
+    pub fn new(millis: Millis, sequence: u128) -> Self {
+        let high = (sequence >> LOW_BITS) & HIGH_MASK;
+        Self((u128::from(millis.min(Self::MAX_MILLIS)) << 80) | MARKERS | (high << 64) | (sequence & LOW_MASK))
+    }
+
+    pub fn from_bits(bits: u128) -> Option<Self> {
+        (bits & MARKER_MASK == MARKERS).then_some(Self(bits))
+    }
+
+    /// Accepts only the canonical spelling, lower case with hyphens: any other is a different member.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        if text.len() != Self::TEXT_LEN || text.iter().any(u8::is_ascii_uppercase) {
+            return None;
+        }
+        Self::from_bits(Uuid::try_parse_ascii(text).ok()?.as_u128())
+    }
+
+    pub fn bits(self) -> u128 {
+        self.0
+    }
+
+    pub fn millis(self) -> Millis {
+        (self.0 >> 80) as Millis
+    }
+
+    pub fn sequence(self) -> u128 {
+        (((self.0 >> 64) & HIGH_MASK) << LOW_BITS) | (self.0 & LOW_MASK)
+    }
+
+    /// The id `steps` after this one, in the same millisecond.
+    pub fn plus(self, steps: u32) -> Self {
+        Self::new(self.millis(), self.sequence() + u128::from(steps))
+    }
+
+    pub fn text(self) -> [u8; Self::TEXT_LEN] {
+        let mut text = [0; Self::TEXT_LEN];
+        Uuid::from_u128(self.0).hyphenated().encode_lower(&mut text);
+        text
+    }
+}
+
+impl fmt::Display for EntryId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Uuid::from_u128(self.0).fmt(f)
+    }
+}
+
+impl fmt::Debug for EntryId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
