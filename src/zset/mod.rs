@@ -1,7 +1,303 @@
-//! The sorted set.
+//! The sorted set: members ordered by score, then by their bytes.
+//!
+//! It has two encodings. A *log* holds only entries whose member is a UUIDv7 and whose score is that id's
+//! millisecond, as a ring of ids. A *general* set holds anything. A set converts itself when a write does not fit
+//! and is a log again once it is empty. Ranges by score or by member resolve to ranks first, so that reading,
+//! counting and removing are each written once.
 
+mod builder;
 mod footprint;
+mod general;
 mod id;
+mod log;
+mod members;
+mod score;
+mod tree;
 
+use std::fmt;
+use std::ops::Range;
+
+pub use builder::Builder;
 pub use footprint::allocated;
+use general::General;
 pub use id::{EntryId, Millis};
+use log::{Log, as_id, score_of};
+pub use score::Score;
+
+#[derive(Clone)]
+pub struct ZSet(Encoding);
+
+#[derive(Clone)]
+enum Encoding {
+    Log(Log),
+    General(Box<General>),
+}
+
+const _: () = assert!(size_of::<ZSet>() <= 32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Ascending,
+    Descending,
+}
+
+impl ZSet {
+    /// Callers must not let `heap_bytes` pass this: a general set addresses twice as much.
+    pub const MAX_BYTES: u64 = 8 << 30;
+
+    pub const fn new() -> Self {
+        Self(Encoding::Log(Log::new()))
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Encoding::Log(log) => log.ids().len(),
+            Encoding::General(set) => set.len(),
+        }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub fn is_log(&self) -> bool {
+        matches!(self.0, Encoding::Log(_))
+    }
+
+    /// The bytes that the allocator has handed out for this set, in constant time.
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        match &self.0 {
+            Encoding::Log(log) => log.heap_bytes(),
+            Encoding::General(set) => set.heap_bytes(),
+        }
+    }
+
+    /// A log's ids in ascending order.
+    pub fn ids(&self) -> Option<impl ExactSizeIterator<Item = EntryId>> {
+        match &self.0 {
+            Encoding::Log(log) => Some(log.ids().iter().copied()),
+            Encoding::General(_) => None,
+        }
+    }
+
+    /// Adds `count` consecutive ids, each scored by its millisecond. Doing so twice changes nothing.
+    #[inline]
+    pub fn record(&mut self, first: EntryId, count: u32) {
+        match &mut self.0 {
+            Encoding::Log(log) => log.record(first, count),
+            Encoding::General(_) => self.record_as_text(first, count),
+        }
+    }
+
+    #[cold]
+    fn record_as_text(&mut self, first: EntryId, count: u32) {
+        (0..count).for_each(|step| self.insert(&first.plus(step).text(), first.into()));
+    }
+
+    /// Removes `count` consecutive ids, and says how many were there.
+    pub fn forget(&mut self, first: EntryId, count: u32) -> usize {
+        match &mut self.0 {
+            Encoding::Log(log) => log.forget(first, count),
+            Encoding::General(_) => (0..count).filter(|step| self.remove(&first.plus(*step).text())).count(),
+        }
+    }
+
+    /// `ZREMRANGEBYSCORE -inf millis`
+    #[inline]
+    pub fn trim_through(&mut self, millis: i64) -> usize {
+        match &mut self.0 {
+            Encoding::Log(log) => log.trim_through(millis),
+            Encoding::General(_) => self.remove_ranks(0..self.count_through(millis)),
+        }
+    }
+
+    /// `ZCOUNT (millis +inf`
+    #[inline]
+    pub fn count_after(&self, millis: i64) -> usize {
+        match &self.0 {
+            Encoding::Log(log) => log.count_after(millis),
+            Encoding::General(set) => set.len() - self.count_through(millis),
+        }
+    }
+
+    #[cold]
+    fn count_through(&self, millis: i64) -> usize {
+        self.count_scores(|score| score <= millis as f64)
+    }
+
+    /// The score at an ascending rank.
+    #[inline]
+    pub fn score_at(&self, rank: usize) -> Option<f64> {
+        match &self.0 {
+            Encoding::Log(log) => log.ids().get(rank).copied().map(score_of),
+            Encoding::General(_) => self.score_by_walking(rank),
+        }
+    }
+
+    #[cold]
+    fn score_by_walking(&self, rank: usize) -> Option<f64> {
+        let mut found = None;
+        self.for_each(rank..rank.saturating_add(1), |_, score| found = Some(score));
+        found
+    }
+
+    #[inline]
+    pub fn score(&self, member: &[u8]) -> Option<f64> {
+        match &self.0 {
+            Encoding::Log(_) => self.rank(member).map(|(_, score)| score),
+            Encoding::General(set) => set.score(member),
+        }
+    }
+
+    /// A member's ascending rank, and its score.
+    pub fn rank(&self, member: &[u8]) -> Option<(usize, f64)> {
+        match &self.0 {
+            Encoding::Log(log) => EntryId::parse(member).and_then(|id| Some((log.rank(id)?, score_of(id)))),
+            Encoding::General(set) => set.rank(member),
+        }
+    }
+
+    /// How many entries have a score that is `before` some bound: the rank of that bound.
+    #[inline]
+    pub fn count_scores(&self, before: impl Fn(f64) -> bool) -> usize {
+        match &self.0 {
+            Encoding::Log(log) => log.ids().partition_point(|id| before(score_of(*id))),
+            Encoding::General(set) => set.count_scores(before),
+        }
+    }
+
+    /// As `count_scores`, by member. It is meaningful only where members ascend, as they do when all scores are equal.
+    pub fn count_members(&self, before: impl Fn(&[u8]) -> bool) -> usize {
+        match &self.0 {
+            Encoding::Log(log) => log.ids().partition_point(|id| before(&id.text())),
+            Encoding::General(set) => set.count_members(before),
+        }
+    }
+
+    /// Adds a member or changes its score.
+    pub fn insert(&mut self, member: &[u8], score: Score) {
+        self.upsert(member, |_| Some(score));
+    }
+
+    /// Shows `decide` the member's score, if it has one, and sets the score that it answers, if any.
+    #[inline]
+    pub fn upsert(&mut self, member: &[u8], decide: impl FnOnce(Option<f64>) -> Option<Score>) {
+        match &mut self.0 {
+            Encoding::General(set) => set.upsert(member, decide),
+            Encoding::Log(_) => {
+                if let Some(score) = decide(self.score(member)) {
+                    self.insert_in_log(member, score);
+                }
+            }
+        }
+    }
+
+    fn insert_in_log(&mut self, member: &[u8], score: Score) {
+        let Encoding::Log(log) = &mut self.0 else { return };
+        if let Some(id) = as_id(member, score.get()) {
+            log.record(id, 1);
+        } else {
+            let mut builder = Builder::with_room_for(log.ids().len());
+            log.ids().iter().for_each(|id| builder.insert(&id.text(), (*id).into()));
+            let mut set = builder.finish_general();
+            set.upsert(member, |_| Some(score));
+            self.0 = Encoding::General(set);
+        }
+    }
+
+    pub fn remove(&mut self, member: &[u8]) -> bool {
+        match &mut self.0 {
+            Encoding::Log(log) => EntryId::parse(member).is_some_and(|id| log.forget(id, 1) == 1),
+            Encoding::General(set) => {
+                let removed = set.remove(member);
+                if set.len() == 0 {
+                    *self = Self::new();
+                }
+                removed
+            }
+        }
+    }
+
+    /// Removes the entries at these ascending ranks, and says how many there were.
+    pub fn remove_ranks(&mut self, ranks: Range<usize>) -> usize {
+        let ranks = self.clamp(ranks);
+        let removed = ranks.len();
+        match &mut self.0 {
+            _ if removed == 0 => {}
+            Encoding::Log(log) => log.remove_ranks(ranks),
+            Encoding::General(set) if removed < set.len() => set.remove_ranks(ranks),
+            Encoding::General(_) => *self = Self::new(),
+        }
+        removed
+    }
+
+    /// Visits the entries at these ascending ranks, lowest first. Ranks past the end are ignored.
+    pub fn for_each(&self, ranks: Range<usize>, visit: impl FnMut(&[u8], f64)) {
+        self.walk(ranks, Order::Ascending, visit);
+    }
+
+    /// As `for_each`, from either end of the same ranks.
+    #[inline]
+    pub fn walk(&self, ranks: Range<usize>, order: Order, mut visit: impl FnMut(&[u8], f64)) {
+        let ranks = self.clamp(ranks);
+        match &self.0 {
+            Encoding::General(set) => set.walk(ranks, order, visit),
+            Encoding::Log(log) => {
+                let visit = |id: &EntryId| visit(&id.text(), score_of(*id));
+                match order {
+                    Order::Ascending => log.ids().range(ranks).for_each(visit),
+                    Order::Descending => log.ids().range(ranks).rev().for_each(visit),
+                }
+            }
+        }
+    }
+
+    /// Visits about `count` entries and gives the next cursor; a scan starts and ends at zero. A member that is
+    /// present throughout a scan is visited at least once, whatever is written in between.
+    ///
+    /// A log's cursor is a millisecond, and odd; a general set's is a hash, and even. A cursor of the other
+    /// encoding starts again.
+    pub fn scan(&self, cursor: u64, count: usize, visit: impl FnMut(&[u8], f64)) -> u64 {
+        let position = if (cursor & 1 == 1) == self.is_log() { cursor >> 1 } else { 0 };
+        match &self.0 {
+            Encoding::General(set) => u64::from(set.scan(position as u32, count.max(1), visit)) << 1,
+            Encoding::Log(log) => {
+                let rank_of = |millis| log.ids().partition_point(|id| id.millis() < millis);
+                let start = rank_of(position);
+                let next = log.ids().get(start.saturating_add(count.max(1) - 1)).map(|last| last.millis() + 1);
+                let end = next.map_or(self.len(), rank_of);
+                self.for_each(start..end, visit);
+                next.filter(|_| end < self.len()).map_or(0, |millis| millis << 1 | 1)
+            }
+        }
+    }
+
+    #[inline]
+    fn clamp(&self, ranks: Range<usize>) -> Range<usize> {
+        let end = ranks.end.min(self.len());
+        ranks.start.min(end)..end
+    }
+}
+
+impl Default for ZSet {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for ZSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut map = f.debug_map();
+        self.for_each(0..self.len(), |member, score| {
+            map.entry(&String::from_utf8_lossy(member), &score);
+        });
+        map.finish()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,54 @@
+//! Builds a whole set at once: one sort, in place of a search for each member.
+
+use super::general::General;
+use super::log::{Log, as_id};
+use super::members::{Hash, Members};
+use super::tree::Item;
+use super::{Encoding, Score, ZSet};
+
+pub struct Builder {
+    members: Members,
+    items: Vec<Item>,
+}
+
+impl Builder {
+    pub fn with_room_for(members: usize) -> Self {
+        Self { members: Members::with_room_for(members), items: Vec::with_capacity(members) }
+    }
+
+    /// Adds a member, or if it is there already, gives it the score that `merge` makes of its old one.
+    #[inline]
+    pub fn merge(&mut self, member: &[u8], score: Score, merge: impl FnOnce(f64) -> Score) {
+        let hash = Hash::of(member);
+        match self.members.find(hash, member) {
+            Some(place) => self.members.set_score(place, merge(self.members.score(place)).get()),
+            None => self.items.push(Item { score: 0.0, place: self.members.add(hash, member, score.get()) }),
+        }
+    }
+
+    pub fn insert(&mut self, member: &[u8], score: Score) {
+        self.merge(member, score, |_| score);
+    }
+
+    pub fn finish(self) -> ZSet {
+        let ids = self.items.iter().map(|item| as_id(self.members.member(item.place), self.members.score(item.place)));
+        match ids.collect::<Option<Vec<_>>>() {
+            Some(mut ids) => {
+                ids.sort_unstable();
+                ids.shrink_to_fit();
+                ZSet(Encoding::Log(Log::from_sorted(ids)))
+            }
+            None => ZSet(Encoding::General(self.finish_general())),
+        }
+    }
+
+    pub(super) fn finish_general(self) -> Box<General> {
+        let Self { mut members, mut items } = self;
+        items.iter_mut().for_each(|item| item.score = members.score(item.place));
+        items.sort_unstable_by(|a, b| {
+            { a.score }.total_cmp(&{ b.score }).then_with(|| members.member(a.place).cmp(members.member(b.place)))
+        });
+        members.fit_index();
+        Box::new(General::from_sorted(members, &items))
+    }
+}

@@ -1,0 +1,132 @@
+//! The general encoding: any members with any scores, as a member index beside an order-statistic tree.
+
+use std::hint::black_box;
+use std::ops::Range;
+
+use super::members::{Hash, Members, Place};
+use super::tree::{Item, Tree};
+use super::{Order, Score, allocated};
+
+#[derive(Clone)]
+pub(super) struct General {
+    members: Members,
+    tree: Tree,
+}
+
+/// True of the items up to and including this entry.
+#[inline]
+fn through<'a>(members: &'a Members, score: f64, place: Place) -> impl Fn(Item) -> bool + 'a {
+    move |item| {
+        if item.score == score {
+            item.place == place || members.member(item.place) <= members.member(place)
+        } else {
+            item.score < score
+        }
+    }
+}
+
+impl General {
+    pub fn from_sorted(members: Members, items: &[Item]) -> Self {
+        Self { members, tree: Tree::from_sorted(items) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        allocated(size_of::<Self>()) + self.members.heap_bytes() + self.tree.heap_bytes()
+    }
+
+    #[inline]
+    pub fn score(&self, member: &[u8]) -> Option<f64> {
+        Some(self.members.score(self.members.find(Hash::of(member), member)?))
+    }
+
+    pub fn rank(&self, member: &[u8]) -> Option<(usize, f64)> {
+        let place = self.members.find(Hash::of(member), member)?;
+        let score = self.members.score(place);
+        Some((self.tree.rank(place, through(&self.members, score, place))?, score))
+    }
+
+    #[inline]
+    pub fn count_scores(&self, before: impl Fn(f64) -> bool) -> usize {
+        self.tree.count_before(|item| before(item.score))
+    }
+
+    pub fn count_members(&self, before: impl Fn(&[u8]) -> bool) -> usize {
+        self.tree.count_before(|item| before(self.members.member(item.place)))
+    }
+
+    #[inline]
+    pub fn upsert(&mut self, member: &[u8], decide: impl FnOnce(Option<f64>) -> Option<Score>) {
+        let hash = Hash::of(member);
+        let found = self.members.find(hash, member).map(|place| (place, self.members.score(place)));
+        let Some(score) = decide(found.map(|(_, old)| old)).map(Score::get) else { return };
+        let place = match found {
+            Some((_, old)) if old == score => return,
+            Some((place, old)) => {
+                self.tree.remove(place, through(&self.members, old, place));
+                self.members.set_score(place, score);
+                place
+            }
+            None => self.members.add(hash, member, score),
+        };
+        self.tree.insert(Item { score, place }, through(&self.members, score, place));
+    }
+
+    pub fn remove(&mut self, member: &[u8]) -> bool {
+        let hash = Hash::of(member);
+        let Some(place) = self.members.find(hash, member) else { return false };
+        self.tree.remove(place, through(&self.members, self.members.score(place), place));
+        self.members.remove(hash, place);
+        self.reclaim();
+        true
+    }
+
+    pub fn remove_ranks(&mut self, ranks: Range<usize>) {
+        let members = &mut self.members;
+        self.tree.runs(ranks.clone(), Order::Ascending, |run| {
+            run.iter().for_each(|item| members.remove(Hash::of(members.member(item.place)), item.place));
+        });
+        self.tree.remove_ranks(ranks);
+        self.reclaim();
+    }
+
+    /// Rebuilds the set once most of its records are removed ones, which the removals have paid for.
+    fn reclaim(&mut self) {
+        if self.members.is_mostly_removed() {
+            let mut items = Vec::with_capacity(self.len());
+            self.tree.runs(0..self.len(), Order::Ascending, |run| items.extend_from_slice(run));
+            self.members.repack(items.iter_mut().map(|item| &mut item.place));
+            self.tree = Tree::from_sorted(&items);
+        }
+    }
+
+    #[inline]
+    pub fn walk(&self, ranks: Range<usize>, order: Order, mut visit: impl FnMut(&[u8], f64)) {
+        self.tree.runs(ranks, order, |run| {
+            // Members lie scattered: touching them all first overlaps the cache misses.
+            black_box(run.iter().fold(0, |sum, item| sum ^ self.members.member(item.place).last().unwrap_or(&0)));
+            let visit = |item: &Item| visit(self.members.member(item.place), item.score);
+            match order {
+                Order::Ascending => run.iter().for_each(visit),
+                Order::Descending => run.iter().rev().for_each(visit),
+            }
+        });
+    }
+
+    pub fn scan(&self, mut cursor: u32, count: usize, mut visit: impl FnMut(&[u8], f64)) -> u32 {
+        let mut seen = 0;
+        for _ in 0..count.saturating_mul(10) {
+            cursor = self.members.scan_slot(cursor, |place| {
+                seen += 1;
+                visit(self.members.member(place), self.members.score(place));
+            });
+            if cursor == 0 || seen >= count {
+                break;
+            }
+        }
+        cursor
+    }
+}

@@ -1,0 +1,202 @@
+//! The members of a general set: records packed end to end in one buffer, and a hash index over them.
+//!
+//! The index is open addressing with linear probing, rather than a library's table, because `ZSCAN` must walk it
+//! by hash. Each slot keeps its hash, so growing it reads no member.
+
+use std::sync::LazyLock;
+
+use super::allocated;
+
+/// Where a record starts, in units of `ALIGN` bytes.
+pub(super) type Place = u32;
+
+const ALIGN: usize = 4;
+/// A record is its score, its member's length, and the member.
+const HEADER: usize = 12;
+
+/// One random key for the process, so that a scan's cursor stays good when a set is replaced.
+static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
+
+/// The hash of a member. It is never zero, which marks a free slot.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Hash(u32);
+
+impl Hash {
+    #[inline]
+    pub fn of(member: &[u8]) -> Self {
+        Self((HASHER.hash_one(member) as u32).max(1))
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    hash: Hash,
+    place: Place,
+}
+
+impl Slot {
+    fn is_free(self) -> bool {
+        self.hash.0 == 0
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Members {
+    /// A removed record stays readable until `repack`: the tree may still use it as a separator.
+    records: Vec<u8>,
+    removed_bytes: usize,
+    slots: Box<[Slot]>,
+    len: usize,
+}
+
+fn record_bytes(member: &[u8]) -> usize {
+    (HEADER + member.len()).next_multiple_of(ALIGN)
+}
+
+fn slots_for(members: usize) -> usize {
+    (members + members / 3 + 1).next_power_of_two().max(4)
+}
+
+impl Members {
+    pub fn with_room_for(members: usize) -> Self {
+        Self { slots: vec![Slot::default(); slots_for(members)].into(), ..Self::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        allocated(self.records.capacity()) + allocated(size_of_val(&*self.slots))
+    }
+
+    #[inline]
+    fn field<const N: usize>(&self, place: Place, offset: usize) -> [u8; N] {
+        let start = place as usize * ALIGN + offset;
+        let mut field = [0; N];
+        field.copy_from_slice(&self.records[start..start + N]);
+        field
+    }
+
+    #[inline]
+    pub fn score(&self, place: Place) -> f64 {
+        f64::from_ne_bytes(self.field(place, 0))
+    }
+
+    #[inline]
+    pub fn set_score(&mut self, place: Place, score: f64) {
+        self.records[place as usize * ALIGN..][..8].copy_from_slice(&score.to_ne_bytes());
+    }
+
+    #[inline]
+    pub fn member(&self, place: Place) -> &[u8] {
+        let len = u32::from_ne_bytes(self.field(place, 8)) as usize;
+        &self.records[place as usize * ALIGN + HEADER..][..len]
+    }
+
+    /// The slots from a hash's own up to the next free one, with their positions.
+    #[inline]
+    fn probe(&self, hash: Hash) -> impl Iterator<Item = (usize, Slot)> {
+        let mask = self.slots.len().wrapping_sub(1);
+        (hash.0 as usize..).map_while(move |at| {
+            self.slots.get(at & mask).filter(|slot| !slot.is_free()).map(|slot| (at & mask, *slot))
+        })
+    }
+
+    #[inline]
+    pub fn find(&self, hash: Hash, member: &[u8]) -> Option<Place> {
+        let mut candidates = self.probe(hash).filter(|(_, slot)| slot.hash == hash).map(|(_, slot)| slot.place);
+        candidates.find(|place| self.member(*place) == member)
+    }
+
+    /// Adds a member that is not present.
+    pub fn add(&mut self, hash: Hash, member: &[u8], score: f64) -> Place {
+        self.len += 1;
+        if self.len * 4 > self.slots.len() * 3 {
+            self.resize_index();
+        }
+        let place = append(&mut self.records, member, score);
+        self.occupy(Slot { hash, place });
+        place
+    }
+
+    #[inline]
+    fn occupy(&mut self, slot: Slot) {
+        let at = slot.hash.0 as usize + self.probe(slot.hash).count();
+        self.slots[at & (self.slots.len() - 1)] = slot;
+    }
+
+    fn resize_index(&mut self) {
+        let old = std::mem::replace(&mut self.slots, vec![Slot::default(); slots_for(self.len)].into());
+        old.iter().filter(|slot| !slot.is_free()).for_each(|slot| self.occupy(*slot));
+    }
+
+    pub fn remove(&mut self, hash: Hash, place: Place) {
+        let Some((mut hole, _)) = self.probe(hash).find(|(_, slot)| slot.place == place) else { return };
+        self.len -= 1;
+        self.removed_bytes += record_bytes(self.member(place));
+        // Close the gap: each later slot of the cluster moves back, unless that would put it before its own.
+        let mask = self.slots.len() - 1;
+        let mut next = (hole + 1) & mask;
+        while !self.slots[next].is_free() {
+            let displacement = next.wrapping_sub(self.slots[next].hash.0 as usize) & mask;
+            if displacement >= next.wrapping_sub(hole) & mask {
+                self.slots[hole] = self.slots[next];
+                hole = next;
+            }
+            next = (next + 1) & mask;
+        }
+        self.slots[hole] = Slot::default();
+    }
+
+    pub fn is_mostly_removed(&self) -> bool {
+        self.removed_bytes > (self.records.len() / 2).max(512)
+    }
+
+    /// Keeps only the records at `places`, laid out in that order, and updates each place.
+    pub fn repack<'a>(&mut self, places: impl Iterator<Item = &'a mut Place>) {
+        let mut packed = Vec::with_capacity(allocated(self.records.len() - self.removed_bytes));
+        for place in places {
+            let moved_to = append(&mut packed, self.member(*place), self.score(*place));
+            // The old record's score now tells the index where it went.
+            self.set_score(*place, f64::from(moved_to));
+            *place = moved_to;
+        }
+        for at in 0..self.slots.len() {
+            if !self.slots[at].is_free() {
+                self.slots[at].place = self.score(self.slots[at].place) as Place;
+            }
+        }
+        (self.records, self.removed_bytes) = (packed, 0);
+        self.fit_index();
+    }
+
+    pub fn fit_index(&mut self) {
+        if slots_for(self.len) < self.slots.len() {
+            self.resize_index();
+        }
+    }
+
+    /// Visits the members whose hash belongs to the cursor's slot, and gives the next cursor, or zero at the end.
+    /// Cursors count with their bits reversed, so the hashes already covered are the same at every table size.
+    pub fn scan_slot(&self, cursor: u32, mut visit: impl FnMut(Place)) -> u32 {
+        let mask = self.slots.len().saturating_sub(1) as u32;
+        let own = self.probe(Hash(cursor)).filter(|(_, slot)| (slot.hash.0 ^ cursor) & mask == 0);
+        own.for_each(|(_, slot)| visit(slot.place));
+        (cursor | !mask).reverse_bits().wrapping_add(1).reverse_bits()
+    }
+}
+
+#[inline]
+fn append(records: &mut Vec<u8>, member: &[u8], score: f64) -> Place {
+    let start = records.len();
+    let end = start + record_bytes(member);
+    if end > records.capacity() {
+        records.reserve_exact(allocated(end) - start);
+    }
+    records.extend_from_slice(&score.to_ne_bytes());
+    records.extend_from_slice(&(member.len() as u32).to_ne_bytes());
+    records.extend_from_slice(member);
+    records.resize(end, 0);
+    (start / ALIGN) as Place
+}

@@ -1,0 +1,24 @@
+//! A member's score.
+
+/// A double that is neither NaN nor negative zero, so that scores are totally ordered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Score(f64);
+
+impl Score {
+    #[inline]
+    pub fn new(value: f64) -> Option<Self> {
+        (!value.is_nan()).then_some(Self(value + 0.0))
+    }
+
+    #[inline]
+    pub fn get(self) -> f64 {
+        self.0
+    }
+}
+
+impl From<super::EntryId> for Score {
+    #[inline]
+    fn from(id: super::EntryId) -> Self {
+        Self(super::log::score_of(id))
+    }
+}
