@@ -1,3 +1,4 @@
 //! A rate-limiting reverse proxy with an exact sliding window.
 
+pub mod keyspace;
 pub mod zset;

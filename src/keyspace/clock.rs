@@ -1,0 +1,54 @@
+//! Unix time that never runs backwards.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Instant, SystemTime};
+
+use crate::zset::Millis;
+
+/// Runs on the monotonic clock, so setting the wall clock back neither freezes nor repeats a window.
+pub struct Clock {
+    /// `None` for a virtual clock, which moves only by [`Clock::advance_to`].
+    started: Option<Instant>,
+    micros_at_start: AtomicU64,
+}
+
+impl Clock {
+    pub fn system() -> Self {
+        let clock = Self { started: Some(Instant::now()), micros_at_start: AtomicU64::new(0) };
+        clock.follow_wall_clock();
+        clock
+    }
+
+    pub fn virtual_at(now: Millis) -> Self {
+        Self { started: None, micros_at_start: AtomicU64::new(now.saturating_mul(1000)) }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Millis {
+        self.micros_at_start.load(Relaxed).saturating_add(self.micros_elapsed()) / 1000
+    }
+
+    /// Does nothing if `time` has passed.
+    pub fn advance_to(&self, time: Millis) {
+        self.advance_to_micros(time.saturating_mul(1000));
+    }
+
+    /// Catches up after a suspend or a forward step of the wall clock, which the monotonic clock misses.
+    pub fn follow_wall_clock(&self) {
+        if let (Some(_), Ok(wall)) = (self.started, SystemTime::UNIX_EPOCH.elapsed()) {
+            self.advance_to_micros(wall.as_micros() as u64);
+        }
+    }
+
+    fn advance_to_micros(&self, micros: u64) {
+        self.micros_at_start.fetch_max(micros.saturating_sub(self.micros_elapsed()), Relaxed);
+    }
+
+    #[inline]
+    fn micros_elapsed(&self) -> u64 {
+        self.started.map_or(0, |started| {
+            let elapsed = started.elapsed();
+            elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros())
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! Named sorted sets, with expiry and a memory budget.
+//!
+//! Keys that start with `rate:` are spread over [`LOG_SHARDS`] shards; a log and its companions share one. Every other
+//! key is an operator's and lives in one further shard, so that heavy work on those never holds a lock that a request
+//! needs.
+
+mod clock;
+mod key;
+mod locked;
+mod name;
+mod shard;
+mod slab;
+pub mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+pub use clock::Clock;
+pub use key::{Companion, Key, LOG_PREFIX, LOG_SHARDS, LogName, ShardId, Shards};
+pub use locked::Locked;
+pub use shard::{Observer, Record, Totals};
+
+use crate::zset::Millis;
+use shard::Shard;
+
+/// How many records a background pass visits before it lets requests have the shard.
+const RECORDS_PER_HOLD: usize = 512;
+
+/// On its own cache lines, so that threads on neighbouring shards do not slow each other.
+#[repr(align(128))]
+#[derive(Default)]
+struct ShardLock(Mutex<Shard>);
+
+pub struct Keyspace {
+    shards: Box<[ShardLock]>,
+    /// Randomly keyed, because clients choose the names.
+    hasher: ahash::RandomState,
+    clock: Clock,
+    max_memory: AtomicUsize,
+    log_bytes: AtomicUsize,
+    operator_bytes: AtomicUsize,
+}
+
+impl Keyspace {
+    pub fn new(clock: Clock, max_memory: usize) -> Self {
+        Self {
+            shards: Shards::ALL.iter().map(|_| ShardLock::default()).collect(),
+            hasher: ahash::RandomState::new(),
+            clock,
+            max_memory: AtomicUsize::new(max_memory),
+            log_bytes: AtomicUsize::new(0),
+            operator_bytes: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    /// Any key, by its full name.
+    pub fn key<'a>(&self, name: &'a [u8]) -> Key<'a> {
+        match LogName::parse(name) {
+            Some(LogName { log, companion: Some(companion), .. }) => self.log_key(log).companion(companion),
+            _ if name.starts_with(LOG_PREFIX.as_bytes()) => self.log_key(name),
+            _ => Key::of_operator(name, self.hasher.hash_one(name)),
+        }
+    }
+
+    /// The same as [`Self::key`] for a name known to be a log's, without parsing it.
+    #[inline]
+    pub fn log_key<'a>(&self, name: &'a [u8]) -> Key<'a> {
+        Key::of_log(name, self.hasher.hash_one(name))
+    }
+
+    /// Locks the shards in their fixed order, then reads the clock: a time read earlier could be older than a trim
+    /// that another thread has made since.
+    #[inline]
+    pub fn lock(&self, shards: Shards) -> Locked<'_> {
+        Locked::new(self, shards)
+    }
+
+    pub fn max_memory(&self) -> usize {
+        self.max_memory.load(Relaxed)
+    }
+
+    pub fn set_max_memory(&self, bytes: usize) {
+        self.max_memory.store(bytes, Relaxed);
+    }
+
+    /// Bytes allocated for all sets, their names and their indexes.
+    #[inline]
+    pub fn used_memory(&self) -> usize {
+        self.log_bytes.load(Relaxed) + self.operator_memory()
+    }
+
+    /// The part of [`Self::used_memory`] that operators' own sets take.
+    #[inline]
+    pub fn operator_memory(&self) -> usize {
+        self.operator_bytes.load(Relaxed)
+    }
+
+    /// Includes keys that have expired and wait for the next sweep.
+    pub fn totals(&self, shards: Shards) -> Totals {
+        shards.iter().map(|id| self.shards[id.index()].0.lock().totals()).fold(Totals::default(), Totals::plus)
+    }
+
+    /// Visits every live record of the shards, holding one shard briefly at a time. A record that exists throughout
+    /// is visited at least once.
+    pub fn for_each(&self, shards: Shards, mut visit: impl FnMut(&Record, Millis)) {
+        self.in_steps(shards, |locked, shard, cursor| {
+            let now = locked.now();
+            locked.scan(shard, cursor, RECORDS_PER_HOLD, |record| visit(record, now))
+        });
+    }
+
+    /// As [`Self::for_each`], but `keep` may edit the record, or drop it by returning false. Expired records go too.
+    pub fn retain(&self, shards: Shards, mut keep: impl FnMut(&mut Record, Millis) -> bool) {
+        self.in_steps(shards, |locked, shard, cursor| locked.retain(shard, cursor, RECORDS_PER_HOLD, &mut keep));
+    }
+
+    /// Frees expired keys. Shards with nothing due cost one lock each.
+    pub fn sweep(&self, shards: Shards) {
+        let now = self.clock.now();
+        let due = shards.iter().filter(|id| self.shards[id.index()].0.lock().take_if_due(now)).collect();
+        self.retain(due, |_, _| true);
+    }
+
+    fn in_steps(&self, shards: Shards, mut step: impl FnMut(&mut Locked<'_>, ShardId, usize) -> usize) {
+        for shard in shards.iter() {
+            let mut cursor = usize::MAX;
+            while cursor > 0 {
+                let mut locked = self.lock(shard.into());
+                cursor = step(&mut locked, shard, cursor);
+                locked.hand_over();
+            }
+        }
+    }
+}
