@@ -1,4 +1,5 @@
 //! A rate-limiting reverse proxy with an exact sliding window.
 
 pub mod keyspace;
+pub mod policy;
 pub mod zset;

@@ -24,7 +24,9 @@ fn contents(keyspace: &Keyspace) -> BTreeSet<String> {
     let mut lines = BTreeSet::new();
     keyspace.for_each(Shards::ALL, |record, _| {
         let mut line = format!("{} {:?}", record.name().escape_ascii(), record.expires_at());
-        record.set.for_each(0..record.set.len(), |member, score| line += &format!(" {}={score}", member.escape_ascii()));
+        record
+            .set
+            .for_each(0..record.set.len(), |member, score| line += &format!(" {}={score}", member.escape_ascii()));
         lines.insert(line);
     });
     lines
@@ -65,7 +67,7 @@ fn a_scan_misses_no_lasting_key_while_others_come_and_go() {
     let (mut seen, mut cursor) = (BTreeSet::new(), usize::MAX);
     while cursor > 0 {
         let mut locked = keyspace.lock(Shards::OPERATOR);
-        cursor = locked.scan(ShardId::OPERATOR, cursor, 7, |record| drop(seen.insert(record.name().to_vec())));
+        cursor = locked.scan(ShardId::OPERATOR, cursor, 7, |record| seen.extend([record.name().to_vec()]));
         (0..9).for_each(|_| drop(locked.remove(keyspace.key(format!("go{}", random.usize(..600)).as_bytes()))));
         drop(locked);
         put(&keyspace, &format!("new{cursor}"), 1, None);

@@ -1,0 +1,184 @@
+//! Spelling a client's name, so that one client has one name and no client can spell another's.
+
+use std::io::Write;
+use std::net::IpAddr;
+
+use http::header::AUTHORIZATION;
+use ipnet::Ipv6Net;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+use sha2::{Digest, Sha256};
+use smallvec::SmallVec;
+
+use super::glob::fold_case;
+use super::source::{Reader, Source, canonical_authorization};
+use super::{Problem, body};
+
+/// A log's name; the usual ones need no allocation.
+pub type Name = SmallVec<[u8; 64]>;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
+const LONGEST_PLAIN_VALUE: usize = 64;
+const DIGEST_LEN: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnMissingKey {
+    #[default]
+    Address,
+    Skip,
+    Reject,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeySpec {
+    pub sources: Vec<Source>,
+    /// `None`: only credentials are hashed.
+    pub hash: Option<bool>,
+    /// `None`: only values from the body are case-folded.
+    pub fold_case: Option<bool>,
+    pub on_missing: OnMissingKey,
+    pub ipv6_prefix: u8,
+}
+
+impl Default for KeySpec {
+    fn default() -> Self {
+        Self {
+            sources: vec![Source::Ip],
+            hash: None,
+            fold_case: None,
+            on_missing: OnMissingKey::Address,
+            ipv6_prefix: 64,
+        }
+    }
+}
+
+impl KeySpec {
+    /// Appends the client's name, and returns the first source that the request lacks.
+    #[inline]
+    pub(super) fn write<'k: 'f, 'f>(
+        &'k self,
+        reader: Reader<'f, '_>,
+        out: &mut Name,
+    ) -> Result<Option<&'k Source>, (Problem, &'k Source)> {
+        let mut missing = None;
+        for (index, source) in self.sources.iter().enumerate() {
+            if index > 0 {
+                out.push(b'|');
+            }
+            match source {
+                Source::Ip => self.write_address(reader.facts.request.ip, out),
+                Source::Global => out.extend_from_slice(b"all"),
+                _ => match reader.value(source).map_err(|problem| (problem, source))? {
+                    Some(value) => self.write_value(source, &value, out),
+                    None => {
+                        missing = missing.or(Some(source));
+                        out.push(b'@');
+                        self.write_address(reader.facts.request.ip, out);
+                    }
+                },
+            }
+        }
+        Ok(missing)
+    }
+
+    /// The name of the client with these raw values, one for each source; `global` takes none.
+    pub fn client_of(&self, values: &[&[u8]]) -> Result<String, String> {
+        let wanted: Vec<String> =
+            self.sources.iter().filter(|s| **s != Source::Global).map(Source::to_string).collect();
+        if wanted.len() != values.len() && !wanted.is_empty() {
+            return Err(format!("expected {} value(s), for {}", wanted.len(), wanted.join(" and ")));
+        }
+        let (mut out, mut values) = (Name::new(), values.iter().map(|value| value.trim_ascii()));
+        for (index, source) in self.sources.iter().enumerate() {
+            if index > 0 {
+                out.push(b'|');
+            }
+            if *source == Source::Global {
+                out.extend_from_slice(b"all");
+                continue;
+            }
+            let value = values.next().unwrap_or_default();
+            match source {
+                Source::Ip => {
+                    let text = String::from_utf8_lossy(value);
+                    let net = text.parse::<Ipv6Net>().ok().filter(|net| net.prefix_len() == self.ipv6_prefix);
+                    let ip = text.parse::<IpAddr>().ok().or(net.map(|net| net.addr().into()));
+                    self.write_address(
+                        ip.ok_or_else(|| format!("{text:?} is not an address"))?.to_canonical(),
+                        &mut out,
+                    );
+                }
+                Source::Host => self.write_value(source, &fold_case(value), &mut out),
+                Source::Header(name) if name == AUTHORIZATION => {
+                    self.write_value(source, &canonical_authorization(value), &mut out);
+                }
+                _ if source.reads_body() => self.write_value(source, body::trimmed(value), &mut out),
+                _ => self.write_value(source, value, &mut out),
+            }
+        }
+        Ok(String::from_utf8_lossy(&out).into_owned())
+    }
+
+    /// The names that an entry of a tier's `clients` may stand for: it is raw, a SHA-256, or a name already.
+    pub fn clients_meant_by(&self, entry: &str) -> Result<Vec<String>, String> {
+        let entry = entry.trim();
+        let raw: Vec<&[u8]> = entry.splitn(self.sources.len(), '|').map(str::as_bytes).collect();
+        let mut names = vec![entry.to_owned()];
+        match self.client_of(&raw) {
+            Ok(name) => names.push(name),
+            Err(error) if self.sources == [Source::Ip] => {
+                return Err(format!("{error}; for a network, use `match = {{ ip = \"...\" }}`"));
+            }
+            Err(_) => {}
+        }
+        let is_digest = matches!(entry.len(), DIGEST_LEN | 64) && entry.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if is_digest && self.sources.iter().all(|source| self.hashes(source)) {
+            names.push(entry[..DIGEST_LEN].to_ascii_lowercase());
+        }
+        Ok(names)
+    }
+
+    fn hashes(&self, source: &Source) -> bool {
+        self.hash.unwrap_or(source.is_credential())
+    }
+
+    #[inline]
+    fn write_value(&self, source: &Source, value: &[u8], out: &mut Name) {
+        let value = if self.fold_case.unwrap_or(source.reads_body()) { fold_case(value) } else { value.into() };
+        if self.hashes(source) {
+            write_digest(&value, out);
+        } else if value.len() > LONGEST_PLAIN_VALUE {
+            out.push(b'~');
+            write_digest(&value, out);
+        } else {
+            percent_encoding::percent_encode(&value, ESCAPED).for_each(|text| out.extend_from_slice(text.as_bytes()));
+        }
+    }
+
+    pub(super) fn write_address(&self, ip: IpAddr, out: &mut Name) {
+        match ip {
+            IpAddr::V4(ip) => {
+                for octet in ip.octets() {
+                    out.extend_from_slice(itoa::Buffer::new().format(octet).as_bytes());
+                    out.push(b'.');
+                }
+                out.pop();
+            }
+            IpAddr::V6(ip) => {
+                let mut text = Vec::with_capacity(48);
+                let _ = match Ipv6Net::new(ip, self.ipv6_prefix) {
+                    Ok(net) if self.ipv6_prefix < 128 => write!(text, "{}", net.trunc()),
+                    _ => write!(text, "{ip}"),
+                };
+                out.extend_from_slice(&text);
+            }
+        }
+    }
+}
+
+#[inline]
+fn write_digest(value: &[u8], out: &mut Name) {
+    let digest = Sha256::digest(value);
+    let hex: [u8; DIGEST_LEN] =
+        std::array::from_fn(|at| b"0123456789abcdef"[usize::from(digest[at / 2] >> (4 - at % 2 * 4) & 0xf)]);
+    out.extend_from_slice(&hex);
+}

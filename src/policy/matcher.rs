@@ -1,0 +1,104 @@
+//! Which requests a rule is about.
+
+use http::{HeaderName, Method};
+use ipnet::IpNet;
+
+use super::glob::{Glob, Reading};
+use super::path::{PathPattern, segments};
+use super::request::Facts;
+
+static METHOD_OVERRIDE: HeaderName = HeaderName::from_static("x-http-method-override");
+
+/// What a header or a query parameter must be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ValueRule {
+    Present,
+    Absent,
+    AnyOf(Vec<Glob>),
+}
+
+impl ValueRule {
+    fn holds(&self, mut values: impl Iterator<Item = impl AsRef<[u8]>>, reading: Reading) -> bool {
+        match (self, reading) {
+            // An application may read an empty value as present or as absent.
+            (Self::Present, Reading::Any) => values.next().is_some(),
+            (Self::Present, Reading::All) => reading.holds(values, |value| !value.as_ref().is_empty()),
+            (Self::Absent, Reading::Any) => values.all(|value| value.as_ref().is_empty()),
+            (Self::Absent, Reading::All) => values.next().is_none(),
+            (Self::AnyOf(globs), _) => {
+                reading.holds(values, |value| globs.iter().any(|glob| glob.fits(value.as_ref(), reading)))
+            }
+        }
+    }
+}
+
+/// Every field must hold. An empty one always does; in a list, any item will do.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Matcher {
+    pub paths: Vec<PathPattern>,
+    pub methods: Vec<Method>,
+    pub hosts: Vec<Glob>,
+    pub ips: Vec<IpNet>,
+    pub headers: Vec<(HeaderName, ValueRule)>,
+    pub query: Vec<(String, ValueRule)>,
+}
+
+impl Matcher {
+    #[inline]
+    pub(super) fn fits(&self, facts: &Facts<'_>, reading: Reading) -> bool {
+        let request = &facts.request;
+        (self.paths.is_empty()
+            || reading.holds(facts.paths.iter(), |path| self.paths.iter().any(|pattern| pattern.fits(path, reading))))
+            && (self.methods.is_empty() || self.method_fits(facts, reading))
+            && (self.ips.is_empty() || self.ips.iter().any(|net| net.contains(&request.ip)))
+            && (self.hosts.is_empty()
+                || request.host().is_some_and(|host| self.hosts.iter().any(|glob| glob.fits(&host, Reading::Any))))
+            && self.query.iter().all(|(name, rule)| rule.holds(request.query_values(name), reading))
+            && self.headers.iter().all(|(name, rule)| {
+                // A gateway in front strips only the header's true name, so a look-alike must earn nothing.
+                let look_alike_only = || !request.headers.contains_key(name) && *rule != ValueRule::Absent;
+                rule.holds(request.header_values(name), reading) && !(reading == Reading::All && look_alike_only())
+            })
+    }
+
+    /// GET covers HEAD, which runs the same handler. Many frameworks let a POST name another method in a header.
+    fn method_fits(&self, facts: &Facts<'_>, reading: Reading) -> bool {
+        let request = &facts.request;
+        let overrides = (request.method == Method::POST).then(|| request.header_values(&METHOD_OVERRIDE));
+        let spellings = [request.method.as_str().as_bytes()].into_iter().chain(overrides.into_iter().flatten());
+        reading.holds(spellings, |sent| {
+            let is = |name: &str| match reading {
+                Reading::Any => sent.eq_ignore_ascii_case(name.as_bytes()),
+                Reading::All => sent == name.as_bytes(),
+            };
+            self.methods.iter().any(|method| is(method.as_str()) || (method == Method::GET && is("HEAD")))
+        })
+    }
+
+    /// The segment that `{name}` stands for, still percent-encoded, in the most usual spelling that fits.
+    pub(super) fn capture<'f>(&self, facts: &'f Facts<'_>, name: &str) -> Option<&'f [u8]> {
+        facts.paths.iter().find_map(|path| {
+            let pattern = self.paths.iter().find(|pattern| pattern.fits(path, Reading::Any))?;
+            segments(path).nth(pattern.position(name)?)
+        })
+    }
+
+    /// Whether every request that fits `other` fits this. It may say no when the answer is yes.
+    pub fn covers(&self, other: &Self) -> bool {
+        fn covered<T>(outer: &[T], inner: &[T], covers: impl Fn(&T, &T) -> bool) -> bool {
+            outer.is_empty() || (!inner.is_empty() && inner.iter().all(|b| outer.iter().any(|a| covers(a, b))))
+        }
+        covered(&self.paths, &other.paths, PathPattern::covers)
+            && covered(&self.methods, &other.methods, Method::eq)
+            && covered(&self.hosts, &other.hosts, Glob::eq)
+            && covered(&self.ips, &other.ips, |a, b| a.contains(b))
+            && self.headers.iter().all(|rule| other.headers.contains(rule))
+            && self.query.iter().all(|rule| other.query.contains(rule))
+    }
+}
+
+/// The first of `matchers` that fits.
+#[inline]
+pub(super) fn first_fit(matchers: &[Matcher], facts: &Facts<'_>, reading: Reading) -> Option<usize> {
+    matchers.iter().position(|matcher| matcher.fits(facts, reading))
+}

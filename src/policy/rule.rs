@@ -1,0 +1,210 @@
+//! One policy: whom it limits, how much, and what a refusal looks like.
+
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+
+use ahash::AHashSet;
+use http::{HeaderName, HeaderValue, StatusCode};
+
+use super::glob::Reading;
+use super::matcher::first_fit;
+use super::request::Facts;
+use super::source::Reader;
+use super::{KeySpec, Limits, Matcher, Name, Problem, Span};
+use crate::keyspace::LOG_PREFIX;
+
+/// Unless the policy says otherwise, an address may send this many preflights for each request of the limit...
+const PREFLIGHTS_PER_REQUEST: NonZeroU32 = NonZeroU32::new(4).expect("not zero");
+/// ...and at least this many in each window.
+const FEWEST_PREFLIGHTS: NonZeroU32 = NonZeroU32::new(10).expect("not zero");
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub name: String,
+    /// Any of them will do.
+    pub matchers: Vec<Matcher>,
+    pub unless: Vec<Matcher>,
+    pub deny: bool,
+    pub key: KeySpec,
+    pub limits: Limits,
+    pub tiers: Vec<Tier>,
+    /// The first that fits; 1 if none does.
+    pub costs: Vec<Cost>,
+    /// If given, only these upstream statuses spend quota.
+    pub count_status: Option<Vec<RangeInclusive<u16>>>,
+    pub actual_cost: Option<ActualCost>,
+    pub ban: Option<Span>,
+    pub concurrent: Option<NonZeroU32>,
+    pub max_wait: Span,
+    pub shadow: bool,
+    pub advertise: bool,
+    pub preflight_limits: Option<Limits>,
+    pub refusal: RefusalStyle,
+}
+
+/// Other limits for some clients. Every condition that is given must hold.
+#[derive(Clone, Debug, Default)]
+pub struct Tier {
+    pub name: String,
+    /// Names, as in the log's key.
+    pub clients: Option<AHashSet<Box<[u8]>>>,
+    pub matchers: Vec<Matcher>,
+    pub plans: Vec<String>,
+    pub anonymous: Option<bool>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cost {
+    pub matchers: Vec<Matcher>,
+    pub cost: u32,
+}
+
+/// The upstream reports what a request cost, in units of which `per` make one entry.
+#[derive(Clone, Debug)]
+pub struct ActualCost {
+    pub header: HeaderName,
+    pub per: NonZeroU32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RefusalStyle {
+    pub status: Option<StatusCode>,
+    pub content_type: Option<HeaderValue>,
+    /// `{retry_after}` in it stands for the seconds to wait.
+    pub body: Option<String>,
+}
+
+impl Policy {
+    /// Limits every request by its address.
+    pub fn new(name: &str, limits: Limits) -> Self {
+        Self {
+            name: name.into(),
+            matchers: vec![Matcher::default()],
+            unless: Vec::new(),
+            deny: false,
+            key: KeySpec::default(),
+            limits,
+            tiers: Vec::new(),
+            costs: Vec::new(),
+            count_status: None,
+            actual_cost: None,
+            ban: None,
+            concurrent: None,
+            max_wait: Span::ZERO,
+            shadow: false,
+            advertise: true,
+            preflight_limits: None,
+            refusal: RefusalStyle::default(),
+        }
+    }
+
+    /// Tier 0 is the policy's own limits, and tier n is `tiers[n - 1]`.
+    #[inline]
+    pub fn limits_of(&self, tier: u16) -> &Limits {
+        self.tier(tier).map_or(&self.limits, |tier| &tier.limits)
+    }
+
+    #[inline]
+    pub fn tier(&self, tier: u16) -> Option<&Tier> {
+        self.tiers.get(usize::from(tier).checked_sub(1)?)
+    }
+
+    pub fn all_limits(&self) -> impl Iterator<Item = &Limits> {
+        [&self.limits].into_iter().chain(self.tiers.iter().map(|tier| &tier.limits))
+    }
+
+    /// How long entries are kept: the longest window of any tier, so that changing tier erases no history.
+    #[inline]
+    pub fn retention(&self) -> Span {
+        self.all_limits().map(Limits::longest_window).max().unwrap_or_default()
+    }
+
+    pub fn highest_cost(&self) -> u32 {
+        self.costs.iter().map(|rule| rule.cost).max().unwrap_or(1).max(1)
+    }
+
+    pub fn counts(&self, status: StatusCode) -> bool {
+        self.count_status.as_ref().is_none_or(|ranges| ranges.iter().any(|range| range.contains(&status.as_u16())))
+    }
+
+    /// Whether the response decides what a request finally spends.
+    #[inline]
+    pub fn settles_later(&self) -> bool {
+        self.count_status.is_some() || self.actual_cost.is_some()
+    }
+
+    /// Whether requests in flight are kept in the `:busy` set: to count them, or to know that a ban must wait for them.
+    #[inline]
+    pub fn tracks_flight(&self) -> bool {
+        self.concurrent.is_some() || (self.ban.is_some() && self.settles_later())
+    }
+
+    /// How long this policy may hold a request. A shadow policy never does.
+    #[inline]
+    pub fn patience(&self) -> Span {
+        if self.shadow { Span::ZERO } else { self.max_wait }
+    }
+
+    /// `rate:<policy>:<client>`.
+    #[inline]
+    pub fn log_name(&self, client: &[u8]) -> Name {
+        let mut name = Name::from_slice(LOG_PREFIX.as_bytes());
+        name.extend_from_slice(self.name.as_bytes());
+        name.push(b':');
+        name.extend_from_slice(client);
+        name
+    }
+
+    /// The policy that CORS preflights come under: they carry no credential, so they are counted apart, by address.
+    pub(super) fn for_preflights(&self) -> Self {
+        let scaled =
+            || self.limits.map_counts(|count| count.saturating_mul(PREFLIGHTS_PER_REQUEST).max(FEWEST_PREFLIGHTS));
+        let limits = self.preflight_limits.clone().unwrap_or_else(scaled);
+        Self { shadow: self.shadow, advertise: false, ..Self::new(&self.name, limits) }
+    }
+
+    #[inline]
+    pub(super) fn cost_of(&self, facts: &Facts<'_>) -> u32 {
+        // From the last rule up, so that each is read against the cost that would apply without it.
+        self.costs.iter().rev().fold(1, |otherwise, rule| {
+            let reading = if rule.cost < otherwise { Reading::All } else { Reading::Any };
+            first_fit(&rule.matchers, facts, reading).map_or(otherwise, |_| rule.cost)
+        })
+    }
+
+    #[inline]
+    pub(super) fn tier_of(&self, reader: Reader<'_, '_>, client: &[u8], anonymous: bool) -> Result<u16, Problem> {
+        for (number, tier) in (1..).zip(&self.tiers) {
+            let reading = || if tier.limits.is_within(&self.limits) { Reading::Any } else { Reading::All };
+            if tier.fits_name(client, anonymous)
+                && (tier.matchers.is_empty() || first_fit(&tier.matchers, reader.facts, reading()).is_some())
+                && (tier.plans.is_empty() || tier.has_plan(reader.plan()?))
+            {
+                return Ok(number);
+            }
+        }
+        Ok(0)
+    }
+
+    /// The tier that a client's name and plan settle, without a request. Tiers with a `match` are passed over.
+    pub fn tier_of_name(&self, client: &[u8], plan: Option<&str>) -> u16 {
+        let fits = |tier: &Tier| {
+            tier.fits_name(client, client.contains(&b'@'))
+                && tier.matchers.is_empty()
+                && (tier.plans.is_empty() || tier.has_plan(plan))
+        };
+        (1..).zip(&self.tiers).find(|(_, tier)| fits(tier)).map_or(0, |(number, _)| number)
+    }
+}
+
+impl Tier {
+    fn fits_name(&self, client: &[u8], anonymous: bool) -> bool {
+        self.anonymous.is_none_or(|wanted| wanted == anonymous)
+            && self.clients.as_ref().is_none_or(|clients| clients.contains(client))
+    }
+
+    fn has_plan(&self, plan: Option<&str>) -> bool {
+        plan.is_some_and(|plan| self.plans.iter().any(|wanted| wanted.eq_ignore_ascii_case(plan)))
+    }
+}
