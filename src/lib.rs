@@ -1,5 +1,8 @@
 //! A rate-limiting reverse proxy with an exact sliding window.
 
+pub mod config;
 pub mod keyspace;
+pub mod limiter;
+pub mod net;
 pub mod policy;
 pub mod zset;

@@ -137,7 +137,7 @@ impl KeySpec {
         Ok(names)
     }
 
-    fn hashes(&self, source: &Source) -> bool {
+    pub fn hashes(&self, source: &Source) -> bool {
         self.hash.unwrap_or(source.is_credential())
     }
 

@@ -71,9 +71,10 @@ fn parse_count(text: &str) -> Option<u32> {
 
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let window = self.window.to_string();
-        let unit_alone = window.strip_prefix('1').filter(|unit| unit.starts_with(char::is_alphabetic));
-        write!(f, "{}/{}", self.count, unit_alone.unwrap_or(&window))
+        match self.window.parts() {
+            (1, unit) => write!(f, "{}/{unit}", self.count),
+            _ => write!(f, "{}/{}", self.count, self.window),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Path patterns: `/items/*/lock`, `/tenants/{tenant}/**`.
 
+use std::fmt;
 use std::str::FromStr;
 
 use super::glob::{Glob, Reading};
@@ -13,6 +14,7 @@ pub(super) enum Segment {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathPattern {
+    text: Box<str>,
     pub(super) segments: Vec<Segment>,
     pub(super) ending: Ending,
 }
@@ -85,7 +87,7 @@ impl FromStr for PathPattern {
             (_, Some(body)) => (body, Ending::Slash),
             _ => (text, Ending::Bare),
         };
-        let mut pattern = Self { segments: Vec::new(), ending };
+        let mut pattern = Self { text: text.into(), segments: Vec::new(), ending };
         for part in body.split('/').skip(1) {
             let name = part.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
             let problem = match name {
@@ -108,5 +110,11 @@ impl FromStr for PathPattern {
             });
         }
         Ok(pattern)
+    }
+}
+
+impl fmt::Display for PathPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
     }
 }

@@ -45,6 +45,12 @@ impl Span {
         Duration::from_millis(self.0)
     }
 
+    /// A whole number of the largest unit that allows one, up to days.
+    pub fn parts(self) -> (u64, &'static str) {
+        let unit = UNITS[1..].iter().find(|(millis, _)| self.0 > 0 && self.0.is_multiple_of(*millis));
+        unit.map_or((0, "s"), |(millis, names)| (self.0 / millis, names[0]))
+    }
+
     pub fn is_zero(self) -> bool {
         self.0 == 0
     }
@@ -101,9 +107,7 @@ fn unit_millis(unit: &str) -> Result<Option<Millis>, String> {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match UNITS[1..].iter().find(|(millis, _)| self.0 > 0 && self.0.is_multiple_of(*millis)) {
-            Some((millis, names)) => write!(f, "{}{}", self.0 / millis, names[0]),
-            None => f.write_str("0s"),
-        }
+        let (number, unit) = self.parts();
+        write!(f, "{number}{unit}")
     }
 }

@@ -5,8 +5,10 @@ use std::borrow::Cow;
 /// All spellings of one path together. Only a path built to be ambiguous comes near it.
 const MAX_BYTES: usize = 512 * 1024;
 
+type Step = fn(&[u8]) -> Vec<u8>;
+
 /// What servers and frameworks do to a path. Each may do any of these steps and skip the others.
-const STEPS: [fn(&[u8]) -> Vec<u8>; 10] = [
+const STEPS: [Step; 10] = [
     without_parameters,
     decoded_within_segments,
     decoded,

@@ -1,0 +1,219 @@
+//! Turns the file, the environment and the flags into validated types.
+
+mod error;
+mod layers;
+mod lint;
+mod matcher;
+mod policy;
+mod settings;
+mod spelled;
+mod validate;
+mod value;
+mod watch;
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+
+pub use error::ConfigError;
+pub use layers::Sources;
+pub use lint::warnings;
+pub use settings::{Bounds, LogFormat, LogLevel, LogSettings, Mode, QuotaHeaders, Settings, Timeouts};
+pub use value::{Secret, Text};
+pub use watch::Watched;
+
+use crate::net::{Alpn, Dialer, ServerTls};
+use crate::policy::{Credentials, Forwarding, Identities, Policies, Span};
+use layers::Layers;
+use settings::TlsSettings;
+
+const MOST_DEFAULT_THREADS: usize = 4;
+const KUBERNETES_DELAY: Span = Span::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Serve,
+    /// Only the policies are wanted, so no upstream is needed.
+    Inspect,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StateLocation {
+    Nowhere,
+    Chosen(PathBuf),
+    /// Serving goes on even if this one cannot be written. `None`: the user has no state directory.
+    Default(Option<PathBuf>),
+}
+
+/// One version of the settings, with all that they name loaded and checked.
+pub struct Config {
+    /// With paths resolved, and defaults filled in that depend on the machine.
+    pub settings: Settings,
+    pub policies: Arc<Policies>,
+    pub forwarding: Forwarding,
+    pub identities: Arc<dyn Identities + Send + Sync>,
+    /// `None` where nothing is forwarded.
+    pub dialer: Option<Arc<Dialer>>,
+    pub tls: Option<ServerTls>,
+    pub admin_tls: Option<ServerTls>,
+    pub state: StateLocation,
+    pub under_kubernetes: bool,
+}
+
+impl Config {
+    /// Every file that is read goes into `watched`, even if loading then fails: mending any of them is worth a retry.
+    pub fn load(sources: &Sources, purpose: Purpose, watched: &mut Watched) -> Result<Self, ConfigError> {
+        sources.file.iter().for_each(|file| watched.add(file));
+        let layers = Layers::read(sources)?;
+        let mut files = Files { layers: &layers, watched };
+        Self::build(layers.settings()?, sources, purpose, &mut files).map_err(|error| layers.locate(error))
+    }
+
+    fn build(
+        mut settings: Settings,
+        sources: &Sources,
+        purpose: Purpose,
+        files: &mut Files<'_>,
+    ) -> Result<Self, ConfigError> {
+        let variable =
+            |name: &str| sources.environment.iter().find(|(found, value)| found == name && !value.is_empty());
+        let variable = |name: &str| variable(name).map(|(_, value)| value.as_str());
+        let admin = &mut settings.admin;
+        files.secret("admin.password", &mut admin.password, &mut admin.password_file)?;
+        validate::settings(&settings, purpose)?;
+
+        let credentials = Credentials::default();
+        let identities = Arc::new(());
+        let policies = settings.policy.iter().map(|(name, written)| {
+            let checked = |policy| validate::policy(&policy, *settings.mode, &credentials).map(|()| policy);
+            written.build(name).and_then(checked).map_err(|error| error.under(&format!("policy.{name}")))
+        });
+        let policies = policies.collect::<Result<_, _>>()?;
+        let policies = Arc::new(Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials));
+
+        let ca_file = settings.upstream_ca_file.as_mut().map(|file| files.input("upstream_ca_file", file));
+        let dialer = settings.upstream.as_ref().filter(|_| purpose == Purpose::Serve).map(|upstream| {
+            Dialer::new(upstream.0.clone(), ca_file).map_err(|problem| ConfigError::at("upstream_ca_file", problem))
+        });
+        let dialer = dialer.transpose()?.map(Arc::new);
+
+        let under_kubernetes = variable("KUBERNETES_SERVICE_HOST").is_some();
+        settings.shutdown.delay.get_or_insert(Text(if under_kubernetes { KUBERNETES_DELAY } else { Span::ZERO }));
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        settings.threads = settings.threads.or(NonZeroUsize::new(cores.min(MOST_DEFAULT_THREADS)));
+        if let Some(path) = settings.log.access.0.as_mut().filter(|path| *path != Path::new("stdout")) {
+            *path = files.layers.resolve("log.access", path);
+        }
+        let state = match &settings.state_file {
+            Some(Text(Some(path))) => StateLocation::Chosen(files.layers.resolve("state_file", path)),
+            None if !settings.listen.is_ephemeral() => StateLocation::Default(default_state_file(&settings, variable)),
+            _ => StateLocation::Nowhere,
+        };
+        Ok(Self {
+            tls: files.tls("tls", &mut settings.tls, Alpn::Http1And2)?,
+            admin_tls: files.tls("admin.tls", &mut settings.admin.tls, Alpn::None)?,
+            forwarding: Forwarding {
+                trusted_proxies: settings.trusted_proxies.values(),
+                trusted_hops: settings.trusted_hops,
+                header: settings.client_ip_header.0.clone(),
+            },
+            settings,
+            policies,
+            identities,
+            dialer,
+            state,
+            under_kubernetes,
+        })
+    }
+
+    /// The effective settings as TOML, with secrets hidden.
+    pub fn listing(&self) -> Result<String, toml::ser::Error> {
+        let mut shown = self.settings.clone();
+        shown.state_file = Some(Text(match &self.state {
+            StateLocation::Chosen(path) | StateLocation::Default(Some(path)) => Some(path.clone()),
+            _ => None,
+        }));
+        shown.exempt.0.iter_mut().for_each(matcher::MatchSettings::hide_secrets);
+        shown.policy.values_mut().for_each(policy::PolicySettings::hide_secrets);
+        toml::to_string(&shown)
+    }
+
+    /// The settings that differ from those that the process started with, and that a reload cannot apply.
+    pub fn needs_restart(&self, started: &Self) -> Vec<&'static str> {
+        let (new, old) = (&self.settings, &started.settings);
+        let changes = [
+            ("listen", new.listen != old.listen),
+            ("threads", new.threads != old.threads),
+            ("state_file", new.state_file != old.state_file),
+            ("tls", new.tls.is_some() != old.tls.is_some()),
+            ("admin.listen", new.admin.listen != old.admin.listen),
+            ("admin.password", new.admin.password != old.admin.password),
+            ("admin.read_only", new.admin.read_only != old.admin.read_only),
+            ("admin.tls", new.admin.tls.is_some() != old.admin.tls.is_some()),
+            ("metrics.listen", new.metrics != old.metrics),
+            ("log", new.log != old.log),
+        ];
+        changes.into_iter().filter_map(|(key, changed)| changed.then_some(key)).collect()
+    }
+}
+
+/// Named after the listen address and the upstream, so that two sidecars of one user never share it.
+fn default_state_file<'a>(settings: &Settings, variable: impl Fn(&str) -> Option<&'a str>) -> Option<PathBuf> {
+    let folder = (variable("STATE_DIRECTORY").and_then(|list| list.split(':').next()).map(PathBuf::from))
+        .or_else(|| variable("XDG_STATE_HOME").map(|home| Path::new(home).join("weirgate")))
+        .or_else(|| variable("HOME").map(|home| Path::new(home).join(".local/state/weirgate")))?;
+    let upstream = settings.upstream.as_ref().map_or_else(|| "decide".into(), |upstream| upstream.to_string());
+    let both = format!("{} {upstream}", *settings.listen);
+    let readable: String =
+        both.chars().map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '_' }).take(100).collect();
+    let [a, b, c, d, ..]: [u8; 32] = Sha256::digest(&both).into();
+    Some(folder.join(format!("{readable}-{:08x}.state", u32::from_be_bytes([a, b, c, d]))))
+}
+
+/// Reads the files that settings name.
+struct Files<'a> {
+    layers: &'a Layers,
+    watched: &'a mut Watched,
+}
+
+impl Files<'_> {
+    /// Resolves the path in place, and watches the file.
+    fn input<'p>(&mut self, key: &str, path: &'p mut Text<PathBuf>) -> &'p Path {
+        path.0 = self.layers.resolve(key, path);
+        self.watched.add(path);
+        path
+    }
+
+    /// Fills `secret` from `<key>_file`, less the line ending that editors and `echo` add.
+    fn secret(
+        &mut self,
+        key: &str,
+        secret: &mut Option<Secret>,
+        file: &mut Option<Text<PathBuf>>,
+    ) -> Result<(), ConfigError> {
+        let Some(file) = file else { return Ok(()) };
+        let file_key = format!("{key}_file");
+        if secret.is_some() {
+            return Err(ConfigError::at(file_key, format!("`{key}` is set too: keep one")));
+        }
+        let path = self.input(&file_key, file);
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| ConfigError::at(&file_key, format!("cannot read {}: {error}", path.display())))?;
+        *secret = Some(Secret::new(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()));
+        Ok(())
+    }
+
+    fn tls(
+        &mut self,
+        key: &str,
+        settings: &mut Option<TlsSettings>,
+        alpn: Alpn,
+    ) -> Result<Option<ServerTls>, ConfigError> {
+        let Some(TlsSettings { cert_file, key_file }) = settings else { return Ok(None) };
+        let cert_file = self.input(&format!("{key}.cert_file"), cert_file);
+        let key_file = self.input(&format!("{key}.key_file"), key_file);
+        ServerTls::load(cert_file, key_file, alpn).map(Some).map_err(|problem| ConfigError::at(key, problem))
+    }
+}

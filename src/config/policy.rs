@@ -1,0 +1,298 @@
+//! A policy, as users write it.
+
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+
+use http::{HeaderName, HeaderValue, StatusCode};
+use schemars::JsonSchema;
+use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::ConfigError;
+use super::matcher::{MatchSettings, build_all};
+use super::spelled::words;
+use super::value::{HIDDEN, List, Text};
+use crate::policy::{
+    ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Source, Span, Tier,
+};
+
+words!(Missing { Address = "ip", Skip = "skip", Reject = "reject" });
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PolicySettings {
+    /// What names a client. Several sources are joined.
+    key: List<Text<Source>>,
+    /// Limits that must all hold.
+    limit: Option<List<Text<Limits>>>,
+    /// Answer 403 to every matching request.
+    deny: bool,
+    /// Whether a value is stored as a digest. By default only credentials and body fields are.
+    hash_key: Option<bool>,
+    /// Whether a value's letter case is ignored. By default only a body field's is.
+    fold_case: Option<bool>,
+    /// For a request without the key: limit it by its address, skip the policy, or answer 401.
+    on_missing_key: Text<Missing>,
+    /// How many leading bits of an IPv6 address name a client.
+    ipv6_prefix: u8,
+    /// Only these upstream statuses spend quota.
+    count_status: Option<List<Text<RangeInclusive<u16>>>>,
+    /// How long to refuse a client that went over the limit.
+    ban: Option<Text<Span>>,
+    /// Requests that a client may have in flight.
+    concurrent: Option<NonZeroU32>,
+    /// How long to hold a request for a slot rather than refuse it.
+    max_wait: Option<Text<Span>>,
+    /// Count and report, but never refuse.
+    shadow: bool,
+    /// Whether the policy shows in the quota headers.
+    advertise: bool,
+    /// CORS preflights from one address. The default is four times the limit, and at least 10.
+    preflight_limit: Option<List<Text<Limits>>>,
+    /// The status of a refusal.
+    status: Option<Text<StatusCode>>,
+    /// The content type of `body`.
+    content_type: Option<Text<HeaderValue>>,
+    /// The body of a refusal; `{retry_after}` stands for the seconds to wait.
+    body: Option<String>,
+    /// The requests that the policy applies to. The default is all.
+    r#match: Option<List<MatchSettings>>,
+    /// Requests to leave out.
+    #[serde(skip_serializing_if = "List::is_empty")]
+    unless: List<MatchSettings>,
+    /// Entries that a request spends: a number, or a list of { match, cost } of which the first that fits counts.
+    #[serde(skip_serializing_if = "List::is_empty")]
+    cost: List<CostSettings>,
+    /// Settle the cost to what the upstream reports.
+    actual_cost: Option<ActualCostSettings>,
+    /// Other limits for some clients; the first that fits counts.
+    #[serde(skip_serializing_if = "List::is_empty")]
+    tier: List<TierSettings>,
+}
+
+impl Default for PolicySettings {
+    fn default() -> Self {
+        let key = KeySpec::default();
+        Self {
+            key: List(key.sources.into_iter().map(Text).collect()),
+            limit: None,
+            deny: false,
+            hash_key: None,
+            fold_case: None,
+            on_missing_key: Text::default(),
+            ipv6_prefix: key.ipv6_prefix,
+            count_status: None,
+            ban: None,
+            concurrent: None,
+            max_wait: None,
+            shadow: false,
+            advertise: true,
+            preflight_limit: None,
+            status: None,
+            content_type: None,
+            body: None,
+            r#match: None,
+            unless: List::default(),
+            cost: List::default(),
+            actual_cost: None,
+            tier: List::default(),
+        }
+    }
+}
+
+/// Every condition that is given must hold.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct TierSettings {
+    /// What to call the tier in `explain` and RL.STATUS.
+    name: Option<Text<String>>,
+    /// Raw values of the key, or their digests.
+    clients: Option<List<Text<String>>>,
+    /// The account's or the token's plan.
+    plan: Option<List<Text<String>>>,
+    /// Whether the request lacks the key.
+    anonymous: Option<bool>,
+    /// Limits, or "unlimited".
+    limit: List<Text<Limits>>,
+    r#match: Option<List<MatchSettings>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ActualCostSettings {
+    /// The response header or trailer that holds the cost.
+    header: Text<HeaderName>,
+    /// How many reported units make one entry.
+    per: Option<NonZeroU32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct CostRule {
+    cost: u32,
+    r#match: Option<List<MatchSettings>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(untagged)]
+enum CostSettings {
+    Always(u32),
+    Rule(CostRule),
+}
+
+impl<'de> Deserialize<'de> for CostSettings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Reader;
+
+        impl<'de> Visitor<'de> for Reader {
+            type Value = CostSettings;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a whole number, or a list of { match, cost }")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<CostSettings, E> {
+                text.trim()
+                    .parse()
+                    .map(CostSettings::Always)
+                    .map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))
+            }
+
+            fn visit_i64<E: de::Error>(self, number: i64) -> Result<CostSettings, E> {
+                self.visit_str(&number.to_string())
+            }
+
+            fn visit_u64<E: de::Error>(self, number: u64) -> Result<CostSettings, E> {
+                self.visit_str(&number.to_string())
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<CostSettings, A::Error> {
+                CostRule::deserialize(MapAccessDeserializer::new(map)).map(CostSettings::Rule)
+            }
+        }
+        deserializer.deserialize_any(Reader)
+    }
+}
+
+impl PolicySettings {
+    pub(super) fn build(&self, name: &str) -> Result<Policy, ConfigError> {
+        let key = self.key_spec();
+        let tiers = self.tier.0.iter().enumerate();
+        let tiers =
+            tiers.map(|(index, tier)| tier.build(index, &key).map_err(|error| error.under(&format!("tier.{index}"))));
+        let cost = |cost: &CostSettings| match cost {
+            CostSettings::Always(cost) => Ok(Cost { matchers: vec![Matcher::default()], cost: *cost }),
+            CostSettings::Rule(rule) => Ok(Cost { matchers: or_all("cost.match", &rule.r#match)?, cost: rule.cost }),
+        };
+        if self.limit.is_none() && self.concurrent.is_none() && !self.deny && self.tier.is_empty() {
+            return Err(ConfigError::at(
+                "limit",
+                "a policy needs `limit`, such as \"100/min\", or `concurrent`, or `deny = true`",
+            ));
+        }
+        Ok(Policy {
+            name: name.into(),
+            matchers: or_all("match", &self.r#match)?,
+            unless: build_all("unless", &self.unless)?,
+            deny: self.deny,
+            limits: self.limit.as_ref().map(|list| joined("limit", list)).transpose()?.unwrap_or_default(),
+            tiers: tiers.collect::<Result<_, _>>()?,
+            costs: self.cost.0.iter().map(cost).collect::<Result<_, ConfigError>>()?,
+            count_status: self.count_status.as_ref().map(List::values),
+            actual_cost: (self.actual_cost.as_ref())
+                .map(|cost| ActualCost { header: cost.header.0.clone(), per: cost.per.unwrap_or(NonZeroU32::MIN) }),
+            ban: self.ban.map(|ban| ban.0).filter(|ban| !ban.is_zero()),
+            concurrent: self.concurrent,
+            max_wait: self.max_wait.unwrap_or_default().0,
+            shadow: self.shadow,
+            advertise: self.advertise,
+            preflight_limits: self.preflight_limit.as_ref().map(|list| joined("preflight_limit", list)).transpose()?,
+            refusal: RefusalStyle {
+                status: self.status.map(|status| status.0),
+                content_type: self.content_type.clone().map(|value| value.0),
+                body: self.body.clone(),
+            },
+            key,
+        })
+    }
+
+    fn key_spec(&self) -> KeySpec {
+        KeySpec {
+            sources: self.key.values(),
+            hash: self.hash_key,
+            fold_case: self.fold_case,
+            on_missing: match *self.on_missing_key {
+                Missing::Address => OnMissingKey::Address,
+                Missing::Skip => OnMissingKey::Skip,
+                Missing::Reject => OnMissingKey::Reject,
+            },
+            ipv6_prefix: self.ipv6_prefix,
+        }
+    }
+
+    pub(super) fn hide_secrets(&mut self) {
+        let key = self.key_spec();
+        let mut matchers = vec![self.r#match.as_mut(), Some(&mut self.unless)];
+        for cost in &mut self.cost.0 {
+            if let CostSettings::Rule(rule) = cost {
+                matchers.push(rule.r#match.as_mut());
+            }
+        }
+        for tier in &mut self.tier.0 {
+            matchers.push(tier.r#match.as_mut());
+            if key.sources.iter().any(|source| source.is_credential() || key.hashes(source)) {
+                tier.clients.iter_mut().flat_map(|list| &mut list.0).for_each(|client| client.0 = HIDDEN.into());
+            }
+        }
+        matchers.into_iter().flatten().flat_map(|list| &mut list.0).for_each(MatchSettings::hide_secrets);
+    }
+}
+
+impl TierSettings {
+    fn build(&self, index: usize, key: &KeySpec) -> Result<Tier, ConfigError> {
+        let plans = self.plan.as_ref().map(List::values).unwrap_or_default();
+        let matchers = build_all("match", &self.r#match.clone().unwrap_or_default())?;
+        if self.clients.is_none() && plans.is_empty() && self.anonymous.is_none() && matchers.is_empty() {
+            return Err(ConfigError::at(
+                "limit",
+                "a tier needs `clients`, `match`, `plan` or `anonymous` to say whom it is for",
+            ));
+        }
+        let clients = self.clients.as_ref().map(|list| {
+            let names: Result<Vec<_>, _> = list.0.iter().map(|entry| key.clients_meant_by(entry)).collect();
+            names.map(|names| names.concat().into_iter().map(|name| name.into_bytes().into()).collect())
+        });
+        let name = match (&self.name, self.anonymous) {
+            (Some(name), _) => name.0.clone(),
+            _ if !plans.is_empty() => plans.join("+"),
+            (_, Some(true)) => "anonymous".into(),
+            _ => format!("tier {}", index + 1),
+        };
+        Ok(Tier {
+            name,
+            clients: clients.transpose().map_err(|problem| ConfigError::at("clients", problem))?,
+            matchers,
+            plans,
+            anonymous: self.anonymous,
+            limits: joined("limit", &self.limit)?,
+        })
+    }
+}
+
+fn or_all(key: &str, list: &Option<List<MatchSettings>>) -> Result<Vec<Matcher>, ConfigError> {
+    match list {
+        None => Ok(vec![Matcher::default()]),
+        Some(list) if list.is_empty() => {
+            Err(ConfigError::at(key, "an empty list matches nothing; leave it out to match all"))
+        }
+        Some(list) => build_all(key, list),
+    }
+}
+
+fn joined(key: &str, list: &List<Text<Limits>>) -> Result<Limits, ConfigError> {
+    if list.is_empty() || (list.0.len() > 1 && list.0.iter().any(|limits| limits.is_unlimited())) {
+        return Err(ConfigError::at(key, "expected one or more limits, or \"unlimited\" alone"));
+    }
+    Limits::new(list.0.iter().flat_map(|limits| limits.as_slice()).copied().collect())
+        .map_err(|problem| ConfigError::at(key, problem))
+}

@@ -1,0 +1,197 @@
+//! How each kind of value is spelled.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use http::{HeaderName, HeaderValue, Method, StatusCode};
+use ipnet::{IpNet, Ipv4Net};
+
+use super::error::closest;
+use super::value::Spelled;
+use crate::net::{Address, Upstream};
+use crate::policy::{Limits, PathPattern, Source, Span};
+
+macro_rules! spelled_by_from_str {
+    ($($type:ty => $expected:literal,)*) => {$(
+        impl Spelled for $type {
+            const EXPECTED: &'static str = $expected;
+
+            fn read(text: &str) -> Result<Self, String> {
+                text.parse()
+            }
+
+            fn spell(&self) -> String {
+                self.to_string()
+            }
+        }
+    )*};
+}
+
+spelled_by_from_str! {
+    Address => "an address such as \"127.0.0.1:8080\" or \"unix:/run/a.sock\"",
+    Upstream => "host:port, or a URL with http://, https://, h2c:// or unix:",
+    Limits => "a limit such as \"100/min\", or \"unlimited\"",
+    Span => "a duration such as \"30s\" or \"1h\"",
+    PathPattern => "a path such as \"/api/**\"",
+    Source => "a key source such as \"ip\" or \"header:X-Api-Key\"",
+}
+
+/// Implements [`Spelled`] from a reader that returns an `Option`, and a writer.
+macro_rules! spelled {
+    ($type:ty, $expected:literal, $read:expr, $spell:expr) => {
+        impl Spelled for $type {
+            const EXPECTED: &'static str = $expected;
+
+            fn read(text: &str) -> Result<Self, String> {
+                let read: fn(&str) -> Option<Self> = $read;
+                read(text).ok_or_else(|| format!("expected {}, found {text:?}", Self::EXPECTED))
+            }
+
+            fn spell(&self) -> String {
+                let spell: fn(&Self) -> String = $spell;
+                spell(self)
+            }
+        }
+    };
+}
+
+spelled!(String, "text", |text| Some(text.into()), String::clone);
+spelled!(PathBuf, "a file's path", |text| (!text.is_empty()).then(|| text.into()), |path| path.display().to_string());
+spelled!(HeaderName, "a header's name", |text| text.parse().ok(), HeaderName::to_string);
+spelled!(HeaderValue, "text that a header can hold", |text| text.parse().ok(), |value| {
+    String::from_utf8_lossy(value.as_bytes()).into()
+});
+spelled!(
+    StatusCode,
+    "a status from 200 to 599",
+    |text| text.parse().ok().filter(|status: &StatusCode| (200..600).contains(&status.as_u16())),
+    |status| status.as_str().into()
+);
+spelled!(IpNet, "an address or a network such as \"10.0.0.0/8\"", read_network, IpNet::to_string);
+spelled!(RangeInclusive<u16>, "a status such as 401, or a class such as \"4xx\"", read_statuses, |range| {
+    if range.start() == range.end() { range.start().to_string() } else { format!("{}xx", range.start() / 100) }
+});
+
+/// Clients' addresses are compared as IPv4 wherever they can be, so networks must be too.
+fn read_network(text: &str) -> Option<IpNet> {
+    let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))?;
+    match (network.addr().to_canonical(), network) {
+        (IpAddr::V4(address), IpNet::V6(mapped)) => {
+            Ipv4Net::new(address, mapped.prefix_len().checked_sub(96)?).ok().map(IpNet::V4)
+        }
+        _ => Some(network),
+    }
+    .map(|network| network.trunc())
+}
+
+fn read_statuses(text: &str) -> Option<RangeInclusive<u16>> {
+    let lower = text.to_ascii_lowercase();
+    let (first, last) = (lower.replace("xx", "00").parse().ok()?, lower.replace("xx", "99").parse().ok()?);
+    (first >= 100 && last < 600 && last - first < 100).then_some(first..=last)
+}
+
+impl Spelled for Method {
+    const EXPECTED: &'static str = "a method such as \"GET\"";
+
+    fn read(text: &str) -> Result<Self, String> {
+        const USUAL: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE"];
+        let upper = text.to_ascii_uppercase();
+        if matches!(upper.as_str(), "*" | "ANY" | "ALL") {
+            return Err("leave `method` out to match every method".into());
+        }
+        if let Some(usual) = USUAL.iter().find(|usual| strsim::damerau_levenshtein(usual, &upper) == 1) {
+            return Err(format!("unknown method {text:?}; did you mean `{usual}`?"));
+        }
+        let method = upper.parse().ok().filter(|_| !upper.contains('|'));
+        method.ok_or_else(|| format!("expected one method, or a list such as [\"GET\", \"POST\"], found {text:?}"))
+    }
+
+    fn spell(&self) -> String {
+        self.to_string()
+    }
+}
+
+/// A number of bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size(pub usize);
+
+impl Spelled for Size {
+    const EXPECTED: &'static str = "a size such as \"64KiB\" or \"256MiB\"";
+
+    fn read(text: &str) -> Result<Self, String> {
+        let size = text.parse::<ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
+        size.map(Self).ok_or_else(|| format!("expected {}, found {text:?}", Self::EXPECTED))
+    }
+
+    fn spell(&self) -> String {
+        let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
+        let (unit, name) = units.into_iter().find(|(unit, _)| self.0.is_multiple_of(*unit)).unwrap_or((1, "B"));
+        format!("{}{name}", self.0 / unit)
+    }
+}
+
+/// A value, or `"none"`.
+impl<T: Spelled> Spelled for Option<T> {
+    const EXPECTED: &'static str = T::EXPECTED;
+
+    fn read(text: &str) -> Result<Self, String> {
+        if ["none", "off"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+            Ok(None)
+        } else {
+            T::read(text).map(Some)
+        }
+    }
+
+    fn spell(&self) -> String {
+        self.as_ref().map_or_else(|| "none".into(), T::spell)
+    }
+}
+
+/// A web page's origin as a browser sends it, or `*`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin(pub String);
+
+spelled!(Origin, "an origin such as \"https://app.example.com\", or \"*\"", read_origin, |origin| origin.0.clone());
+
+fn read_origin(text: &str) -> Option<Origin> {
+    let lower = text.trim_end_matches('/').to_ascii_lowercase();
+    let default_port = if lower.starts_with("https:") { ":443" } else { ":80" };
+    let is_origin =
+        lower.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains(['/', '*', ' ']));
+    (is_origin || lower == "*").then(|| Origin(lower.strip_suffix(default_port).unwrap_or(&lower).into()))
+}
+
+/// Declares an enum whose values are spelled as fixed words.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub enum $name {
+            #[default]
+            $first,
+            $($variant),*
+        }
+
+        impl $crate::config::value::Spelled for $name {
+            const EXPECTED: &'static str = concat!("one of \"", $first_word, "\"" $(, ", \"", $word, "\"")*);
+
+            fn read(text: &str) -> Result<Self, String> {
+                let words = [$first_word $(, $word)*];
+                let at = $crate::config::spelled::find_word(text, &words, Self::EXPECTED)?;
+                Ok([Self::$first $(, Self::$variant)*][at])
+            }
+
+            fn spell(&self) -> String {
+                [$first_word $(, $word)*][*self as usize].into()
+            }
+        }
+    };
+}
+pub(super) use words;
+
+pub(super) fn find_word(text: &str, words: &[&str], expected: &str) -> Result<usize, String> {
+    let found = words.iter().position(|word| word.eq_ignore_ascii_case(text));
+    found.ok_or_else(|| format!("expected {expected}, found {text:?}{}", closest(text, words)))
+}

@@ -1,0 +1,172 @@
+//! Settings that are each well formed, but cannot work as they stand.
+
+use super::{ConfigError, Mode, Purpose, Settings};
+use crate::net::{Address, Protocol};
+use crate::policy::{Credentials, Limits, Policy, Source};
+
+const SMALLEST_MEMORY: usize = 256 << 10;
+const HEADER_SIZES: std::ops::RangeInclusive<usize> = 1 << 10..=16 << 20;
+const MOST_THREADS: usize = 256;
+
+fn require(holds: bool, key: &str, problem: &str) -> Result<(), ConfigError> {
+    if holds { Ok(()) } else { Err(ConfigError::at(key, problem)) }
+}
+
+pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), ConfigError> {
+    let deciding = *settings.mode == Mode::Decide;
+    let has_trusted_peers = !settings.trusted_proxies.is_empty() || matches!(*settings.listen, Address::Unix(_));
+    require(
+        settings.upstream.is_some() || deciding || purpose == Purpose::Inspect,
+        "upstream",
+        "it is required: name the application, as in `--upstream 127.0.0.1:3000`",
+    )?;
+    require(
+        !settings.policy.is_empty(),
+        "policy",
+        "at least one is required: add a [policy.NAME], or pass `--limit 100/min`",
+    )?;
+    require(!deciding || settings.upstream.is_none(), "upstream", "mode \"decide\" forwards nothing: remove it")?;
+    require(
+        !deciding || has_trusted_peers,
+        "trusted_proxies",
+        "mode \"decide\" answers only trusted proxies: name yours",
+    )?;
+    require(
+        !settings.proxy_protocol || has_trusted_peers,
+        "proxy_protocol",
+        "it needs `trusted_proxies` to name the balancer",
+    )?;
+    require(
+        settings.trusted_hops == 0 || has_trusted_peers,
+        "trusted_hops",
+        "it needs `trusted_proxies` to name the nearest proxy",
+    )?;
+    if let Some(upstream) = &settings.upstream {
+        let is_https = upstream.protocol == Protocol::Https;
+        require(is_https || settings.upstream_ca_file.is_none(), "upstream_ca_file", "it needs an https:// upstream")?;
+        let loops = upstream.authority().parse().is_ok_and(|address: Address| match (&address, &*settings.listen) {
+            (Address::Tcp(to), Address::Tcp(own)) if own.ip().is_unspecified() => {
+                address.is_local() && to.port() == own.port()
+            }
+            (to, own) => to == own,
+        });
+        require(!loops, "upstream", "it is weirgate's own `listen` address: give one of them another port")?;
+    }
+    require(
+        settings.max_memory.0.0 >= SMALLEST_MEMORY,
+        "max_memory",
+        "expected at least \"256KiB\"; is the unit missing?",
+    )?;
+    require(
+        HEADER_SIZES.contains(&settings.bounds.header_size.0.0),
+        "bounds.header_size",
+        "expected \"1KiB\" to \"16MiB\"",
+    )?;
+    require(settings.threads.is_none_or(|threads| threads.get() <= MOST_THREADS), "threads", "expected at most 256")?;
+    let t = &settings.timeouts;
+    let timeouts = [
+        ("header", t.header),
+        ("idle", t.idle),
+        ("body", t.body),
+        ("connect", t.connect),
+        ("response", t.response),
+        ("stream", t.stream),
+    ];
+    for (name, timeout) in timeouts {
+        require(!timeout.is_zero(), &format!("timeouts.{name}"), "expected a duration above zero")?;
+    }
+    let admin = &settings.admin;
+    require(
+        admin.password.as_ref().is_none_or(|password| !password.expose().is_empty()),
+        "admin.password",
+        "it is empty",
+    )?;
+    require(
+        admin.password.is_some() || admin.listen.as_ref().is_none_or(Address::is_local),
+        "admin.listen",
+        "other machines can reach this address, so it needs `admin.password` or `admin.password_file`",
+    )
+}
+
+pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> Result<(), ConfigError> {
+    if policy.name.is_empty()
+        || !policy.name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'))
+    {
+        let problem = "a policy's name may hold only a-z, 0-9, `_` and `-`".into();
+        return Err(ConfigError { origin: None, key: None, problem });
+    }
+    let key = &policy.key;
+    require(!key.sources.is_empty(), "key", "expected at least one source, such as \"ip\"")?;
+    require((1..=128).contains(&key.ipv6_prefix), "ipv6_prefix", "expected 1 to 128")?;
+    for source in &key.sources {
+        match source {
+            Source::Path(name) => {
+                let captures = |matcher: &crate::policy::Matcher| {
+                    !matcher.paths.is_empty() && matcher.paths.iter().all(|path| path.position(name).is_some())
+                };
+                require(
+                    policy.matchers.iter().all(captures),
+                    "key",
+                    &format!("every path in `match` must have a `{{{name}}}`"),
+                )?;
+            }
+            Source::Account => {
+                require(credentials.account_from.is_some(), "key", "\"account\" needs an [accounts] section")?
+            }
+            Source::Jwt(_) => require(credentials.token_from.is_some(), "key", "\"jwt:\" needs a [jwt] section")?,
+            _ => {}
+        }
+    }
+    let has_plans = credentials.account_from.is_some() || credentials.plan_claim.is_some();
+    require(policy.tiers.len() < usize::from(u16::MAX), "tier", "there are too many; list clients together in one")?;
+    require(
+        has_plans || policy.tiers.iter().all(|tier| tier.plans.is_empty()),
+        "tier",
+        "`plan` needs [accounts], or `jwt.plan_claim`",
+    )?;
+
+    let smallest = policy.all_limits().filter_map(Limits::smallest_count).min();
+    if let Some(count) = smallest.filter(|&count| count < policy.highest_cost()) {
+        return Err(ConfigError::at(
+            "cost",
+            format!("a cost of {} can never fit a limit of {count}", policy.highest_cost()),
+        ));
+    }
+    require(
+        !policy.deny || (smallest.is_none() && policy.concurrent.is_none()),
+        "deny",
+        "it refuses every request: remove the limit",
+    )?;
+    require(
+        policy.count_status.as_ref().is_none_or(|list| !list.is_empty()),
+        "count_status",
+        "an empty list counts nothing",
+    )?;
+    let need_limits = [
+        ("ban", policy.ban.is_some()),
+        ("count_status", policy.count_status.is_some()),
+        ("actual_cost", policy.actual_cost.is_some()),
+    ];
+    for (key, given) in need_limits {
+        require(!given || smallest.is_some(), key, "it needs a `limit`")?;
+    }
+    require(
+        policy.refusal.content_type.is_none() || policy.refusal.body.is_some(),
+        "content_type",
+        "it needs a `body`",
+    )?;
+    if mode == Mode::Decide {
+        let need_responses = [("concurrent", policy.concurrent.is_some()), need_limits[1], need_limits[2]];
+        for (key, given) in need_responses {
+            require(!given, key, "it needs the response, which mode \"decide\" never sees")?;
+        }
+        require(
+            !key.sources.iter().any(Source::reads_body),
+            "key",
+            "it needs the body, which mode \"decide\" never sees",
+        )?;
+        let admits = policy.refusal.status.is_some_and(|status| status.is_success());
+        require(!admits, "status", "in mode \"decide\", a 2xx status would let the request through")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! Turns charges into a verdict: no client has more than N requests admitted in any window of length W.
+
+mod ids;
+mod line;
+mod local;
+mod refused;
+mod rules;
+mod ticket;
+mod verdict;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tokio::time::{Instant, sleep, timeout_at};
+
+pub use ids::fresh_id;
+pub use local::{ClientStatus, Local, LogSize};
+pub use refused::{Refusals, RefusedClients};
+pub use rules::{Outcome, Rules};
+pub use ticket::{Hold, Settlement, Ticket};
+pub use verdict::{Cause, Decision, Objection, Standing, Usage, Verdict};
+
+use crate::keyspace::Keyspace;
+use crate::policy::{Bill, Charge, Policies};
+use crate::zset::Millis;
+use line::Lines;
+
+/// The wait suggested to a client with too many requests in flight.
+const BUSY_RETRY: Millis = 1000;
+
+pub struct Limiter {
+    local: Local,
+    rules: ArcSwap<Rules>,
+    lines: Lines,
+    refused: RefusedClients,
+}
+
+impl Limiter {
+    pub fn new(keyspace: Arc<Keyspace>) -> Arc<Self> {
+        let (rules, lines, refused) = Default::default();
+        Arc::new(Self { local: Local::new(keyspace), rules, lines, refused })
+    }
+
+    pub fn local(&self) -> &Local {
+        &self.local
+    }
+
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.load_full()
+    }
+
+    pub fn refused(&self) -> &RefusedClients {
+        &self.refused
+    }
+
+    /// Puts new policies in force. Every log is kept.
+    pub fn adopt(&self, policies: Arc<Policies>) -> Arc<Rules> {
+        let rules = Arc::new(self.rules.load().succeeded_by(policies.clone()));
+        self.rules.store(rules.clone());
+        self.local.adopt(policies);
+        rules
+    }
+
+    /// Decides a request, counts the outcome, and waits as long as its policies allow. Dropping the future gives back
+    /// what a waiting request had reserved.
+    #[inline]
+    pub async fn admit(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>) -> (Verdict, Ticket) {
+        let charges = bill.charges.as_slice();
+        let verdict = match charges.iter().any(may_wait_in_line) {
+            true => Box::pin(self.decide_in_line(charges)).await,
+            false => self.decide(charges).await,
+        };
+        self.count(rules, bill, &verdict);
+        let mut ticket = Ticket::new(self, charges, &verdict);
+        if verdict.delay() > 0 {
+            Box::pin(sleep(Duration::from_millis(verdict.delay()))).await;
+            ticket.depart();
+        }
+        (verdict, ticket)
+    }
+
+    #[inline]
+    async fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
+        self.local.decide(charges)
+    }
+
+    fn settle(&self, settlement: &Settlement<'_>) {
+        let hold = settlement.hold;
+        if settlement.lands || settlement.spent != hold.reserved {
+            self.local.settle(settlement);
+        }
+        if settlement.lands && !hold.policy.patience().is_zero() {
+            self.lines.slot_freed(&hold.log);
+        }
+    }
+
+    /// Rather than refuse a request for being one too many in flight, lets it wait its turn.
+    async fn decide_in_line(&self, charges: &[Charge<'_>]) -> Verdict {
+        let arrived = Instant::now();
+        let behind_others =
+            charges.iter().find(|charge| may_wait_in_line(charge) && self.lines.has_waiters(&charge.log));
+        let blocked = match behind_others {
+            Some(charge) => charge,
+            None => {
+                let verdict = self.decide(charges).await;
+                let Some(charge) = waits_for(charges, &verdict) else { return verdict };
+                charge
+            }
+        };
+        let deadline = arrived + blocked.policy.patience().duration();
+        if let Some(place) = self.lines.join(&blocked.log)
+            && let Ok(_first) = timeout_at(deadline, place.reach_front()).await
+        {
+            loop {
+                let verdict = self.decide(charges).await;
+                if waits_for(charges, &verdict).is_none()
+                    || timeout_at(deadline, place.slot_may_be_free()).await.is_err()
+                {
+                    return verdict;
+                }
+            }
+        }
+        self.decide(charges).await
+    }
+
+    #[inline]
+    fn count(&self, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) {
+        bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
+        for (charge, standing) in bill.charges.iter().zip(&verdict.standings) {
+            let outcome = match (standing.objection, verdict.decision) {
+                (Some(_), _) => {
+                    self.refused.note(&charge.log, verdict.now);
+                    if charge.policy.shadow { Outcome::ShadowRefused } else { Outcome::Refused }
+                }
+                (None, Decision::Admitted) => Outcome::Admitted,
+                (None, Decision::NoRoom) => Outcome::Unavailable,
+                // Another policy refused it.
+                (None, Decision::Refused { .. }) => continue,
+            };
+            rules.count(charge.index, outcome);
+        }
+    }
+}
+
+#[inline]
+fn may_wait_in_line(charge: &Charge<'_>) -> bool {
+    charge.policy.concurrent.is_some() && !charge.policy.patience().is_zero()
+}
+
+/// The charge whose in-flight slots the request can wait for, if nothing else stands in its way.
+fn waits_for<'c, 'p>(charges: &'c [Charge<'p>], verdict: &Verdict) -> Option<&'c Charge<'p>> {
+    let mut waits_for = None;
+    for (charge, standing) in charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow) {
+        match standing.objection {
+            Some(Objection { cause: Cause::Busy, .. }) if may_wait_in_line(charge) => waits_for = Some(charge),
+            Some(_) => return None,
+            None => {}
+        }
+    }
+    waits_for
+}

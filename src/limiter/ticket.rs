@@ -1,0 +1,132 @@
+//! Reserve, then settle: an admitted request's entries are added first, and corrected once more is known.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, StatusCode};
+
+use super::{Limiter, Verdict};
+use crate::policy::{Charge, Name, Policy, Span};
+use crate::zset::EntryId;
+
+/// What a request has in one log, and may yet change.
+#[derive(Clone, Debug)]
+pub struct Hold {
+    pub policy: Arc<Policy>,
+    pub log: Name,
+    pub id: EntryId,
+    /// Entries in the log, from `id` on.
+    pub reserved: u32,
+    /// The most that one request can be made to spend.
+    pub ceiling: u32,
+    pub retention: Span,
+    settled: bool,
+    in_flight: bool,
+}
+
+/// A correction for the store to make.
+#[derive(Clone, Copy, Debug)]
+pub struct Settlement<'a> {
+    pub hold: &'a Hold,
+    /// The entries that the request spends in the end.
+    pub spent: u32,
+    /// Whether its id leaves the requests in flight.
+    pub lands: bool,
+}
+
+/// An admitted request's open accounts. Dropping it frees its in-flight slots and leaves its entries as they are.
+#[derive(Default)]
+pub struct Ticket(Option<Box<Open>>);
+
+struct Open {
+    limiter: Arc<Limiter>,
+    holds: Vec<Hold>,
+    /// The request has not gone yet, so dropping the ticket gives everything back.
+    waiting: bool,
+}
+
+impl Ticket {
+    /// Most requests have nothing to settle, and then a ticket costs nothing.
+    #[inline]
+    pub fn new(limiter: &Arc<Limiter>, charges: &[Charge<'_>], verdict: &Verdict) -> Self {
+        let waiting = verdict.delay() > 0;
+        let mut holds = Vec::new();
+        for (charge, standing) in charges.iter().zip(&verdict.standings) {
+            let policy = charge.policy;
+            if standing.recorded && (waiting || policy.settles_later() || policy.tracks_flight()) {
+                let limits = standing.limits(charge);
+                let ceiling = limits.as_slice().iter().map(|limit| limit.count()).max().unwrap_or(0);
+                holds.push(Hold {
+                    policy: policy.clone(),
+                    log: charge.log.clone(),
+                    id: verdict.id,
+                    reserved: if limits.is_unlimited() { 0 } else { charge.cost },
+                    ceiling,
+                    retention: policy.retention().max(limits.longest_window()),
+                    settled: !policy.settles_later(),
+                    in_flight: policy.tracks_flight(),
+                });
+            }
+        }
+        Self((!holds.is_empty()).then(|| Box::new(Open { limiter: limiter.clone(), holds, waiting })))
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// The request's wait is over.
+    pub fn depart(&mut self) {
+        if let Some(open) = &mut self.0 {
+            open.waiting = false;
+        }
+    }
+
+    /// Settles by the upstream's status, and by a cost that it reports in its headers.
+    #[inline]
+    pub fn on_response(&mut self, status: StatusCode, headers: &HeaderMap) {
+        self.settle(|hold| match &hold.policy.actual_cost {
+            _ if !hold.policy.counts(status) => Some(0),
+            Some(_) => hold.reported_cost(headers),
+            None => Some(hold.reserved),
+        });
+    }
+
+    pub fn on_trailers(&mut self, trailers: &HeaderMap) {
+        self.settle(|hold| hold.reported_cost(trailers));
+    }
+
+    #[inline]
+    fn settle(&mut self, spent: impl Fn(&Hold) -> Option<u32>) {
+        let Some(open) = &mut self.0 else { return };
+        for hold in open.holds.iter_mut().filter(|hold| !hold.settled) {
+            let Some(spent) = spent(hold) else { continue };
+            let lands = hold.in_flight && hold.policy.concurrent.is_none();
+            open.limiter.settle(&Settlement { hold, spent, lands });
+            hold.settled = true;
+            hold.in_flight &= !lands;
+        }
+        if open.holds.iter().all(|hold| hold.settled && !hold.in_flight) {
+            self.0 = None;
+        }
+    }
+}
+
+impl Hold {
+    /// A value that is not a number leaves the reservation standing.
+    fn reported_cost(&self, headers: &HeaderMap) -> Option<u32> {
+        let actual = self.policy.actual_cost.as_ref()?;
+        let units: f64 =
+            headers.get(&actual.header)?.to_str().ok()?.trim().parse().ok().filter(|units| *units >= 0.0)?;
+        Some(((units / f64::from(actual.per.get())).ceil() as u32).min(self.ceiling))
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        for hold in &self.holds {
+            let spent = if self.waiting { 0 } else { hold.reserved };
+            self.limiter.settle(&Settlement { hold, spent, lands: hold.in_flight });
+        }
+    }
+}

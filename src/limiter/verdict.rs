@@ -1,0 +1,97 @@
+//! What the limiter says of a request.
+
+use smallvec::SmallVec;
+
+use crate::policy::{Charge, Limit, Limits};
+use crate::zset::{EntryId, Millis};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// The request may go at its id's millisecond, which is in the future if it must wait for a slot.
+    Admitted,
+    /// A retry passes from this time on, unless others spend the quota first.
+    Refused { retry_at: Millis },
+    /// A new client, and no memory can be freed for it.
+    NoRoom,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Limit,
+    Ban,
+    /// Too many requests in flight. Nobody knows when one ends, so the retry time is a hint.
+    Busy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Objection {
+    pub cause: Cause,
+    pub retry_at: Millis,
+}
+
+/// How much of one limit a client has used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub limit: Limit,
+    pub used: u32,
+    /// When [`Self::remaining`] next grows; the present if nothing is used.
+    pub frees_at: Millis,
+}
+
+impl Usage {
+    #[inline]
+    pub fn remaining(self) -> u32 {
+        self.limit.count().saturating_sub(self.used)
+    }
+
+    /// Orders by least remaining, and then by the longest wait for more.
+    #[inline]
+    pub fn slack(&self) -> impl Ord + use<> {
+        (self.remaining(), std::cmp::Reverse(self.frees_at))
+    }
+}
+
+/// Where one charge stands after the decision.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    /// Why this policy refused, or would have if it is a shadow.
+    pub objection: Option<Objection>,
+    /// The limit with the least slack. `None` for a client without limits.
+    pub tightest: Option<Usage>,
+    /// An operator's override, which took the place of the charge's limits.
+    pub overridden: Option<Limits>,
+    /// Whether the request's entries joined the log, and its id the requests in flight.
+    pub recorded: bool,
+}
+
+impl Standing {
+    #[inline]
+    pub fn limits<'a>(&'a self, charge: &Charge<'a>) -> &'a Limits {
+        self.overridden.as_ref().unwrap_or(charge.limits())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub decision: Decision,
+    /// The store's time at the decision.
+    pub now: Millis,
+    /// The request's id, and the first of its entries in each log.
+    pub id: EntryId,
+    /// One for each charge, in order.
+    pub standings: SmallVec<[Standing; 2]>,
+}
+
+impl Verdict {
+    /// How long an admitted request must be held.
+    #[inline]
+    pub fn delay(&self) -> Millis {
+        self.id.millis().saturating_sub(self.now)
+    }
+
+    /// Whole seconds from the response to `time`, rounded up.
+    #[inline]
+    pub fn seconds_until(&self, time: Millis) -> u64 {
+        time.saturating_sub(self.now + self.delay()).div_ceil(1000)
+    }
+}

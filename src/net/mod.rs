@@ -1,0 +1,17 @@
+//! Listening and connecting over TCP, Unix sockets and TLS, once for every port.
+
+mod address;
+mod alarm;
+mod listener;
+mod proxy_protocol;
+mod stream;
+mod tls;
+mod upstream;
+
+pub use address::Address;
+pub use alarm::Alarm;
+pub use listener::{Bound, Incoming, Listener, Parcel, Peer};
+pub use proxy_protocol::read_proxy_header;
+pub use stream::Stream;
+pub use tls::{Alpn, ServerTls, TlsSlot};
+pub use upstream::{Dialer, Protocol, Upstream};
