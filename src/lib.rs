@@ -1,5 +1,6 @@
 //! A rate-limiting reverse proxy with an exact sliding window.
 
+pub mod admin;
 pub mod config;
 pub mod keyspace;
 pub mod limiter;

@@ -38,17 +38,17 @@ impl Builder {
                 ids.shrink_to_fit();
                 ZSet(Encoding::Log(Log::from_sorted(ids)))
             }
-            None => ZSet(Encoding::General(self.finish_general())),
+            None => ZSet(Encoding::General(self.finish_general().into())),
         }
     }
 
-    pub(super) fn finish_general(self) -> Box<General> {
+    pub(super) fn finish_general(self) -> General {
         let Self { mut members, mut items } = self;
         items.iter_mut().for_each(|item| item.score = members.score(item.place));
         items.sort_unstable_by(|a, b| {
             { a.score }.total_cmp(&{ b.score }).then_with(|| members.member(a.place).cmp(members.member(b.place)))
         });
         members.fit_index();
-        Box::new(General::from_sorted(members, &items))
+        General::from_sorted(members, &items)
     }
 }

@@ -35,7 +35,12 @@ impl General {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        allocated(size_of::<Self>()) + self.members.heap_bytes() + self.tree.heap_bytes()
+        // The two counts of its `Arc` come first.
+        allocated(size_of::<([usize; 2], Self)>()) + self.members.heap_bytes() + self.tree.heap_bytes()
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.members
     }
 
     #[inline]

@@ -129,6 +129,14 @@ impl Log {
         }
     }
 
+    /// The ranks of a scan's next step, which ends with a whole millisecond.
+    pub fn scan(&self, cursor: u64, count: usize) -> Range<usize> {
+        let rank_of = |millis| self.0.partition_point(|id| id.millis() < millis);
+        let start = if cursor & 1 == 1 { rank_of(cursor >> 1) } else { 0 };
+        let last = self.0.get(start.saturating_add(count.saturating_sub(1)));
+        start..last.map_or(self.0.len(), |last| rank_of(last.millis() + 1))
+    }
+
     pub fn remove_ranks(&mut self, ranks: Range<usize>) {
         self.0.drain(ranks);
         self.release_room();

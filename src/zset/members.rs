@@ -70,6 +70,13 @@ impl Members {
         allocated(self.records.capacity()) + allocated(size_of_val(&*self.slots))
     }
 
+    /// At most how much `heap_bytes` grows with this many more members, of this many bytes in all.
+    pub fn growth(&self, members: usize, bytes: usize) -> usize {
+        let records = allocated(self.records.len() + bytes + members * (HEADER + ALIGN));
+        let slots = slots_for(self.len + members).saturating_sub(self.slots.len());
+        records.saturating_sub(allocated(self.records.capacity())) + slots * size_of::<Slot>()
+    }
+
     #[inline]
     fn field<const N: usize>(&self, place: Place, offset: usize) -> [u8; N] {
         let start = place as usize * ALIGN + offset;

@@ -6,6 +6,7 @@
 //! counting and removing are each written once.
 
 mod builder;
+mod cost;
 mod footprint;
 mod general;
 mod id;
@@ -16,6 +17,7 @@ mod tree;
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use builder::Builder;
 pub use footprint::allocated;
@@ -30,7 +32,8 @@ pub struct ZSet(Encoding);
 #[derive(Clone)]
 enum Encoding {
     Log(Log),
-    General(Box<General>),
+    /// Shared until it is written, so that a copy of a large set holds nobody up.
+    General(Arc<General>),
 }
 
 const _: () = assert!(size_of::<ZSet>() <= 32);
@@ -187,7 +190,7 @@ impl ZSet {
     #[inline]
     pub fn upsert(&mut self, member: &[u8], decide: impl FnOnce(Option<f64>) -> Option<Score>) {
         match &mut self.0 {
-            Encoding::General(set) => set.upsert(member, decide),
+            Encoding::General(set) => Arc::make_mut(set).upsert(member, decide),
             Encoding::Log(_) => {
                 if let Some(score) = decide(self.score(member)) {
                     self.insert_in_log(member, score);
@@ -205,7 +208,7 @@ impl ZSet {
             log.ids().iter().for_each(|id| builder.insert(&id.text(), (*id).into()));
             let mut set = builder.finish_general();
             set.upsert(member, |_| Some(score));
-            self.0 = Encoding::General(set);
+            self.0 = Encoding::General(Arc::new(set));
         }
     }
 
@@ -213,7 +216,7 @@ impl ZSet {
         match &mut self.0 {
             Encoding::Log(log) => EntryId::parse(member).is_some_and(|id| log.forget(id, 1) == 1),
             Encoding::General(set) => {
-                let removed = set.remove(member);
+                let removed = Arc::make_mut(set).remove(member);
                 if set.len() == 0 {
                     *self = Self::new();
                 }
@@ -229,7 +232,7 @@ impl ZSet {
         match &mut self.0 {
             _ if removed == 0 => {}
             Encoding::Log(log) => log.remove_ranks(ranks),
-            Encoding::General(set) if removed < set.len() => set.remove_ranks(ranks),
+            Encoding::General(set) if removed < set.len() => Arc::make_mut(set).remove_ranks(ranks),
             Encoding::General(_) => *self = Self::new(),
         }
         removed
@@ -262,16 +265,15 @@ impl ZSet {
     /// A log's cursor is a millisecond, and odd; a general set's is a hash, and even. A cursor of the other
     /// encoding starts again.
     pub fn scan(&self, cursor: u64, count: usize, visit: impl FnMut(&[u8], f64)) -> u64 {
-        let position = if (cursor & 1 == 1) == self.is_log() { cursor >> 1 } else { 0 };
         match &self.0 {
-            Encoding::General(set) => u64::from(set.scan(position as u32, count.max(1), visit)) << 1,
+            Encoding::General(set) => {
+                let position = if cursor & 1 == 0 { cursor >> 1 } else { 0 };
+                u64::from(set.scan(position as u32, count.max(1), visit)) << 1
+            }
             Encoding::Log(log) => {
-                let rank_of = |millis| log.ids().partition_point(|id| id.millis() < millis);
-                let start = rank_of(position);
-                let next = log.ids().get(start.saturating_add(count.max(1) - 1)).map(|last| last.millis() + 1);
-                let end = next.map_or(self.len(), rank_of);
-                self.for_each(start..end, visit);
-                next.filter(|_| end < self.len()).map_or(0, |millis| millis << 1 | 1)
+                let ranks = log.scan(cursor, count);
+                self.for_each(ranks.clone(), visit);
+                log.ids().get(ranks.end).map_or(0, |next| next.millis() << 1 | 1)
             }
         }
     }

@@ -10,6 +10,12 @@ impl Score {
         (!value.is_nan()).then_some(Self(value + 0.0))
     }
 
+    /// Where infinities cancel, Redis makes the result zero.
+    #[inline]
+    pub fn or_zero(value: f64) -> Self {
+        Self::new(value).unwrap_or_default()
+    }
+
     #[inline]
     pub fn get(self) -> f64 {
         self.0

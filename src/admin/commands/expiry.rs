@@ -1,0 +1,71 @@
+//! The `EXPIRE` and `TTL` families.
+
+use crate::admin::args::{Args, integer, is};
+use crate::admin::dispatch::Call;
+use crate::admin::error::{Result, excerpt};
+
+/// The unit of a command's time, in milliseconds.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Seconds = 1000,
+    Millis = 1,
+}
+
+/// What a command's time counts from.
+#[derive(Clone, Copy)]
+pub enum Since {
+    Now,
+    Epoch,
+}
+
+impl Since {
+    fn origin(self, call: &Call) -> i64 {
+        if matches!(self, Self::Now) { call.db.now() as i64 } else { 0 }
+    }
+}
+
+pub fn set(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
+    const CONDITIONS: [&str; 4] = ["nx", "xx", "gt", "lt"];
+    let (key, options) = (args[0], &args[2..]);
+    if let Some(unknown) = options.iter().find(|option| !CONDITIONS.iter().any(|name| is(option, name))) {
+        return Err(format!("ERR Unsupported option {}", excerpt(unknown)).into());
+    }
+    let [if_none, if_any, if_later, if_sooner] = CONDITIONS.map(|name| options.iter().any(|option| is(option, name)));
+    if if_none && (if_any || if_later || if_sooner) {
+        return Err("ERR NX and XX, GT or LT options at the same time are not compatible".into());
+    }
+    if if_later && if_sooner {
+        return Err("ERR GT and LT options at the same time are not compatible".into());
+    }
+    let at = integer(args[1])?.checked_mul(unit as i64).and_then(|millis| millis.checked_add(since.origin(call)));
+    let at = at.ok_or_else(|| format!("ERR invalid expire time in '{}' command", call.command.name))?;
+    let is_refused = match call.db.expires_at(key) {
+        Some(old) => if_none || (if_later && at <= old as i64) || (if_sooner && at >= old as i64),
+        None => if_any || if_later || !call.db.exists(key),
+    };
+    if !is_refused && at <= call.db.now() as i64 {
+        call.db.delete(key);
+    } else if !is_refused {
+        call.db.edit(key, |_, expires_at| {
+            *expires_at = Some(at as u64);
+            true
+        });
+    }
+    call.reply.count((!is_refused).into());
+    Ok(())
+}
+
+pub fn get(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
+    let time = match call.db.expires_at(args[0]) {
+        Some(at) => (at.saturating_sub(since.origin(call) as u64).saturating_add(unit as u64 / 2) / unit as u64) as i64,
+        None if call.db.exists(args[0]) => -1,
+        None => -2,
+    };
+    call.reply.integer(time);
+    Ok(())
+}
+
+pub fn persist(call: &mut Call, args: Args) -> Result {
+    call.reply.count(call.db.edit(args[0], |_, expires_at| expires_at.take().is_some()).into());
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! Parts of a set in no particular order: `ZRANDMEMBER` and `ZSCAN`.
+
+use ahash::AHashSet;
+
+use super::entries::Layout;
+use crate::admin::args::{Args, integer, is};
+use crate::admin::dispatch::Call;
+use crate::admin::error::{Error, Result};
+use crate::admin::glob;
+use crate::admin::resp::{Reply, number};
+use crate::zset::Order;
+
+/// Redis sends a set of up to this size in one step, in order, and people have come to rely on it.
+const SCANNED_AT_ONCE: usize = 128;
+
+pub fn random(call: &mut Call, args: Args) -> Result {
+    let (key, len) = (args[0], call.db.set(args[0]).len());
+    let Some(count) = args.get(1) else {
+        let rank = fastrand::usize(..len.max(1));
+        call.db.set(key).for_each(rank..rank + 1, |member, _| call.reply.bulk(member));
+        if len == 0 {
+            call.reply.null();
+        }
+        return Ok(());
+    };
+    let count = integer(count)?;
+    if count == i64::MIN {
+        return Err(format!("ERR value is out of range, value must between {} and {}", -i64::MAX, i64::MAX).into());
+    }
+    let layout = match args[2..] {
+        [] => Layout::Members,
+        [option] if !is(option, "withscores") => return Err(Error::SYNTAX),
+        [_] if count.abs() > i64::MAX / 2 => return Err("ERR value is out of range".into()),
+        [_] => Layout::of(true, call.reply),
+        _ => return Err(Error::SYNTAX),
+    };
+    let may_repeat = count < 0 && len > 0;
+    let count = if may_repeat { count.unsigned_abs() as usize } else { len.min(count.unsigned_abs() as usize) };
+    call.reply.check_size(count.saturating_mul(b"$0\r\n\r\n".len()))?;
+    call.db.afford(count)?;
+    let (set, reply) = (call.db.set(key), &mut *call.reply);
+    if !may_repeat && count == len {
+        layout.write(reply, set, 0..len, Order::Descending);
+        return Ok(());
+    }
+    layout.begin(reply, count);
+    let mut send = |rank: usize| {
+        set.for_each(rank..rank + 1, |member, score| layout.entry(reply, member, score));
+        reply.check_size(0)
+    };
+    if may_repeat {
+        (0..count).try_for_each(|_| send(fastrand::usize(..len)))
+    } else {
+        distinct_ranks(len, count).into_iter().try_for_each(send)
+    }
+}
+
+/// Floyd's sampling, then a shuffle.
+fn distinct_ranks(len: usize, count: usize) -> Vec<usize> {
+    let mut taken = AHashSet::with_capacity(count);
+    let pick = |newest| {
+        let rank = fastrand::usize(..=newest);
+        let rank = if taken.contains(&rank) { newest } else { rank };
+        taken.insert(rank);
+        rank
+    };
+    let mut ranks: Vec<_> = (len - count..len).map(pick).collect();
+    fastrand::shuffle(&mut ranks);
+    ranks
+}
+
+/// The options of `SCAN` and `ZSCAN`.
+pub struct ScanOptions<'a> {
+    pub count: usize,
+    pattern: &'a [u8],
+    wants_sorted_sets: bool,
+}
+
+impl<'a> ScanOptions<'a> {
+    pub fn read(args: Args<'a>, may_have_type: bool) -> Result<Self> {
+        let mut options = Self { count: 10, pattern: b"*", wants_sorted_sets: true };
+        for option in args.chunks(2) {
+            match *option {
+                [name, pattern] if is(name, "match") => options.pattern = pattern,
+                [name, count] if is(name, "count") && integer(count)? > 0 => options.count = integer(count)? as usize,
+                [name, kind] if may_have_type && is(name, "type") => options.wants_sorted_sets = is(kind, "zset"),
+                [name, ..] if is(name, "novalues") => {
+                    return Err("ERR NOVALUES option can only be used in HSCAN".into());
+                }
+                _ => return Err(Error::SYNTAX),
+            }
+        }
+        Ok(options)
+    }
+
+    pub fn admits(&self, name: &[u8]) -> bool {
+        self.wants_sorted_sets && glob::matches(self.pattern, name)
+    }
+}
+
+pub fn cursor(argument: &[u8]) -> Result<u64> {
+    str::from_utf8(argument).ok().and_then(|text| text.parse().ok()).ok_or("ERR invalid cursor".into())
+}
+
+/// Replies with the next cursor and the `length` items that `items` holds.
+pub fn reply_with_step(reply: &mut Reply, cursor: u64, length: usize, items: &Reply) -> Result {
+    items.check_size(0)?;
+    reply.check_size(items.bytes().len())?;
+    reply.array(2);
+    reply.bulk(itoa::Buffer::new().format(cursor));
+    reply.array(length);
+    reply.append(items);
+    Ok(())
+}
+
+pub fn scan(call: &mut Call, args: Args) -> Result {
+    let (cursor, len) = (cursor(args[1])?, call.db.set(args[0]).len());
+    // Redis does not read the options for a key that does not exist.
+    let options = ScanOptions::read(if len == 0 { &[] } else { &args[2..] }, false)?;
+    let step = call.db.set(args[0]).scan_size(cursor, options.count.max(SCANNED_AT_ONCE));
+    call.db.afford(step.saturating_mul(1 + options.pattern.len() / 8))?;
+    let (set, mut items, mut length) = (call.db.set(args[0]), Reply::new(call.reply.protocol), 0);
+    let visit = |member: &[u8], score| {
+        if options.admits(member) {
+            items.bulk(member);
+            number::with_text(score, |text| items.bulk(text));
+            length += 2;
+        }
+    };
+    let next = if len <= SCANNED_AT_ONCE {
+        set.for_each(0..len, visit);
+        0
+    } else {
+        set.scan(cursor, options.count, visit)
+    };
+    reply_with_step(call.reply, next, length, &items)
+}

@@ -1,0 +1,275 @@
+//! The keys of one command, script or transaction, held so that requests never wait long for them.
+//!
+//! Light work happens under the locks of the keys' shards, and is atomic. Work that would hold logs for more than a
+//! few milliseconds *detaches*: it copies its logs, lets their shards go, and carries on with the copies. At the end a
+//! copy that changed replaces its log, together with the entries that the limiter has added meanwhile.
+
+use std::collections::HashMap;
+use std::mem::take;
+
+use smallvec::SmallVec;
+
+use super::error::{Error, Result};
+use super::limits::WORK_WHILE_HOLDING_LOGS;
+use crate::keyspace::{Keyspace, LOG_PREFIX, Locked, ShardId, Shards};
+use crate::zset::{Millis, Score, ZSet};
+
+static NO_SET: ZSet = ZSet::new();
+
+/// What a key holds. An empty set is a key that does not exist.
+#[derive(Clone, Default)]
+pub struct Value {
+    pub set: ZSet,
+    pub expires_at: Option<Millis>,
+}
+
+struct Detached {
+    value: Value,
+    /// The set as it was copied; kept from the first write on.
+    original: Option<ZSet>,
+    changed: bool,
+}
+
+pub struct Db<'a> {
+    keyspace: &'a Keyspace,
+    locked: Locked<'a>,
+    now: Millis,
+    /// The `rate:` keys whose shards are held.
+    held_logs: SmallVec<[&'a [u8]; 2]>,
+    detached: Option<HashMap<&'a [u8], Detached>>,
+    work: usize,
+    /// A script is atomic or fails: it may not detach.
+    pub in_script: bool,
+    /// The command at work, for the record of writes to logs.
+    pub command: &'static str,
+    log_writes: Vec<(&'static str, Box<[u8]>)>,
+    /// Sets to free once no log is held.
+    garbage: Vec<ZSet>,
+}
+
+#[inline]
+pub fn is_log_key(name: &[u8]) -> bool {
+    name.starts_with(LOG_PREFIX.as_bytes())
+}
+
+/// Whether `more` bytes fit under this key. The limiter keeps logs at the limit under a flood, which is when an
+/// operator most needs to write a ban, so those get a little beyond it.
+#[inline]
+pub fn has_room(keyspace: &Keyspace, name: &[u8], more: usize) -> bool {
+    let max = keyspace.max_memory();
+    if is_log_key(name) {
+        keyspace.used_memory() + more <= max.saturating_add(max / 16)
+    } else {
+        keyspace.operator_memory() + more <= max / 2
+    }
+}
+
+impl<'a> Db<'a> {
+    /// Only these keys may be used.
+    #[inline]
+    pub fn open(keyspace: &'a Keyspace, names: impl Iterator<Item = &'a [u8]>) -> Self {
+        let (mut shards, mut held_logs) = (Shards::NONE, SmallVec::new());
+        for name in names {
+            shards = shards.with(if is_log_key(name) {
+                held_logs.push(name);
+                keyspace.key(name).shard()
+            } else {
+                ShardId::OPERATOR
+            });
+        }
+        let locked = keyspace.lock(shards);
+        Self {
+            keyspace,
+            now: locked.now(),
+            locked,
+            held_logs,
+            detached: None,
+            work: 0,
+            in_script: false,
+            command: "",
+            log_writes: Vec::new(),
+            garbage: Vec::new(),
+        }
+    }
+
+    /// Commits and unlocks, then logs each write to a `rate:` key.
+    #[inline]
+    pub fn close(self, peer: &str) {
+        if self.held_logs.is_empty() && self.detached.is_none() {
+            return;
+        }
+        let Self { keyspace, locked, now, detached, work, log_writes, mut garbage, .. } = self;
+        locked.hand_over();
+        if let Some(detached) = detached {
+            commit(keyspace, detached, now, &mut garbage);
+        }
+        for (command, key) in log_writes {
+            tracing::info!(peer, command, key = %key.escape_ascii(), "admin write");
+        }
+        // One worker may have many requests for a shard. Without a rest, each would wait for another long hold.
+        if work > WORK_WHILE_HOLDING_LOGS / 8 {
+            std::thread::sleep(std::time::Duration::from_micros(work.min(2 * WORK_WHILE_HOLDING_LOGS) as u64 / 4));
+        }
+    }
+
+    pub fn now(&self) -> Millis {
+        self.now
+    }
+
+    #[inline]
+    pub fn holds_logs(&self) -> bool {
+        !self.held_logs.is_empty()
+    }
+
+    /// Announces work on about this many entries. Call it before the work; the sets stay as they are.
+    #[inline]
+    pub fn afford(&mut self, entries: usize) -> Result {
+        if self.holds_logs() { self.afford_holding_logs(entries) } else { Ok(()) }
+    }
+
+    /// Counts work that is already done.
+    pub fn charge(&mut self, entries: usize) {
+        self.work = self.work.saturating_add(entries);
+    }
+
+    fn afford_holding_logs(&mut self, entries: usize) -> Result {
+        if self.work.saturating_add(entries) <= WORK_WHILE_HOLDING_LOGS {
+            self.work += entries;
+        } else if self.in_script {
+            let limit = WORK_WHILE_HOLDING_LOGS;
+            return Err(format!("ERR a script that holds a '{LOG_PREFIX}' key may handle {limit} entries").into());
+        } else {
+            self.detach();
+        }
+        Ok(())
+    }
+
+    fn detach(&mut self) {
+        let mut detached = HashMap::new();
+        for name in take(&mut self.held_logs) {
+            detached.entry(name).or_insert_with(|| Detached { value: self.copy(name), original: None, changed: false });
+        }
+        self.detached = Some(detached);
+        std::mem::replace(&mut self.locked, self.keyspace.lock(Shards::NONE)).hand_over();
+        self.locked = self.keyspace.lock(Shards::OPERATOR);
+    }
+
+    #[inline]
+    fn get(&self, name: &[u8]) -> (&ZSet, Option<Millis>) {
+        if let Some(copy) = self.detached.as_ref().and_then(|detached| detached.get(name)) {
+            return (&copy.value.set, copy.value.expires_at);
+        }
+        self.locked.get(self.keyspace.key(name)).map_or((&NO_SET, None), |record| (&record.set, record.expires_at()))
+    }
+
+    /// The key's set, which is empty if there is no such key.
+    #[inline]
+    pub fn set(&self, name: &[u8]) -> &ZSet {
+        self.get(name).0
+    }
+
+    pub fn exists(&self, name: &[u8]) -> bool {
+        !self.set(name).is_empty()
+    }
+
+    pub fn expires_at(&self, name: &[u8]) -> Option<Millis> {
+        self.get(name).1
+    }
+
+    pub fn copy(&self, name: &[u8]) -> Value {
+        let (set, expires_at) = self.get(name);
+        Value { set: set.clone(), expires_at }
+    }
+
+    /// Edits the key's set and its expiry. `edit` says whether it changed anything, and so does this.
+    #[inline]
+    pub fn edit(&mut self, name: &[u8], edit: impl FnOnce(&mut ZSet, &mut Option<Millis>) -> bool) -> bool {
+        let changed = if let Some(copy) = self.detached.as_mut().and_then(|detached| detached.get_mut(name)) {
+            copy.original.get_or_insert_with(|| copy.value.set.clone());
+            let changed = edit(&mut copy.value.set, &mut copy.value.expires_at);
+            copy.value.expires_at.take_if(|_| copy.value.set.is_empty());
+            copy.changed |= changed;
+            changed
+        } else {
+            let key = self.keyspace.key(name);
+            let changed = self.locked.edit(key, |record| {
+                let mut expires_at = record.expires_at();
+                let changed = edit(&mut record.set, &mut expires_at);
+                record.set_expiry(expires_at);
+                changed
+            });
+            if changed {
+                self.locked.touch(key);
+            }
+            changed
+        };
+        if changed && is_log_key(name) {
+            self.log_writes.push((self.command, name.into()));
+        }
+        changed
+    }
+
+    /// Puts `value` under the key, and gives back what was there.
+    pub fn swap(&mut self, name: &[u8], mut value: Value) -> Value {
+        self.edit(name, |set, expires_at| {
+            std::mem::swap(set, &mut value.set);
+            std::mem::swap(expires_at, &mut value.expires_at);
+            !(set.is_empty() && value.set.is_empty())
+        });
+        value
+    }
+
+    /// As `swap`, and says whether the key existed.
+    pub fn overwrite(&mut self, name: &[u8], value: Value) -> bool {
+        let old = self.swap(name, value).set;
+        let existed = !old.is_empty();
+        if self.holds_logs() {
+            self.garbage.push(old);
+        }
+        existed
+    }
+
+    pub fn delete(&mut self, name: &[u8]) -> bool {
+        self.overwrite(name, Value::default())
+    }
+
+    /// Fails unless a set of `bytes` may take the place of this key's.
+    pub fn check_room_for(&self, name: &[u8], bytes: usize) -> Result {
+        let more = (bytes + name.len()).saturating_sub(self.set(name).heap_bytes());
+        let fits = bytes == 0 || (has_room(self.keyspace, name, more) && bytes as u64 <= ZSet::MAX_BYTES);
+        if fits { Ok(()) } else { Err(Error::OUT_OF_MEMORY) }
+    }
+
+    /// Fails unless the key's set may gain these members.
+    #[inline]
+    pub fn check_room_to_add(&self, name: &[u8], members: usize, bytes: usize) -> Result {
+        // No set grows more than sixfold at a stroke, which settles it without a look-up in all but a tight spot.
+        let generous = (self.keyspace.used_memory() + bytes + name.len()) * 6 + members * 128;
+        if has_room(self.keyspace, name, generous) && (generous as u64) < ZSet::MAX_BYTES {
+            return Ok(());
+        }
+        self.check_room_for(name, self.set(name).heap_bytes_after_adding(members, bytes))
+    }
+}
+
+fn commit(keyspace: &Keyspace, mut detached: HashMap<&[u8], Detached>, since: Millis, garbage: &mut Vec<ZSet>) {
+    detached.retain(|_, copy| copy.changed);
+    let mut locked = keyspace.lock(detached.keys().map(|name| keyspace.key(name).shard()).collect());
+    let now = locked.now() as f64;
+    for (name, Detached { mut value, original, .. }) in detached {
+        let original = original.unwrap_or_default();
+        locked.update(keyspace.key(name), |record| {
+            let live = &record.set;
+            let recent = live.count_scores(|score| score < since as f64)..live.count_scores(|score| score <= now);
+            live.for_each(recent, |member, score| {
+                if let (None, Some(score)) = (original.score(member), Score::new(score)) {
+                    value.expires_at = value.expires_at.max(record.expires_at());
+                    value.set.insert(member, score);
+                }
+            });
+            record.set_expiry(value.expires_at);
+            garbage.push(std::mem::replace(&mut record.set, value.set));
+        });
+        garbage.push(original);
+    }
+}

@@ -1,0 +1,90 @@
+//! From a command's words to its reply.
+
+use super::Server;
+use super::args::Args;
+use super::blocking::Wait;
+use super::db::Db;
+use super::error::{Error, Result};
+use super::resp::Reply;
+use super::session::Session;
+use super::table::{self, Command, Flags, Later, Run};
+use super::transaction;
+
+/// What a command works with while its keys are held.
+pub struct Call<'c, 'db> {
+    pub command: &'static Command,
+    pub server: &'c Server,
+    pub db: &'c mut Db<'db>,
+    pub reply: &'c mut Reply,
+    /// Where a blocking command says what it waits for. In a transaction or script it may not wait.
+    pub wait: Option<&'c mut Option<Wait>>,
+}
+
+impl Call<'_, '_> {
+    #[inline]
+    pub fn run(&mut self, run: fn(&mut Call, Args) -> Result, args: Args) -> Result {
+        self.db.command = self.command.name;
+        if self.db.holds_logs() {
+            self.db.afford(args.iter().map(|arg| 1 + arg.len() / 256).sum())?;
+        }
+        run(self, args)
+    }
+}
+
+/// A command whose reply is not written yet.
+pub enum Pending {
+    Blocked(Wait),
+    Later(Later),
+}
+
+/// Runs one command. There must be a word.
+#[inline]
+pub fn execute(session: &mut Session, words: Args, reply: &mut Reply) -> Option<Pending> {
+    reply.begin();
+    let (start, mut pending) = (reply.bytes().len(), None);
+    let result = match admit(session, words) {
+        Ok((command, args)) if session.queue.is_some() && !command.flags.has(Flags::NO_QUEUE) => {
+            transaction::enqueue(session, command, args, reply)
+        }
+        Ok((command, args)) => run(session, command, args, reply, &mut pending),
+        Err(error) => Err(transaction::spoil(session, words, error)),
+    };
+    reply.settle(start, result);
+    session.server.commands_processed.update(|count| count + 1);
+    session.server.serve_blocked();
+    pending
+}
+
+#[inline]
+fn admit<'a>(session: &Session, words: Args<'a>) -> Result<(&'static Command, Args<'a>)> {
+    let (command, args) = table::resolve(words)?;
+    if !session.is_authenticated && !command.flags.has(Flags::NO_AUTH) {
+        return Err("NOAUTH Authentication required.".into());
+    }
+    session.server.check_writable(command)?;
+    session.client.last_command.set(command.name);
+    Ok((command, args))
+}
+
+#[inline]
+fn run(
+    session: &mut Session,
+    command: &'static Command,
+    args: Args,
+    reply: &mut Reply,
+    pending: &mut Option<Pending>,
+) -> Result {
+    match command.run {
+        Run::Held(run) => {
+            let (server, mut wait) = (&*session.server, None);
+            let mut db = Db::open(&server.keyspace, command.keys.of(args));
+            let result = Call { command, server, db: &mut db, reply, wait: Some(&mut wait) }.run(run, args);
+            db.close(&session.client.peer);
+            *pending = wait.map(Pending::Blocked);
+            result
+        }
+        Run::Free(run) => run(session, args, reply),
+        Run::Async(start) => start(session, args, reply.protocol).map(|later| *pending = Some(Pending::Later(later))),
+        Run::Container => Err(Error::arity(command.name)),
+    }
+}

@@ -1,0 +1,39 @@
+//! Every limit of the admin port. `docs/admin.md` lists the same.
+
+use std::time::Duration;
+
+use super::resp::parser::Limits;
+
+pub const AUTHENTICATED: Limits = Limits { arguments: 1 << 22, argument_bytes: 64 << 20, command_bytes: MAX_INPUT };
+/// Enough for `HELLO 3 AUTH user password SETNAME name`.
+pub const UNAUTHENTICATED: Limits = Limits { arguments: 10, argument_bytes: 16 << 10, command_bytes: 64 << 10 };
+pub const TIME_TO_AUTHENTICATE: Duration = Duration::from_secs(30);
+
+/// One command; also what a connection may queue in a transaction, watch, or send while it is blocked.
+pub const MAX_INPUT: usize = 128 << 20;
+pub const MAX_REPLY: usize = 256 << 20;
+/// A connection's commands wait while this much of its replies is unread.
+pub const MAX_UNREAD: usize = 64 << 20;
+pub const TIME_TO_READ: Duration = Duration::from_secs(60);
+pub const MAX_CONNECTIONS: usize = 1024;
+
+/// How many entries a command may handle while it holds logs: a few milliseconds' worth.
+pub const WORK_WHILE_HOLDING_LOGS: usize = 20_000;
+
+pub const MAX_SCRIPT: usize = 256 << 10;
+/// The source of all remembered scripts, each counted as at least a kibibyte.
+pub const MAX_SCRIPT_CACHE: usize = 8 << 20;
+
+#[derive(Clone, Copy)]
+pub struct ScriptBudget {
+    pub time: Duration,
+    pub memory: usize,
+    /// How many instructions pass between looks at the clock. One instruction can copy all of `memory`.
+    pub instructions_per_check: u32,
+}
+
+pub const SCRIPT: ScriptBudget =
+    ScriptBudget { time: Duration::from_secs(5), memory: 64 << 20, instructions_per_check: 200 };
+/// Requests wait for a script that holds a log.
+pub const SCRIPT_HOLDING_LOGS: ScriptBudget =
+    ScriptBudget { time: Duration::from_millis(10), memory: 2 << 20, instructions_per_check: 16 };

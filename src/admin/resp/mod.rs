@@ -1,0 +1,7 @@
+//! The Redis protocol: commands in, replies out.
+
+pub mod number;
+pub mod parser;
+mod reply;
+
+pub use reply::{Protocol, Reply};

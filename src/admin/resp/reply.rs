@@ -1,0 +1,173 @@
+//! Writes replies, in the version of the protocol that the peer chose.
+
+use super::number;
+use crate::admin::error::{Error, Result};
+use crate::admin::limits::MAX_REPLY;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    Resp2 = 2,
+    Resp3 = 3,
+}
+
+pub struct Reply {
+    pub protocol: Protocol,
+    bytes: Vec<u8>,
+    /// A string that would end beyond this is left out, and the reply is then void.
+    limit: usize,
+    overflowed: bool,
+}
+
+impl Reply {
+    pub fn new(protocol: Protocol) -> Self {
+        Self { protocol, bytes: Vec::new(), limit: MAX_REPLY, overflowed: false }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Forgets bytes that have been sent.
+    pub fn consume(&mut self, count: usize) {
+        self.bytes.drain(..count);
+        if self.bytes.is_empty() {
+            self.bytes.shrink_to(256 << 10);
+        }
+    }
+
+    /// Starts the reply to the next command that the peer sent.
+    #[inline]
+    pub fn begin(&mut self) {
+        self.limit = self.bytes.len() + MAX_REPLY;
+    }
+
+    /// Replaces what was written from `start` on with the error, if there is one or the reply grew too long.
+    #[inline]
+    pub fn settle(&mut self, start: usize, result: Result) {
+        if let Err(error) = result.and_then(|()| self.check_size(0)) {
+            self.overflowed = false;
+            self.bytes.truncate(start);
+            self.error(&error);
+        }
+    }
+
+    /// Fails if the reply is too long, or would be with `more` bytes.
+    #[inline]
+    pub fn check_size(&self, more: usize) -> Result {
+        if self.overflowed || (more > 0 && self.bytes.len().saturating_add(more) > self.limit) {
+            return Err(Error::reply_too_long());
+        }
+        Ok(())
+    }
+
+    /// Appends whole replies that were written elsewhere.
+    pub fn append(&mut self, other: &Self) {
+        self.bytes.extend_from_slice(&other.bytes);
+    }
+
+    #[inline]
+    fn line(&mut self, kind: u8, text: &[u8]) {
+        self.bytes.push(kind);
+        self.bytes.extend_from_slice(text);
+        self.bytes.extend_from_slice(b"\r\n");
+    }
+
+    #[inline]
+    fn header(&mut self, kind: u8, number: usize) {
+        let digit = |number: usize| b'0' + number as u8;
+        match number {
+            0..10 => self.bytes.extend_from_slice(&[kind, digit(number), b'\r', b'\n']),
+            10..100 => self.bytes.extend_from_slice(&[kind, digit(number / 10), digit(number % 10), b'\r', b'\n']),
+            _ => self.line(kind, itoa::Buffer::new().format(number).as_bytes()),
+        }
+    }
+
+    #[inline]
+    fn blob(&mut self, kind: u8, text: &[u8]) {
+        self.header(kind, text.len());
+        self.bytes.extend_from_slice(text);
+        self.bytes.extend_from_slice(b"\r\n");
+    }
+
+    /// A line break would end the line early, and let the text pose as a further reply.
+    fn one_line(&mut self, kind: u8, text: &str) {
+        self.line(kind, text.replace(['\r', '\n'], " ").as_bytes());
+    }
+
+    #[inline]
+    pub fn is_resp3(&self) -> bool {
+        self.protocol == Protocol::Resp3
+    }
+
+    pub fn ok(&mut self) {
+        self.line(b'+', b"OK");
+    }
+
+    pub fn status(&mut self, text: &str) {
+        self.one_line(b'+', text);
+    }
+
+    pub fn error(&mut self, error: &Error) {
+        self.one_line(b'-', error.text());
+    }
+
+    #[inline]
+    pub fn integer(&mut self, number: i64) {
+        self.line(b':', itoa::Buffer::new().format(number).as_bytes());
+    }
+
+    #[inline]
+    pub fn count(&mut self, number: usize) {
+        self.header(b':', number);
+    }
+
+    #[inline]
+    pub fn bulk(&mut self, text: impl AsRef<[u8]>) {
+        let text = text.as_ref();
+        if self.bytes.len() + text.len() > self.limit {
+            self.overflowed = true;
+        } else {
+            self.blob(b'$', text);
+        }
+    }
+
+    /// Text for people, which `redis-cli` prints without quotes.
+    pub fn verbatim(&mut self, text: &str) {
+        if self.is_resp3() { self.blob(b'=', format!("txt:{text}").as_bytes()) } else { self.bulk(text) }
+    }
+
+    #[inline]
+    pub fn double(&mut self, value: f64) {
+        number::with_text(value, |text| if self.is_resp3() { self.line(b',', text) } else { self.blob(b'$', text) });
+    }
+
+    #[inline]
+    pub fn optional_double(&mut self, value: Option<f64>) {
+        match value {
+            Some(value) => self.double(value),
+            None => self.null(),
+        }
+    }
+
+    pub fn null(&mut self) {
+        self.bytes.extend_from_slice(if self.is_resp3() { b"_\r\n" } else { b"$-1\r\n" });
+    }
+
+    pub fn null_array(&mut self) {
+        self.bytes.extend_from_slice(if self.is_resp3() { b"_\r\n" } else { b"*-1\r\n" });
+    }
+
+    #[inline]
+    pub fn array(&mut self, length: usize) {
+        self.header(b'*', length);
+    }
+
+    pub fn map(&mut self, pairs: usize) {
+        if self.is_resp3() { self.header(b'%', pairs) } else { self.array(pairs * 2) }
+    }
+
+    pub fn set(&mut self, length: usize) {
+        self.header(if self.is_resp3() { b'~' } else { b'*' }, length);
+    }
+}

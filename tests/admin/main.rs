@@ -1,0 +1,12 @@
+//! The admin port, over real sockets.
+
+#![allow(clippy::unwrap_used)]
+
+mod blocking;
+mod differential;
+mod generator;
+mod harness;
+mod logs;
+mod manual;
+mod safety;
+mod scripts;
