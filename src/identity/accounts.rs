@@ -1,0 +1,193 @@
+//! Which account a key belongs to. Only digests of keys are kept.
+
+use std::path::Path;
+
+use ahash::AHashMap;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+use sha2::{Digest, Sha256};
+
+use super::sheet::{Row, Sheet};
+use crate::policy::Account;
+
+/// About ten million rows. It also keeps every offset within 32 bits.
+const LARGEST_FILE: u64 = 1 << 30;
+
+/// The first half of a SHA-256.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Fingerprint([u8; 16]);
+
+impl Fingerprint {
+    #[inline]
+    fn of_key(key: &[u8]) -> Self {
+        let digest = Sha256::digest(key);
+        Self(std::array::from_fn(|at| digest[at]))
+    }
+
+    fn from_hex(text: &[u8]) -> Option<Self> {
+        let is_digest = text.len() == 64 && text.iter().all(u8::is_ascii_hexdigit);
+        let digit = |at: usize| (text[at] & 0xf) + 9 * (text[at] >> 6);
+        is_digest.then(|| Self(std::array::from_fn(|at| digit(2 * at) << 4 | digit(2 * at + 1))))
+    }
+
+    fn of_cell(cell: &str) -> Self {
+        Self::from_hex(cell.as_bytes()).unwrap_or_else(|| Self::of_key(cell.as_bytes()))
+    }
+}
+
+struct Holder {
+    key: Fingerprint,
+    name_start: u32,
+    name_end: u32,
+    plan: u32,
+}
+
+pub struct Accounts {
+    holders: HashTable<Holder>,
+    hasher: ahash::RandomState,
+    /// All names end to end, so that a million rows are not a million allocations.
+    names: String,
+    plans: Vec<Box<str>>,
+    has_plans: bool,
+    /// Unless the header says otherwise, 64 hex digits may be a digest or a key, as from `openssl rand -hex 32`.
+    hex_may_be_raw: bool,
+}
+
+impl Accounts {
+    pub fn load(path: &Path) -> Result<Self, String> {
+        if path.metadata().is_ok_and(|found| found.len() > LARGEST_FILE) {
+            return Err(format!("{} is over the 1 GiB that an accounts file may be", path.display()));
+        }
+        let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        Self::parse(&text).map_err(|problem| format!("{}: {problem}", path.display()))
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let sheet = Sheet::open(text)?;
+        let (mut holders, hasher) = (HashTable::<Holder>::new(), ahash::RandomState::new());
+        let (mut names, mut plans) = (String::new(), Vec::<Box<str>>::new());
+        let mut plan_numbers = AHashMap::<Box<str>, u32>::new();
+        let hex_may_be_raw = !sheet.holds_only_digests();
+        sheet.for_each(|row| {
+            if !hex_may_be_raw && Fingerprint::from_hex(row.key.as_bytes()).is_none() {
+                return Err(format!("row {}: expected a SHA-256 in 64 hex digits", sheet.line_of(row)));
+            }
+            let key = Fingerprint::of_cell(row.key);
+            let plan = plan_numbers.get(row.plan).copied().unwrap_or_else(|| {
+                plans.push(row.plan.into());
+                *plan_numbers.entry(row.plan.into()).or_insert(plans.len() as u32 - 1)
+            });
+            match holders.entry(hasher.hash_one(key.0), |held| held.key == key, |held| hasher.hash_one(held.key.0)) {
+                Entry::Vacant(place) => {
+                    let name_start = names.len() as u32;
+                    names.push_str(row.account);
+                    place.insert(Holder { key, name_start, name_end: names.len() as u32, plan });
+                    Ok(())
+                }
+                Entry::Occupied(earlier) if earlier.get().name(&names) != row.account => {
+                    Err(conflict(&sheet, row, "accounts"))
+                }
+                Entry::Occupied(earlier) if !plans[earlier.get().plan as usize].eq_ignore_ascii_case(row.plan) => {
+                    Err(conflict(&sheet, row, "plans"))
+                }
+                Entry::Occupied(_) => Ok(()),
+            }
+        })?;
+        names.shrink_to_fit();
+        Ok(Self { holders, hasher, names, plans, has_plans: sheet.has_plans(), hex_may_be_raw })
+    }
+
+    /// Whether the file has a `plan` column.
+    pub fn has_plans(&self) -> bool {
+        self.has_plans
+    }
+
+    #[inline]
+    pub fn find(&self, credential: &[u8]) -> Option<Account<'_>> {
+        let holder = |key: Fingerprint| self.holders.find(self.hasher.hash_one(key.0), |held| held.key == key);
+        let holder = holder(Fingerprint::of_key(credential))
+            .or_else(|| holder(Fingerprint::from_hex(credential).filter(|_| self.hex_may_be_raw)?))?;
+        let plan = &*self.plans[holder.plan as usize];
+        Some(Account { name: holder.name(&self.names), plan: Some(plan).filter(|plan| !plan.is_empty()) })
+    }
+}
+
+impl Holder {
+    #[inline]
+    fn name<'a>(&self, names: &'a str) -> &'a str {
+        &names[self.name_start as usize..self.name_end as usize]
+    }
+}
+
+/// Reads the file again for the earlier row, so that no holder needs to remember its own.
+fn conflict(sheet: &Sheet<'_>, row: Row<'_>, what: &str) -> String {
+    let key = Fingerprint::of_cell(row.key);
+    let named = sheet.for_each(|earlier| match Fingerprint::of_cell(earlier.key) == key {
+        true => Err(format!("rows {} and {} list one key for two {what}", sheet.line_of(earlier), sheet.line_of(row))),
+        false => Ok(()),
+    });
+    named.err().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DIGEST_OF_K2: &str = "015f7e6bc5aeaf483724089e9252cc13b50951a6b69412522765cff4d780306e";
+
+    fn problem(text: &str) -> String {
+        Accounts::parse(text).err().expect("an error")
+    }
+
+    #[test]
+    fn reads_the_same_however_a_spreadsheet_saves_it() {
+        for text in [
+            "key,account,plan\nk1,Acme,pro\nk2,Ünï,\n",
+            "\u{feff}Plan;Account;Key\r\npro;Acme;k1\r\n;;\r\n\r\n;Ünï;k2\r\n",
+            "API Key\tAccount\tPlan\tNote\nk1\tAcme\tpro\t\"two\nlines\"\nk2\tÜnï\n",
+            "sep=;\nCustomers, May\n\n\"key\";\"account\";\"plan\"\n\"k1\";\"Acme\";\"pro\"\n\"k2\";\"Ünï\";\"\"",
+            "key, account, plan\r k1\u{a0}, Acme, pro,,\r# a note, with a comma\rKey,Account,Plan\rk2,Ünï\rk2,Ünï\r",
+            &format!("key,account,plan\nk1,Acme,pro\n,No key yet,\n{},Ünï,\n", DIGEST_OF_K2.to_uppercase()),
+        ] {
+            let accounts = Accounts::parse(text).unwrap();
+            assert_eq!(accounts.holders.len(), 2, "{text:?}");
+            assert_eq!(accounts.find(b"k1"), Some(Account { name: "Acme", plan: Some("pro") }), "{text:?}");
+            assert_eq!(accounts.find(b"k2"), Some(Account { name: "Ünï", plan: None }), "{text:?}");
+            assert_eq!(accounts.find(b"K1"), None);
+        }
+    }
+
+    #[test]
+    fn hex_is_a_digest_or_a_key_unless_the_header_says_which() {
+        let either = Accounts::parse(&format!("key,account\n{DIGEST_OF_K2},a")).unwrap();
+        assert!(either.find(b"k2").is_some() && either.find(DIGEST_OF_K2.as_bytes()).is_some());
+        let digests = Accounts::parse(&format!("key_sha256,account\n{DIGEST_OF_K2},a")).unwrap();
+        assert!(digests.find(b"k2").is_some() && digests.find(DIGEST_OF_K2.as_bytes()).is_none());
+        assert!(problem("key_sha256,account\nk2,a").starts_with("row 2: expected a SHA-256"));
+    }
+
+    #[test]
+    fn a_conflict_names_the_rows_and_not_the_key() {
+        for end in ["\n", "\r\n", "\r"] {
+            let text = ["key,account", "", "k2,a", "k3,a", "", &format!("{DIGEST_OF_K2},b")].join(end);
+            assert_eq!(problem(&text), "rows 3 and 6 list one key for two accounts");
+        }
+        assert_eq!(problem("key,account,plan\nk,a,pro\nk,a,free"), "rows 2 and 3 list one key for two plans");
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("", "no header"),
+            ("k1,acme,pro\n", "no header"),
+            ("key,account,Key\n", "`key` twice"),
+            ("key,account\nk1,a\nk2\n", "row 3: the key has no account"),
+            ("key,account,plan\nk1,Acme, Inc,pro\n", "row 2: it has more cells"),
+            ("key,account\nk1,\"a\nk2,b\n", "row 2: a cell runs over"),
+            ("key,account,note\nk1,a,\"oops\nk2,b,\n", "row 2: a cell runs over"),
+            ("key;account\n1,23457E+15;a\n", "row 2: a spreadsheet has rounded"),
+        ] {
+            assert!(problem(text).contains(cause), "{text:?}: {}", problem(text));
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Keys that an identity provider publishes at a URL, kept fresh in the background. No request waits for them.
+
+use std::error::Error;
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::{Request, Uri, header};
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_util::rt::TokioIo;
+
+use super::KeySet;
+use crate::net::{Alpn, Dialer, Upstream};
+
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const LARGEST_DOCUMENT: usize = 1 << 20;
+/// However many tokens name an unknown key, the provider is asked no more often than this.
+const SHORTEST_GAP: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JwksUrl {
+    whole: Uri,
+    server: Upstream,
+}
+
+impl FromStr for JwksUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let whole: Uri = text.parse().ok()?;
+            let scheme = whole.scheme_str().filter(|scheme| matches!(*scheme, "http" | "https"))?;
+            Some(Self { server: format!("{scheme}://{}", whole.authority()?).parse().ok()?, whole })
+        };
+        parse().ok_or_else(|| "expected an https:// or http:// URL, without a user or password".into())
+    }
+}
+
+impl fmt::Display for JwksUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.whole.fmt(f)
+    }
+}
+
+#[derive(Default)]
+struct Latest {
+    keys: ArcSwap<KeySet>,
+    version: AtomicU64,
+}
+
+/// Dropping it ends the thread that refreshes it.
+pub struct RemoteKeys {
+    latest: Arc<Latest>,
+    nudge: SyncSender<()>,
+}
+
+impl RemoteKeys {
+    /// Waits for the first attempt. If that fails, no token verifies until a later one succeeds.
+    pub fn follow(url: &JwksUrl, ca_file: Option<&Path>, every: Duration) -> Result<Self, String> {
+        let latest = Arc::new(Latest::default());
+        let dialer = Dialer::new(url.server.clone(), ca_file)?;
+        let refresher = Refresher { url: url.clone(), dialer, every, latest: latest.clone(), document: Bytes::new() };
+        let ((nudge, nudges), (tried, first_attempt)) = (mpsc::sync_channel(1), mpsc::sync_channel(1));
+        let thread = std::thread::Builder::new().name("jwks".into());
+        thread.spawn(move || refresher.run(&nudges, &tried)).map_err(|error| error.to_string())?;
+        first_attempt.recv().map_err(|_| "cannot start fetching it")?;
+        Ok(Self { latest, nudge })
+    }
+
+    /// Rises after each change of the keys.
+    #[inline]
+    pub(super) fn version(&self) -> u64 {
+        self.latest.version.load(Ordering::Acquire)
+    }
+
+    pub(super) fn keys(&self) -> Arc<KeySet> {
+        self.latest.keys.load_full()
+    }
+
+    pub(super) fn refresh_soon(&self) {
+        let _ = self.nudge.try_send(());
+    }
+}
+
+struct Refresher {
+    url: JwksUrl,
+    dialer: Dialer,
+    every: Duration,
+    latest: Arc<Latest>,
+    document: Bytes,
+}
+
+impl Refresher {
+    fn run(mut self, nudges: &Receiver<()>, tried: &SyncSender<()>) {
+        let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
+        loop {
+            let outcome = runtime.block_on(async { tokio::time::timeout(FETCH_TIMEOUT, self.refresh()).await? });
+            let result = if outcome.is_ok() { "ok" } else { "failed" };
+            metrics::counter!("weirgate_jwks_fetches_total", "result" => result).increment(1);
+            if let Err(error) = &outcome {
+                let effect = if self.document.is_empty() { "no token verifies yet" } else { "the last keys stand" };
+                tracing::warn!(url = %self.url, %error, "cannot fetch the JWKS; {effect}");
+            }
+            let _ = tried.try_send(());
+            let (fetched, soonest) = (Instant::now(), self.every.min(SHORTEST_GAP));
+            let mut gap = if outcome.is_ok() { self.every } else { soonest };
+            while let Some(wait) = gap.checked_sub(fetched.elapsed()) {
+                match nudges.recv_timeout(wait) {
+                    Ok(()) => gap = soonest,
+                    Err(RecvTimeoutError::Timeout) => break,
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+            }
+        }
+    }
+
+    async fn refresh(&mut self) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let stream = TokioIo::new(self.dialer.connect(Alpn::Http1).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+        let uri = &self.url.whole;
+        let request = Request::get(uri.path_and_query().map_or("/", |path| path.as_str()))
+            .header(header::HOST, uri.authority().map_or("", |authority| authority.as_str()))
+            .header(header::ACCEPT, "application/jwk-set+json, application/json")
+            .header(header::USER_AGENT, concat!("weirgate/", env!("CARGO_PKG_VERSION")))
+            .body(Empty::<Bytes>::new())?;
+        let exchange = async move {
+            let response = sender.send_request(request).await?;
+            if !response.status().is_success() {
+                return Err(format!("the server answered {}", response.status()).into());
+            }
+            Limited::new(response.into_body(), LARGEST_DOCUMENT).collect().await
+        };
+        let document = tokio::join!(exchange, connection).0?.to_bytes();
+        let keys = KeySet::from_jwks(std::str::from_utf8(&document)?)?.without_secrets()?;
+        if document != self.document {
+            self.latest.keys.store(Arc::new(keys));
+            self.latest.version.fetch_add(1, Ordering::Release);
+            self.document = document;
+        }
+        Ok(())
+    }
+}
