@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod config;
+pub mod identity;
 pub mod keyspace;
 pub mod limiter;
 pub mod net;

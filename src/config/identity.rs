@@ -183,7 +183,10 @@ impl JwtSettings {
                 let remote = IN_USE.get_or_make((url.0.clone(), ca_file.and_then(stamp), every), follow);
                 return remote.map(Keys::Remote).map_err(|problem| ConfigError::at("jwt.jwks_url", problem));
             }
-            _ => ("jwt", Err("give one of `secret`, `secret_file`, `public_key_file`, `jwks_file` and `jwks_url`".into())),
+            _ => (
+                "jwt",
+                Err("give one of `secret`, `secret_file`, `public_key_file`, `jwks_file` and `jwks_url`".into()),
+            ),
         };
         keys.map(|keys| Keys::Fixed(Arc::new(keys))).map_err(|problem| ConfigError::at(key, problem))
     }
@@ -204,7 +207,8 @@ impl<K: PartialEq, T> InUse<K, T> {
     }
 
     fn get_or_make(&self, origin: K, make: impl FnOnce() -> Result<T, String>) -> Result<Arc<T>, String> {
-        if let Some(found) = self.0.lock().iter().filter(|entry| entry.0 == origin).find_map(|entry| entry.1.upgrade()) {
+        if let Some(found) = self.0.lock().iter().filter(|entry| entry.0 == origin).find_map(|entry| entry.1.upgrade())
+        {
             return Ok(found);
         }
         let made = Arc::new(make()?);

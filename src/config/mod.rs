@@ -1,6 +1,7 @@
 //! Turns the file, the environment and the flags into validated types.
 
 mod error;
+mod identity;
 mod layers;
 mod lint;
 mod matcher;
@@ -25,7 +26,7 @@ pub use value::{Secret, Text};
 pub use watch::Watched;
 
 use crate::net::{Alpn, Dialer, ServerTls};
-use crate::policy::{Credentials, Forwarding, Identities, Policies, Span};
+use crate::policy::{Forwarding, Identities, Policies, Span};
 use layers::Layers;
 use settings::TlsSettings;
 
@@ -84,14 +85,14 @@ impl Config {
         files.secret("admin.password", &mut admin.password, &mut admin.password_file)?;
         validate::settings(&settings, purpose)?;
 
-        let credentials = Credentials::default();
-        let identities = Arc::new(());
+        let credentials = identity::credentials(&settings)?;
         let policies = settings.policy.iter().map(|(name, written)| {
             let checked = |policy| validate::policy(&policy, *settings.mode, &credentials).map(|()| policy);
             written.build(name).and_then(checked).map_err(|error| error.under(&format!("policy.{name}")))
         });
         let policies = policies.collect::<Result<_, _>>()?;
         let policies = Arc::new(Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials));
+        let identities = Arc::new(identity::directory(&mut settings, &policies, files)?);
 
         let ca_file = settings.upstream_ca_file.as_mut().map(|file| files.input("upstream_ca_file", file));
         let dialer = settings.upstream.as_ref().filter(|_| purpose == Purpose::Serve).map(|upstream| {

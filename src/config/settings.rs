@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::identity::{AccountsSettings, JwtSettings};
 use super::matcher::MatchSettings;
 use super::policy::PolicySettings;
 use super::spelled::{Origin, Size, words};
@@ -64,6 +65,8 @@ pub struct Settings {
     pub tls: Option<TlsSettings>,
     pub admin: AdminSettings,
     pub metrics: MetricsSettings,
+    pub accounts: Option<AccountsSettings>,
+    pub jwt: Option<JwtSettings>,
     pub timeouts: Timeouts,
     pub bounds: Bounds,
     pub shutdown: ShutdownSettings,
@@ -93,6 +96,8 @@ impl Default for Settings {
             tls: None,
             admin: AdminSettings::default(),
             metrics: MetricsSettings::default(),
+            accounts: None,
+            jwt: None,
             timeouts: Timeouts::default(),
             bounds: Bounds::default(),
             shutdown: ShutdownSettings::default(),

@@ -7,9 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// `None` for a file that is not there.
-type Stamp = Option<[i128; 5]>;
+pub(super) type Stamp = Option<[i128; 5]>;
 
-fn stamp(path: &Path) -> Stamp {
+pub(super) fn stamp(path: &Path) -> Stamp {
     let found = path.metadata().ok()?;
     Some([found.dev().into(), found.ino().into(), found.size().into(), found.ctime().into(), found.ctime_nsec().into()])
 }

@@ -99,7 +99,8 @@ impl<'a> Sheet<'a> {
 
     fn fault(&self, record: &StringRecord, row: Row<'_>, reaches_end: bool) -> Option<&'static str> {
         let spans_lines = |cell: &str| memchr::memchr2(b'\r', b'\n', cell.as_bytes()).is_some();
-        let runs_to_end = reaches_end && record.iter().any(spans_lines) && self.text[row.offset..].matches('"').count() % 2 == 1;
+        let runs_to_end =
+            reaches_end && record.iter().any(spans_lines) && self.text[row.offset..].matches('"').count() % 2 == 1;
         if runs_to_end || [row.key, row.account, row.plan].into_iter().any(spans_lines) {
             Some("a cell runs over several lines; is a closing quote missing?")
         } else if row.account.is_empty() {
@@ -107,7 +108,9 @@ impl<'a> Sheet<'a> {
         } else if record.iter().skip(self.header.len()).any(|cell| !cell.trim().is_empty()) {
             Some("it has more cells than the header; put a cell that holds the separator in quotes")
         } else if [row.key, row.account].into_iter().any(is_rounded_number) {
-            Some("a spreadsheet has rounded a long number, as in 1.23E+15; format the column as text and enter it again")
+            Some(
+                "a spreadsheet has rounded a long number, as in 1.23E+15; format the column as text and enter it again",
+            )
         } else {
             None
         }
