@@ -8,3 +8,6 @@ pub mod limiter;
 pub mod net;
 pub mod policy;
 pub mod zset;
+pub mod cli;
+pub mod proxy;
+pub mod telemetry;

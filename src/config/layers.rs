@@ -26,6 +26,12 @@ pub struct Sources {
     pub flags: Vec<(String, String)>,
 }
 
+impl Sources {
+    pub fn is_empty(&self) -> bool {
+        self.file.is_none() && self.flags.is_empty() && self.environment.iter().all(|(name, _)| key_of_variable(name).is_none())
+    }
+}
+
 pub(super) struct Layers {
     figment: Figment,
     file: Option<PathBuf>,

@@ -33,6 +33,11 @@ use settings::TlsSettings;
 const MOST_DEFAULT_THREADS: usize = 4;
 const KUBERNETES_DELAY: Span = Span::from_secs(5);
 
+/// How a reload went: the changed settings that still need a restart, or why the earlier ones go on serving.
+pub type Reloaded = Result<Vec<&'static str>, ConfigError>;
+/// Asks for a reload, and is told how it went.
+pub type ReloadRequest = tokio::sync::oneshot::Sender<Reloaded>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Serve,

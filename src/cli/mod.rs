@@ -1,0 +1,95 @@
+//! The command line, one file for each subcommand.
+
+mod check;
+mod demo;
+mod explain;
+mod flags;
+mod serve;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::config::{ConfigError, Settings};
+use flags::SettingsFlags;
+
+const EXAMPLES: &str = "\
+Examples:
+  weirgate demo                                        try it, in front of a built-in API
+  weirgate --upstream 127.0.0.1:3000 --limit 100/min   limit each address, with no file
+  weirgate --config weirgate.toml                      serve the policies in a file
+  weirgate check --config weirgate.toml                validate it, and print the effective settings
+  weirgate explain --config weirgate.toml -X POST /login
+  weirgate replay --limit 100/min access.log           what that limit would have done
+  weirgate admin RL.TOP                                the busiest clients
+  weirgate top                                         a live view
+
+Flags override the environment (WEIRGATE_ADMIN__PASSWORD), which overrides the file.";
+
+/// A rate-limiting reverse proxy with an exact sliding window.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    settings: SettingsFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a built-in echo API behind a small policy, and print what to try
+    Demo(SettingsFlags),
+    /// Validate the settings and print the effective ones, with secrets hidden
+    Check(SettingsFlags),
+    /// Show which policies, keys and limits apply to a request, and why
+    Explain(explain::Args),
+    /// Print the JSON Schema of a settings file, for editors
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    /// The user must change something; the exit status is 2.
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<ConfigError> for Error {
+    fn from(error: ConfigError) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, settings } = Cli::parse();
+    let result = match command {
+        None if settings.sources().is_empty() => Err(Error::Usage(format!("nothing to serve yet\n\n{EXAMPLES}"))),
+        None => serve::run(settings.sources(), |_| {}),
+        Some(Command::Demo(settings)) => demo::run(&settings),
+        Some(Command::Check(settings)) => check::run(&settings),
+        Some(Command::Explain(args)) => explain::run(&args),
+        Some(Command::Schema) => writeln!(io::stdout(), "{:#}", Settings::schema()).map_err(Error::Io),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "weirgate", &mut script);
+            io::stdout().write_all(&script).map_err(Error::Io)
+        }
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has seen enough.
+        Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {error}");
+            ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
+        }
+    }
+}

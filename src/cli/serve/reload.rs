@@ -1,0 +1,69 @@
+//! Reloading the settings: on SIGHUP, on `RL.RELOAD`, and when a file changes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::{counter, gauge};
+use tokio::signal::unix::Signal;
+use tokio::sync::mpsc::Receiver;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use crate::config::{self, Config, Purpose, ReloadRequest, Reloaded, Sources, Watched};
+use crate::keyspace::Keyspace;
+use crate::net::TlsSlot;
+use crate::proxy::Proxy;
+
+/// A changed file is read once it has been still for this long.
+const LOOK_EVERY: Duration = Duration::from_millis(400);
+
+pub(super) struct Reloader {
+    pub sources: Sources,
+    pub watched: Watched,
+    pub started: Arc<Config>,
+    pub proxy: Arc<Proxy>,
+    pub keyspace: Arc<Keyspace>,
+    pub tls: TlsSlot,
+    pub admin_tls: TlsSlot,
+}
+
+impl Reloader {
+    pub async fn run(mut self, mut hangup: Signal, mut requests: Receiver<ReloadRequest>) {
+        loop {
+            let asker = tokio::select! {
+                _ = hangup.recv() => None,
+                Some(asker) = requests.recv() => Some(asker),
+                () = sleep(LOOK_EVERY) => if self.watched.has_settled_change() { None } else { continue },
+            };
+            // A large accounts file takes a while, and health checks are answered on this thread.
+            let Ok((result, reloader)) = spawn_blocking(move || (self.reload(), self)).await else { return };
+            self = reloader;
+            if let Some(asker) = asker {
+                let _ = asker.send(result);
+            }
+        }
+    }
+
+    fn reload(&mut self) -> Reloaded {
+        self.watched = Watched::default();
+        let loaded = Config::load(&self.sources, Purpose::Serve, &mut self.watched);
+        counter!("weirgate_reloads_total", "outcome" => if loaded.is_ok() { "ok" } else { "failed" }).increment(1);
+        gauge!("weirgate_settings_stale").set(u8::from(loaded.is_err()));
+        let config = loaded.inspect_err(|error| tracing::error!("cannot reload, so the earlier settings still serve: {error}"))?;
+
+        let pending = config.needs_restart(&self.started);
+        let known = config::warnings(&self.proxy.config().policies);
+        config::warnings(&config.policies).iter().filter(|new| !known.contains(new)).for_each(|new| tracing::warn!("{new}"));
+        self.keyspace.set_max_memory(config.settings.max_memory.0.0);
+        self.tls.renew(config.tls.as_ref());
+        self.admin_tls.renew(config.admin_tls.as_ref());
+        let policies = config.policies.all().len();
+        self.proxy.adopt(Arc::new(config));
+        tracing::info!(policies, "reloaded the settings");
+        if !pending.is_empty() {
+            tracing::warn!("a restart is needed for the change to {}", pending.join(", "));
+        }
+        mimalloc::collect(true);
+        Ok(pending)
+    }
+}

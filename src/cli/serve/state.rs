@@ -1,0 +1,90 @@
+//! Restoring the state at the start, and saving it in the background and at the end.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::cli::Error;
+use crate::config::StateLocation;
+use crate::keyspace::snapshot::{Restored, StateError, StateFile};
+use crate::keyspace::{Keyspace, Shards};
+
+const TICK: Duration = Duration::from_secs(1);
+const SAVE_EVERY: Duration = Duration::from_secs(5);
+/// After a save, the rest is at least this many times the CPU that it took, so saving costs at most 2% of a core.
+const REST_PER_WORK: u32 = 50;
+
+pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<Option<StateFile>, Error> {
+    let open = |path| {
+        let mut file = StateFile::open(path)?;
+        let shown = file.path().display().to_string();
+        match file.restore(keyspace)? {
+            Restored::NoFile => tracing::info!(file = shown, "starting with no saved state"),
+            Restored::Keys(keys) => tracing::info!(file = shown, keys, "restored the saved state"),
+            Restored::SetAside { reason, moved_to } => {
+                tracing::error!("the state file {shown} is damaged: {reason}; moved it to {} and starting empty", moved_to.display());
+            }
+        }
+        Ok::<_, StateError>(file)
+    };
+    let problem = match location {
+        StateLocation::Nowhere => return Ok(None),
+        StateLocation::Chosen(path) => return open(path).map(Some).map_err(|error| Error::Usage(format!("state_file: {error}"))),
+        StateLocation::Default(None) => "there is no state directory".into(),
+        StateLocation::Default(Some(path)) => match open(path) {
+            Ok(file) => return Ok(Some(file)),
+            Err(error) => error.to_string(),
+        },
+    };
+    tracing::warn!("{problem}. Serving without it, so quotas will refill at a restart; set `state_file` to a path or to \"none\"");
+    Ok(None)
+}
+
+/// The thread for the upkeep that has to wait for operators' sets, which a long command can hold.
+pub(super) struct Keeper {
+    stop: mpsc::Sender<()>,
+    thread: JoinHandle<Result<(), StateError>>,
+}
+
+impl Keeper {
+    pub fn start(mut file: Option<StateFile>, keyspace: Arc<Keyspace>) -> io::Result<Self> {
+        let (stop, stopped) = mpsc::channel();
+        let thread = thread::Builder::new().name("state".into()).spawn(move || {
+            let mut next_save = Instant::now();
+            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                keyspace.sweep(Shards::OPERATOR);
+                if let Some(file) = file.as_mut().filter(|_| Instant::now() >= next_save) {
+                    let before = thread_cpu();
+                    let saved = save(file, &keyspace).inspect_err(|error| tracing::error!("{error}; the last saved state stands"));
+                    if !matches!(saved, Ok(false)) {
+                        next_save = Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
+                    }
+                }
+            }
+            file.map_or(Ok(()), |mut file| save(&mut file, &keyspace).map(drop))
+        })?;
+        Ok(Self { stop, thread })
+    }
+
+    pub fn finish(self) -> Result<(), Error> {
+        drop(self.stop);
+        let saved = self.thread.join().map_err(|_| Error::Failed("the thread that saves the state has failed".into()))?;
+        saved.map_err(|error| Error::Failed(format!("{error}; the last saved state stands")))
+    }
+}
+
+fn save(file: &mut StateFile, keyspace: &Keyspace) -> Result<bool, StateError> {
+    let saved = file.save(keyspace);
+    if !matches!(saved, Ok(false)) {
+        metrics::counter!("weirgate_state_saves_total", "outcome" => if saved.is_ok() { "ok" } else { "failed" }).increment(1);
+    }
+    saved
+}
+
+fn thread_cpu() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,188 @@
+//! The life of a client's connection: handshake, HTTP/1 or HTTP/2, perhaps a tunnel, and the close.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::time::{Instant, timeout};
+
+use super::bounds::Seat;
+use super::client::{Client, InFlight, Phase, Socket};
+use super::handle::handle;
+use super::upstream::{LocalTasks, Tunnel};
+use super::worker::Worker;
+use crate::config::{Bounds, Config, Timeouts};
+use crate::net::{Alarm, Incoming, Peer, Stream, read_proxy_header};
+
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
+const READ_BUFFER: usize = 256 * 1024;
+/// After a response that ends the connection, how long the client may go on sending: in all, and without a pause.
+const LINGER: Duration = Duration::from_secs(30);
+const LINGER_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
+    let view = worker.view();
+    let (timeouts, bounds) = (view.config().settings.timeouts, view.config().settings.bounds);
+    let over_unix_socket = incoming.peer == Peer::Unix;
+    let Ok(Ok((stream, peer))) = timeout(timeouts.header.duration(), open(incoming, view.config())).await else { return };
+    drop(view);
+
+    let client = Client::new(worker, peer, over_unix_socket, stream.is_tls());
+    let mut watch = Watch::new(client.clone(), timeouts).await;
+    let negotiated_http2 = stream.negotiated_http2();
+    let mut socket = Socket { stream, client: client.clone(), unread: Default::default() };
+    if !negotiated_http2 {
+        let ended_well;
+        (socket, ended_well) = serve_http1(socket, &mut watch, &bounds).await;
+        match (ended_well, client.upgrade.take()) {
+            (Some(true), Some(upgrade)) => return Box::pin(tunnel(socket, upgrade.0, &mut watch)).await,
+            (Some(false), _) if client.progress.get() == 0 && socket.unread.starts_with(HTTP2_PREFACE) => {}
+            (None | Some(false), _) if client.ends_by_closing.get() => return socket.stream.abort(),
+            (None, _) => return,
+            (Some(ended_well), _) => {
+                let may_be_sending = client.may_be_sending.get() || !ended_well || !socket.unread.is_empty();
+                if may_be_sending || client.over_tls {
+                    let _ = Box::pin(timeout(LINGER, close_gently(socket.stream, may_be_sending))).await;
+                }
+                return;
+            }
+        }
+    }
+    Box::pin(serve_http2(socket, &mut watch, &bounds)).await;
+}
+
+async fn open(mut incoming: Incoming, config: &Config) -> io::Result<(Stream, std::net::IpAddr)> {
+    let mut peer = incoming.peer.ip();
+    if config.settings.proxy_protocol && (incoming.peer == Peer::Unix || config.forwarding.trusts(peer)) {
+        peer = Box::pin(read_proxy_header(&mut incoming)).await?.unwrap_or(peer);
+    }
+    Ok((incoming.handshake().await?, peer))
+}
+
+/// Returns the socket, and whether the connection ended without an error; `None` after a timeout.
+async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Socket, Option<bool>) {
+    let client = socket.client.clone();
+    let service = service_fn(move |request| Box::pin(handle(InFlight::new(client.clone()), request)));
+    let mut connection = http1::Builder::new()
+        .header_read_timeout(None)
+        .max_header_size(bounds.header_size.0.0)
+        .max_buf_size(bounds.header_size.0.0.max(READ_BUFFER))
+        .serve_connection(TokioIo::new(socket), service);
+    let ended = watch.over(|cx, drain| {
+        if drain {
+            Pin::new(&mut connection).graceful_shutdown();
+        }
+        connection.poll_without_shutdown(cx)
+    });
+    let ended_well = ended.await.map(|result| result.is_ok());
+    let parts = connection.into_parts();
+    (Socket { unread: parts.read_buf, ..parts.io.into_inner() }, ended_well)
+}
+
+async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
+    let client = socket.client.clone();
+    client.http2.set(true);
+    let service = service_fn(move |request| handle(InFlight::new(client.clone()), request));
+    let connection = http2::Builder::new(LocalTasks)
+        .max_concurrent_streams(bounds.http2_streams.get())
+        .max_pending_accept_reset_streams(bounds.http2_resets.get() as usize)
+        .max_header_list_size(bounds.header_size.0.0 as u32)
+        .serve_connection(TokioIo::new(socket), service);
+    let mut connection = pin!(connection);
+    let mut poll = |cx: &mut Context<'_>, stop: bool| {
+        if stop {
+            connection.as_mut().graceful_shutdown();
+        }
+        connection.as_mut().poll(cx)
+    };
+    // The end waits for the client to answer a ping, and an idle client may not be listening.
+    watch.idle_while_draining = LINGER_PAUSE / 4;
+    if watch.over(&mut poll).await.is_none() {
+        // Tells the client that no request was lost.
+        let _ = timeout(LINGER_PAUSE / 4, poll_fn(|cx| poll(cx, true))).await;
+    }
+}
+
+async fn tunnel(mut socket: Socket, mut upstream: Tunnel, watch: &mut Watch) {
+    socket.client.tunnelling.set(true);
+    let mut copying = pin!(async {
+        socket.write_all(&std::mem::take(&mut upstream.unread)).await?;
+        socket.flush().await?;
+        copy_bidirectional(&mut socket, &mut upstream.stream).await
+    });
+    watch.over(|cx, _| copying.as_mut().poll(cx)).await;
+}
+
+/// Closing a socket with unread data resets the connection, and a client that is still writing would lose our answer.
+async fn close_gently(mut stream: Stream, may_be_sending: bool) -> io::Result<()> {
+    stream.shutdown().await?;
+    let mut discarded = Vec::with_capacity(if may_be_sending { 64 * 1024 } else { 0 });
+    while may_be_sending && timeout(LINGER_PAUSE, stream.read_buf(&mut discarded)).await?? > 0 {
+        discarded.clear();
+    }
+    Ok(())
+}
+
+/// The timeouts of the client's side, on one timer, and the signal to drain.
+struct Watch {
+    client: Rc<Client>,
+    timeouts: Timeouts,
+    idle_while_draining: Duration,
+    alarm: Alarm,
+}
+
+impl Watch {
+    async fn new(client: Rc<Client>, timeouts: Timeouts) -> Self {
+        let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        client.worker.tasks.borrow_mut().insert(Rc::as_ptr(&client).addr(), task);
+        Self { client, timeouts, idle_while_draining: LINGER_PAUSE, alarm: Alarm::default() }
+    }
+
+    /// Polls until done, or `None` if the client takes too long. `poll` is told once when the worker starts to drain.
+    async fn over<T>(&mut self, mut poll: impl FnMut(&mut Context<'_>, bool) -> Poll<T>) -> Option<T> {
+        let (mut drained, mut waiting_in, mut deadline) = (false, None, Instant::now());
+        poll_fn(|cx| {
+            let drain = self.client.worker.draining.get() && !std::mem::replace(&mut drained, true);
+            if let Poll::Ready(result) = poll(cx, drain) {
+                return Poll::Ready(Some(result));
+            }
+            let phase = self.client.phase();
+            let state = Some((phase, self.client.progress.get()));
+            if (std::mem::replace(&mut waiting_in, state) != state || drain) && phase != Phase::Serving {
+                deadline = Instant::now() + self.patience(phase, drained);
+            }
+            while self.alarm.poll(cx, deadline).is_ready() {
+                if phase != Phase::Serving {
+                    return Poll::Ready(None);
+                }
+                deadline = Instant::now() + self.patience(phase, drained);
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn patience(&self, phase: Phase, draining: bool) -> Duration {
+        match phase {
+            Phase::Head | Phase::Idle if draining => self.idle_while_draining,
+            Phase::Head => self.timeouts.header.duration(),
+            Phase::Idle => self.timeouts.idle.duration(),
+            // While serving it is only the time to the next look: an HTTP/2 stream can change phase without waking us.
+            Phase::Serving | Phase::Blocked => self.timeouts.body.duration(),
+            Phase::Tunnel => self.timeouts.stream.duration(),
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.client.worker.tasks.borrow_mut().remove(&Rc::as_ptr(&self.client).addr());
+    }
+}

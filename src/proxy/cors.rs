@@ -1,0 +1,33 @@
+//! Letting the pages in `cors_origins` read what the proxy says.
+
+use http::header::{self, HeaderMap, HeaderValue};
+
+use crate::config::Config;
+
+const EXPOSED: HeaderValue = HeaderValue::from_static(
+    "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset",
+);
+
+/// Whether a page may read the upstream's own response stays the upstream's decision.
+#[inline]
+pub(super) fn add(headers: &mut HeaderMap, config: &Config, origin: Option<&HeaderValue>, is_ours: bool) {
+    let origins = &config.settings.cors_origins.0;
+    if origins.is_empty() {
+        return;
+    }
+    if is_ours {
+        headers.append(header::VARY, HeaderValue::from_static("Origin"));
+    }
+    let Some(origin) = origin else { return };
+    let is_listed = origins.iter().any(|listed| listed.0.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
+    if !is_listed && !origins.iter().any(|listed| listed.0.0 == "*") {
+        return;
+    }
+    headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
+    if is_ours && is_listed {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+    } else if is_ours {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+    }
+}

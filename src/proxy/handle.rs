@@ -1,0 +1,170 @@
+//! The way of one request: policies, the limiter, the upstream, and back.
+
+use std::convert::Infallible;
+use std::mem::take;
+use std::net::IpAddr;
+
+use http::header::{CONNECTION, HeaderValue};
+use http::request::Parts;
+use http::{Request, Response, Version};
+use hyper::body::Incoming;
+use tokio::time::Instant;
+
+use super::body::{Content, RequestBody, ResponseBody};
+use super::client::{Client, InFlight};
+use super::forwarded::Outbound;
+use super::inspect::Asks;
+use super::quota::{self, Pen};
+use super::respond::{Responder, Stop};
+use super::worker::View;
+use super::{access, cors, forward_auth, hints, upstream};
+use crate::limiter::{Decision, Outcome, Ticket, Verdict};
+use crate::net::Dialer;
+use crate::policy::{self, Bill, Body, Problem, Rejection};
+use crate::zset::EntryId;
+
+/// A request, and what has been learnt about it so far.
+pub(super) struct Call<'v> {
+    view: &'v View,
+    client: &'v Client,
+    pub head: Parts,
+    body: Option<Box<RequestBody>>,
+    pub asks: Asks,
+    trusted: bool,
+    pub ip: IpAddr,
+    pub bill: Bill<'v>,
+    pub verdict: Option<Verdict>,
+    ticket: Ticket,
+}
+
+pub(super) async fn handle(in_flight: InFlight, request: Request<Incoming>) -> Result<Response<ResponseBody>, Infallible> {
+    let view = in_flight.client.worker.view();
+    let arrived = view.config().settings.log.access.is_some().then(Instant::now);
+    let mut call = Call::new(&view, &in_flight.client, request);
+    let mut result = call.serve().await;
+    let mut must_close = matches!(result, Err(Stop::Flawed(_) | Stop::Failed(_))) && call.client.may_be_sending.get();
+    if let Some(body) = call.body.as_mut().filter(|_| !must_close) {
+        must_close = !Box::pin(body.discard(call.asks.awaits_continue)).await;
+    }
+    let response = call.respond(&mut result, must_close);
+    if let Some(arrived) = arrived {
+        access::log(&call, result.as_ref().err(), response.status(), arrived);
+    }
+    let ticket = take(&mut call.ticket);
+    drop(call);
+    Ok(response.map(|content| ResponseBody::new(content, ticket, in_flight)))
+}
+
+impl<'v> Call<'v> {
+    #[inline]
+    fn new(view: &'v View, client: &'v Client, request: Request<Incoming>) -> Self {
+        let (config, (head, body)) = (view.config(), request.into_parts());
+        let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
+        let asks = Asks::of(&head, client);
+        let body = RequestBody::new(body, if asks.grpc { timeouts.stream } else { timeouts.body }.duration());
+        client.may_be_sending.set(body.is_some());
+        let trusted = client.over_unix_socket || forwarding.trusts(client.peer);
+        let ip = if trusted { forwarding.client_behind(client.peer, &head.headers) } else { client.peer };
+        hints::look(&client.worker, forwarding, &head.headers, trusted, ip);
+        Self { view, client, head, body, asks, trusted, ip, bill: Bill::default(), verdict: None, ticket: Ticket::default() }
+    }
+
+    #[inline]
+    async fn serve(&mut self) -> Result<Response<Content>, Stop<'v>> {
+        let (view, worker) = (self.view, &self.client.worker);
+        self.asks.flaw.map_or(Ok(()), |flaw| Err(Stop::Flawed(flaw)))?;
+        let dialer = view.config().dialer.as_deref();
+        if dialer.is_none() {
+            self.describe_original()?;
+        }
+        let mut billed = self.make_bill(Body::Unread);
+        if billed.is_err_and(|rejection| rejection.problem == Problem::BodyUnread) {
+            billed = Box::pin(self.make_bill_from_body()).await.map_err(Stop::Failed)?;
+        }
+        if let Err(rejection) = billed {
+            rejection.policy.inspect(|(policy, _)| view.rules().count(*policy, Outcome::Rejected));
+            return Err(Stop::Rejected(rejection));
+        }
+
+        let (verdict, ticket) = worker.proxy.limiter.admit(view.rules(), &self.bill).await;
+        let (decision, id) = (verdict.decision, verdict.id);
+        (self.verdict, self.ticket) = (Some(verdict), ticket);
+        match (decision, dialer) {
+            (Decision::Refused { retry_at }, _) => Err(Stop::Refused { retry_at }),
+            (Decision::NoRoom, _) => Err(Stop::Unavailable("the rate limiter has no room for a new client")),
+            (Decision::Admitted, Some(dialer)) => self.forward(id, dialer).await.map_err(|failure| {
+                worker.meters.failed(&failure);
+                Stop::Failed(failure)
+            }),
+            (Decision::Admitted, None) => {
+                Ok(forward_auth::approval(take(&mut self.head.headers), id, &mut Pen::new(&mut worker.scratch.borrow_mut())))
+            }
+        }
+    }
+
+    fn describe_original(&mut self) -> Result<(), Stop<'v>> {
+        // To the proxy that asks, gRPC's way of refusing with a 200 would mean yes.
+        self.asks.grpc = false;
+        if !self.trusted {
+            return Err(Stop::Untrusted);
+        }
+        forward_auth::restore(&mut self.head).map_err(Stop::Flawed)
+    }
+
+    #[inline]
+    fn make_bill(&mut self, body: Body<'_>) -> Result<(), Rejection<'v>> {
+        let (head, identities) = (&self.head, &*self.view.config().identities);
+        let request = policy::Request { method: &head.method, uri: &head.uri, headers: &head.headers, ip: self.ip, body, identities };
+        self.view.rules().policies.bill(request, &mut self.bill)
+    }
+
+    async fn make_bill_from_body(&mut self) -> Result<Result<(), Rejection<'v>>, upstream::Failure> {
+        let most = self.view.config().settings.bounds.key_body_size.0.0;
+        let held = match &mut self.body {
+            Some(body) => body.hold(most, self.client.worker.proxy.buffered.lease()).await?,
+            None => Some(Default::default()),
+        };
+        self.bill = Bill::default();
+        Ok(self.make_bill(held.as_deref().map_or(Body::TooLarge, Body::Whole)))
+    }
+
+    #[inline]
+    async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, upstream::Failure> {
+        let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, Instant::now());
+        let request = Outbound { head: &self.head, asks: &self.asks, client, config, trusted: self.trusted, id };
+        let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await?;
+        let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
+        let response = answer.response;
+        client.worker.meters.answered(response.status(), started.elapsed());
+        self.ticket.on_response(response.status(), response.headers());
+        if let Some(tunnel) = answer.tunnel {
+            client.upgrade.set(Some(Box::new((*tunnel, take(&mut self.ticket)))));
+        }
+        client.ends_by_closing.set(self.head.version == Version::HTTP_10 && matches!(response.body(), Content::Streamed(_)));
+        Ok(response)
+    }
+
+    #[inline]
+    fn respond(&mut self, result: &mut Result<Response<Content>, Stop<'v>>, must_close: bool) -> Response<Content> {
+        let (config, charges) = (self.view.config(), self.bill.charges.as_slice());
+        let mut scratch = self.client.worker.scratch.borrow_mut();
+        let pen = &mut Pen::new(&mut scratch);
+        let mut response = match result {
+            Ok(response) => take(response),
+            Err(stop) => {
+                let responder = Responder { headers: take(&mut self.head.headers), grpc: self.asks.grpc, pen };
+                responder.stop(stop, charges, self.verdict.as_ref())
+            }
+        };
+        let headers = response.headers_mut();
+        if let Some(verdict) = &self.verdict {
+            quota::add(headers, &config.settings.quota_headers.0, charges, verdict, pen);
+        }
+        cors::add(headers, config, self.asks.origin.as_ref(), result.is_err());
+        if must_close || matches!(result, Err(Stop::Flawed(_))) {
+            // hyper leaves it out of HTTP/2.
+            headers.insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+}

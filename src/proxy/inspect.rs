@@ -1,0 +1,93 @@
+//! One pass over a request's head: is it fit to be passed on, and what does it ask of a proxy?
+
+use http::header::{self, HeaderValue};
+use http::request::Parts;
+use http::{Method, Version};
+
+use super::client::Client;
+
+#[derive(Default)]
+pub(super) struct Asks {
+    /// From the target if it has one, as RFC 9112 requires, and else from `Host`.
+    pub host: Option<HeaderValue>,
+    pub origin: Option<HeaderValue>,
+    pub upgrade: Option<HeaderValue>,
+    /// `Connection` names headers of its own.
+    pub names_hop_headers: bool,
+    pub awaits_continue: bool,
+    pub takes_trailers: bool,
+    pub has_content_length: bool,
+    pub grpc: bool,
+    /// Why the request must go no further.
+    pub flaw: Option<&'static str>,
+}
+
+/// The items of a comma-separated header.
+pub(super) fn tokens(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|token| !token.is_empty())
+}
+
+pub(super) fn has_token(value: &[u8], wanted: &str) -> bool {
+    tokens(value).any(|token| token.eq_ignore_ascii_case(wanted.as_bytes()))
+}
+
+impl Asks {
+    #[inline]
+    pub fn of(head: &Parts, client: &Client) -> Self {
+        let mut asks = Self::default();
+        let (mut hosts, mut codings, mut connection_upgrades) = (0, 0, false);
+        for (name, value) in &head.headers {
+            let bytes = value.as_bytes();
+            match *name {
+                header::HOST => {
+                    hosts += 1;
+                    asks.host = Some(value.clone());
+                }
+                header::CONNECTION if !bytes.eq_ignore_ascii_case(b"keep-alive") => {
+                    asks.names_hop_headers = true;
+                    connection_upgrades |= has_token(bytes, "upgrade");
+                }
+                header::TRANSFER_ENCODING => {
+                    codings += 1;
+                    if codings > 1 || !bytes.eq_ignore_ascii_case(b"chunked") || client.sent_content_length() {
+                        asks.flaw = Some("the body's framing is ambiguous: send Content-Length, or Transfer-Encoding: chunked");
+                    }
+                }
+                header::CONTENT_LENGTH => asks.has_content_length = true,
+                header::CONTENT_TYPE => asks.grpc = bytes.starts_with(b"application/grpc"),
+                header::EXPECT => asks.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue"),
+                header::ORIGIN => asks.origin = Some(value.clone()),
+                header::TE => asks.takes_trailers |= has_token(bytes, "trailers"),
+                header::UPGRADE => asks.upgrade = Some(value.clone()),
+                _ => {}
+            }
+        }
+        asks.upgrade.take_if(|protocols| !connection_upgrades || head.version != Version::HTTP_11 || carries_http(protocols));
+        if let Some(authority) = head.uri.authority() {
+            asks.host = authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok());
+        }
+        let path = head.uri.path();
+        if hosts > 1 || (hosts == 0 && head.version == Version::HTTP_11) || asks.host.as_ref().is_some_and(is_bad_host) {
+            asks.flaw = Some("the request needs exactly one valid Host header");
+        } else if head.method == Method::CONNECT {
+            asks.flaw = Some("this is not a forward proxy");
+        } else if !(path.starts_with('/') || (path == "*" && head.method == Method::OPTIONS)) {
+            asks.flaw = Some("the request's target is not a path");
+        }
+        asks
+    }
+}
+
+/// Requests inside such a tunnel would reach the upstream uncounted.
+fn carries_http(protocols: &HeaderValue) -> bool {
+    let is_http = |token: &[u8]| {
+        let token = token.to_ascii_lowercase();
+        [&b"h2"[..], b"http/", b"tls/"].iter().any(|start| token.starts_with(start))
+    };
+    tokens(protocols.as_bytes()).any(is_http)
+}
+
+/// With any of these, an application could read another host or path from it than policies do.
+fn is_bad_host(host: &HeaderValue) -> bool {
+    host.as_bytes().iter().any(|byte| matches!(byte, b'/' | b'\\' | b'@' | b'?' | b'#' | b' ' | b'\t' | b','))
+}

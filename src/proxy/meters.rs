@@ -1,0 +1,71 @@
+//! A worker's metrics and complaints. Handles are kept, because looking one up costs more than a decision.
+
+use std::cell::{Cell, RefCell};
+use std::error::Error;
+use std::time::Duration;
+
+use http::StatusCode;
+use metrics::{Counter, Histogram, counter, histogram};
+use tokio::time::Instant;
+
+use super::upstream::Failure;
+
+/// An outage fails every request, and must not fill the log.
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(5);
+
+pub(super) struct Meters {
+    responses: RefCell<Vec<(StatusCode, Counter)>>,
+    latency: Histogram,
+    warned_at: Cell<Option<Instant>>,
+}
+
+impl Default for Meters {
+    fn default() -> Self {
+        Self { responses: RefCell::default(), latency: histogram!("weirgate_upstream_duration_seconds"), warned_at: Cell::default() }
+    }
+}
+
+impl Meters {
+    #[inline]
+    pub fn answered(&self, status: StatusCode, took: Duration) {
+        self.latency.record(took.as_secs_f64());
+        let mut responses = self.responses.borrow_mut();
+        match responses.iter().find(|(known, _)| *known == status) {
+            Some((_, counter)) => counter.increment(1),
+            None => {
+                let counter = counter!("weirgate_upstream_responses_total", "status" => status.as_str().to_owned());
+                counter.increment(1);
+                responses.push((status, counter));
+            }
+        }
+    }
+
+    pub fn failed(&self, failure: &Failure) {
+        let kind = match failure {
+            Failure::Connect(_) => "connect",
+            Failure::ConnectTimeout | Failure::ResponseTimeout => "timeout",
+            Failure::Closed | Failure::Http2(_) => "closed",
+            Failure::Invalid(_) => "invalid",
+            Failure::ClientStalled | Failure::ClientBody | Failure::ClientTarget | Failure::NoBufferRoom => return,
+        };
+        counter!("weirgate_upstream_errors_total", "kind" => kind).increment(1);
+        if self.may_warn() {
+            tracing::warn!(cause = failure.source().map(ToString::to_string), "{failure}");
+        }
+    }
+
+    pub fn connection_refused(&self, bound: &'static str) {
+        counter!("weirgate_connections_refused_total", "bound" => bound).increment(1);
+        if self.may_warn() {
+            tracing::warn!("bounds.{bound} is reached; closing new connections");
+        }
+    }
+
+    fn may_warn(&self) -> bool {
+        let due = self.warned_at.get().is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS);
+        if due {
+            self.warned_at.set(Some(Instant::now()));
+        }
+        due
+    }
+}

@@ -1,0 +1,62 @@
+//! HTTP in and out.
+//!
+//! Each worker is a thread with its own runtime and its own upstream connections, and a request stays in its
+//! connection's task from the first byte to the last. A request goes `connection` → `handle` → `upstream`.
+
+mod access;
+mod body;
+mod bounds;
+mod client;
+mod connection;
+mod cors;
+mod forward_auth;
+mod forwarded;
+mod handle;
+mod hints;
+mod inspect;
+mod meters;
+mod quota;
+mod respond;
+mod upstream;
+mod worker;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+pub use worker::Workers;
+
+use crate::config::Config;
+use crate::limiter::{Limiter, Rules};
+
+/// One version of the settings. A request uses one from start to end.
+struct Live {
+    config: Arc<Config>,
+    rules: Arc<Rules>,
+}
+
+/// What all workers share.
+pub struct Proxy {
+    live: Arc<ArcSwap<Live>>,
+    limiter: Arc<Limiter>,
+    connections: bounds::Connections,
+    buffered: bounds::BufferedBodies,
+    hinted: hints::Hinted,
+}
+
+impl Proxy {
+    pub fn new(config: Arc<Config>, limiter: Arc<Limiter>) -> Arc<Self> {
+        let live = Live { rules: limiter.adopt(config.policies.clone()), config };
+        let (connections, buffered, hinted) = Default::default();
+        Arc::new(Self { live: Arc::new(ArcSwap::from_pointee(live)), limiter, connections, buffered, hinted })
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.live.load().config.clone()
+    }
+
+    /// Puts new settings in force for every request from now on.
+    pub fn adopt(&self, config: Arc<Config>) {
+        self.live.store(Arc::new(Live { rules: self.limiter.adopt(config.policies.clone()), config }));
+    }
+}

@@ -1,0 +1,101 @@
+//! Telling a client its quota, in the syntax of draft-ietf-httpapi-ratelimit-headers-10 or as `X-RateLimit-*`.
+
+use bytes::BytesMut;
+use http::header::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::config::{QuotaHeaders, Text};
+use crate::limiter::{Cause, Objection, Usage, Verdict};
+use crate::policy::{Charge, Limit, Limits};
+
+static RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
+static RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+const SCRATCH: usize = 4096;
+
+/// Writes short texts one after another into a worker's scratch buffer.
+pub(super) struct Pen<'a>(&'a mut BytesMut);
+
+impl<'a> Pen<'a> {
+    #[inline]
+    pub fn new(scratch: &'a mut BytesMut) -> Self {
+        if scratch.capacity() < SCRATCH / 8 {
+            scratch.reserve(SCRATCH);
+        }
+        Self(scratch)
+    }
+
+    #[inline]
+    pub fn text(&mut self, text: &str) -> &mut Self {
+        self.0.extend_from_slice(text.as_bytes());
+        self
+    }
+
+    #[inline]
+    pub fn number(&mut self, number: impl itoa::Integer) -> &mut Self {
+        self.text(itoa::Buffer::new().format(number))
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> bytes::Bytes {
+        self.0.split().freeze()
+    }
+
+    /// Adds what has been written as a header. Names and numbers are all that is ever written, and those are valid.
+    #[inline]
+    pub fn append_to(&mut self, headers: &mut HeaderMap, name: &HeaderName) {
+        if let Ok(value) = HeaderValue::from_maybe_shared(self.take()) {
+            headers.append(name, value);
+        }
+    }
+
+    /// `"api-1s"`, or `"api"` for a policy with one limit.
+    #[inline]
+    fn label(&mut self, charge: &Charge<'_>, limits: &Limits, limit: Limit) -> &mut Self {
+        self.text("\"").text(&charge.policy.name);
+        if limits.as_slice().len() > 1 {
+            let (number, unit) = limit.window().parts();
+            self.text("-").number(number).text(unit);
+        }
+        self.text("\"")
+    }
+}
+
+#[inline]
+pub(super) fn add(headers: &mut HeaderMap, families: &[Text<QuotaHeaders>], charges: &[Charge<'_>], verdict: &Verdict, pen: &mut Pen<'_>) {
+    let advertised = || {
+        let shown = charges.iter().zip(&verdict.standings).filter(|(charge, _)| charge.policy.advertise && !charge.policy.shadow);
+        shown.filter_map(|(charge, standing)| {
+            let usage = match (standing.tightest?, standing.objection) {
+                (usage, Some(Objection { cause: Cause::Ban, retry_at })) => Usage { used: u32::MAX, frees_at: retry_at, ..usage },
+                (usage, _) => usage,
+            };
+            Some((charge, standing.limits(charge), usage))
+        })
+    };
+    let Some((charge, limits, usage)) = advertised().min_by_key(|(.., usage)| usage.slack()) else { return };
+
+    if families.contains(&Text(QuotaHeaders::Ietf)) {
+        let mut separator = "";
+        for (charge, limits, _) in advertised() {
+            for &limit in limits.as_slice() {
+                pen.text(separator).label(charge, limits, limit).text(";q=").number(limit.count());
+                pen.text(";w=").number(limit.window().millis().div_ceil(1000));
+                separator = ", ";
+            }
+        }
+        pen.append_to(headers, &RATE_LIMIT_POLICY);
+        pen.label(charge, limits, usage.limit).text(";r=").number(usage.remaining());
+        pen.text(";t=").number(verdict.seconds_until(usage.frees_at)).append_to(headers, &RATE_LIMIT);
+    }
+    // Unlike the draft's, these are not lists, so they cannot stand beside the upstream's own.
+    if families.contains(&Text(QuotaHeaders::XRateLimit))
+        && ![&X_LIMIT, &X_REMAINING, &X_RESET].iter().any(|name| headers.contains_key(*name))
+    {
+        pen.number(usage.limit.count()).append_to(headers, &X_LIMIT);
+        pen.number(usage.remaining()).append_to(headers, &X_REMAINING);
+        pen.number(usage.frees_at.div_ceil(1000)).append_to(headers, &X_RESET);
+    }
+}

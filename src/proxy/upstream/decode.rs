@@ -1,0 +1,116 @@
+//! Finding the pieces and the end of an HTTP/1 response's body.
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use httparse::Status;
+use hyper::body::Frame;
+
+use super::Failure;
+use super::response::LARGEST_HEAD;
+
+const MOST_TRAILERS: usize = 64;
+const MALFORMED: Failure = Failure::Invalid("its chunks are malformed");
+
+/// What comes next on the wire. `Length(0)` is the end, however it was reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decoder {
+    Length(u64),
+    UntilClose,
+    ChunkSize,
+    Chunk(u64),
+    ChunkEnd,
+    Trailers,
+}
+
+impl Decoder {
+    #[inline]
+    pub fn is_done(self) -> bool {
+        self == Self::Length(0)
+    }
+
+    /// `None` if it needs more bytes, or is done.
+    pub fn next(&mut self, received: &mut BytesMut) -> Result<Option<Frame<Bytes>>, Failure> {
+        while !received.is_empty() && !self.is_done() {
+            let mut take = |most: u64| received.split_to(most.min(received.len() as u64) as usize).freeze();
+            match *self {
+                Self::UntilClose => return Ok(Some(Frame::data(take(u64::MAX)))),
+                Self::Length(left) | Self::Chunk(left) => {
+                    let data = take(left);
+                    *self = match (*self, left - data.len() as u64) {
+                        (Self::Length(_), left) => Self::Length(left),
+                        (_, 0) => Self::ChunkEnd,
+                        (_, left) => Self::Chunk(left),
+                    };
+                    return Ok(Some(Frame::data(data)));
+                }
+                _ if received.len() < 2 => break,
+                Self::ChunkEnd if received.starts_with(b"\r\n") => {
+                    received.advance(2);
+                    *self = Self::ChunkSize;
+                }
+                Self::ChunkSize if received[0].is_ascii_hexdigit() => {
+                    let Some((length, size)) = whole(httparse::parse_chunk_size(received).ok(), received)? else { break };
+                    received.advance(length);
+                    *self = if size == 0 { Self::Trailers } else { Self::Chunk(size) };
+                }
+                Self::ChunkEnd | Self::ChunkSize => return Err(MALFORMED),
+                Self::Trailers => {
+                    let mut slots = [httparse::EMPTY_HEADER; MOST_TRAILERS];
+                    let Some((length, found)) = whole(httparse::parse_headers(received, &mut slots).ok(), received)? else { break };
+                    let field = |found: &httparse::Header<'_>| {
+                        Some((found.name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(found.value).ok()?))
+                    };
+                    let trailers: HeaderMap = found.iter().map(field).collect::<Option<_>>().ok_or(MALFORMED)?;
+                    received.advance(length);
+                    *self = Self::Length(0);
+                    return Ok((!trailers.is_empty()).then(|| Frame::trailers(trailers)));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn whole<T>(parsed: Option<Status<T>>, received: &[u8]) -> Result<Option<T>, Failure> {
+    match parsed {
+        Some(Status::Complete(found)) => Ok(Some(found)),
+        Some(Status::Partial) if received.len() < LARGEST_HEAD => Ok(None),
+        _ => Err(MALFORMED),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(wire: &[u8], step: usize) -> Result<(Vec<u8>, HeaderMap, bool), Failure> {
+        let (mut decoder, mut received, mut data, mut trailers) = (Decoder::ChunkSize, BytesMut::new(), vec![], HeaderMap::new());
+        for part in wire.chunks(step) {
+            received.extend_from_slice(part);
+            while let Some(frame) = decoder.next(&mut received)? {
+                match frame.into_data() {
+                    Ok(piece) => data.extend_from_slice(&piece),
+                    Err(frame) => trailers = frame.into_trailers().unwrap(),
+                }
+            }
+        }
+        Ok((data, trailers, decoder.is_done()))
+    }
+
+    #[test]
+    fn chunks_decode_the_same_however_they_arrive_and_only_a_whole_body_ends() {
+        let wire = b"5;ext=1\r\nhello\r\nB\r\n, 0\r\n\r\nchun\r\n0\r\nX-Sum: 7\r\n\r\n";
+        for step in 1..=wire.len() {
+            let (data, trailers, done) = decode(wire, step).unwrap();
+            assert_eq!((data.as_slice(), trailers["x-sum"].as_bytes(), done), (&b"hello, 0\r\n\r\nchun"[..], &b"7"[..], true));
+            assert!(!decode(&wire[..step - 1], 3).unwrap().2);
+        }
+    }
+
+    #[test]
+    fn malformed_chunks_are_an_error() {
+        for wire in ["\r\n\r\n", "-1\r\n", "2\r\nabc\r\n", "2\nab\r\n", "fffffffffffffffff\r\n", "0\r\nno colon\r\n\r\n"] {
+            assert!(decode(wire.as_bytes(), 100).is_err(), "{wire:?}");
+        }
+    }
+}

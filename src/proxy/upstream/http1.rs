@@ -1,0 +1,201 @@
+//! One exchange on an HTTP/1 connection. The request is written and the response read at the same time, because an
+//! upstream may answer before it has read everything.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use http::header::{CONNECTION, HeaderMap, HeaderValue};
+use http::{Method, Response, StatusCode};
+use tokio::time::Instant;
+
+use super::decode::Decoder;
+use super::pool::{Connection, Pool};
+use super::response::{self, Head};
+use super::upload::{Progress, Upload};
+use super::{Answer, Download, Failure, Tunnel, connect, patience_for_body, patience_for_head};
+use crate::config::Config;
+use crate::net::{Alpn, Dialer};
+use crate::proxy::body::{Content, Piece, RequestBody};
+use crate::proxy::forwarded::Outbound;
+
+pub struct Exchange {
+    connection: Box<Connection>,
+    upload: Upload,
+    pool: Rc<Pool>,
+    patience: Duration,
+    replayable: bool,
+    to_head_request: bool,
+    may_upgrade: bool,
+    /// Whether the upstream has sent anything.
+    heard: bool,
+}
+
+impl Exchange {
+    #[inline]
+    pub fn new(
+        mut connection: Box<Connection>,
+        request: &Outbound<'_>,
+        body: Option<Box<RequestBody>>,
+        dialer: &Dialer,
+        pool: Rc<Pool>,
+        now: Instant,
+    ) -> Self {
+        let patience = patience_for_head(&request.config.settings.timeouts, request.asks.grpc);
+        connection.stall.start_at(now, patience);
+        Self {
+            replayable: body.is_none() && request.head.method.is_idempotent(),
+            upload: Upload::new(request, body, dialer, &mut connection.outgoing),
+            connection,
+            pool,
+            patience,
+            to_head_request: request.head.method == Method::HEAD,
+            may_upgrade: request.asks.upgrade.is_some(),
+            heard: false,
+        }
+    }
+
+    #[inline]
+    pub async fn answer(mut self, mut headers: HeaderMap, dialer: &Dialer, config: &Config) -> Result<Answer, Failure> {
+        loop {
+            let result = poll_fn(|cx| self.poll_head(cx, &mut headers)).await;
+            if !self.met_an_idle_close(&result) {
+                return self.finish(result?, headers, config);
+            }
+            let mut fresh = Connection::new(Box::pin(connect(dialer, config, Alpn::Http1)).await?, dialer);
+            fresh.outgoing = std::mem::take(&mut self.connection.outgoing);
+            self.connection = fresh;
+            self.upload.rewind();
+        }
+    }
+
+    /// Whether a reused connection turned out closed, and sending the request again can do no harm.
+    #[inline]
+    fn met_an_idle_close(&self, result: &Result<Head, Failure>) -> bool {
+        let is_closed = match result {
+            // Some servers announce an idle close with a 408.
+            Ok(head) => head.status == StatusCode::REQUEST_TIMEOUT && !head.keep_alive,
+            Err(failure) => matches!(failure, Failure::Closed) && !self.heard,
+        };
+        is_closed && self.connection.idle_since.is_some() && (self.replayable || !self.upload.started)
+    }
+
+    #[inline]
+    fn poll_head(&mut self, cx: &mut Context<'_>, headers: &mut HeaderMap) -> Poll<Result<Head, Failure>> {
+        loop {
+            self.upload.advance(cx, &mut self.connection)?;
+            if !self.connection.received.is_empty() {
+                self.heard = true;
+                match response::parse(&mut self.connection.received, headers, self.to_head_request)? {
+                    Some(head) if head.status.is_informational() && head.status != StatusCode::SWITCHING_PROTOCOLS => {
+                        if head.status == StatusCode::CONTINUE {
+                            self.upload.may_continue();
+                        }
+                        continue;
+                    }
+                    Some(head) => return Poll::Ready(Ok(head)),
+                    None => {}
+                }
+            }
+            if !ready!(self.poll_more(cx, 0))? {
+                return Poll::Ready(Err(Failure::Closed));
+            }
+        }
+    }
+
+    /// False at a clean end of the stream. The upstream's time runs only while it is not the client that we wait for.
+    #[inline]
+    fn poll_more(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<Result<bool, Failure>> {
+        match self.connection.poll_fill(cx, expected) {
+            // Many servers close TLS without saying so first.
+            Poll::Ready(Err(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(false)),
+            Poll::Ready(result) => Poll::Ready(result.map_err(|_| Failure::Closed)),
+            Poll::Pending if self.upload.progress == Progress::WaitingForClient => Poll::Pending,
+            Poll::Pending => self.connection.stall.poll(cx, self.patience).map(|()| Err(Failure::ResponseTimeout)),
+        }
+    }
+
+    #[inline]
+    fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
+        let Head { status, reason, decoder, keep_alive } = head;
+        let mut response = Response::new(Content::default());
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        if let Some(reason) = reason {
+            response.extensions_mut().insert(reason);
+        }
+        if status == StatusCode::SWITCHING_PROTOCOLS {
+            if !self.may_upgrade {
+                return Err(Failure::Invalid("it switches protocols unasked"));
+            }
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
+            let Connection { stream, received, .. } = *self.connection;
+            return Ok(Answer { response, tunnel: Some(Box::new(Tunnel { stream, unread: received.freeze() })) });
+        }
+        let length = if let Decoder::Length(length) = decoder { Some(length) } else { None };
+        let is_all_here = length.is_some_and(|length| length <= self.connection.received.len() as u64);
+        if self.upload.is_client_sending() && !status.is_success() {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        *response.body_mut() = if is_all_here {
+            let body = self.connection.received.split_to(length.unwrap_or(0) as usize).freeze();
+            self.release(keep_alive);
+            Content::Whole(body)
+        } else {
+            let timeouts = &config.settings.timeouts;
+            self.patience = patience_for_body(timeouts, length);
+            self.upload.on_answer(status.is_success(), self.patience);
+            self.connection.stall.progress();
+            Content::Streamed(Box::new(Streaming { exchange: Some(self), decoder, keep_alive, last_piece: 0 }))
+        };
+        Ok(Answer { response, tunnel: None })
+    }
+
+    #[inline]
+    fn release(self, keep_alive: bool) {
+        if keep_alive && self.upload.progress == Progress::Done && self.connection.received.is_empty() {
+            self.pool.put_back(self.connection, Instant::now());
+        }
+    }
+}
+
+struct Streaming {
+    /// `None` once the body has ended.
+    exchange: Option<Exchange>,
+    decoder: Decoder,
+    keep_alive: bool,
+    /// A body of unknown length earns larger reads by filling smaller ones.
+    last_piece: u64,
+}
+
+impl Download for Streaming {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
+        while let Some(exchange) = &mut self.exchange {
+            exchange.upload.advance(cx, &mut exchange.connection)?;
+            let frame = self.decoder.next(&mut exchange.connection.received)?;
+            if self.decoder.is_done() {
+                self.exchange.take().into_iter().for_each(|exchange| exchange.release(self.keep_alive));
+                return Poll::Ready(frame.map(Ok));
+            }
+            if let Some(frame) = frame {
+                return Poll::Ready(Some(Ok(frame)));
+            }
+            let expected = if let Decoder::Length(left) = self.decoder { left } else { 2 * self.last_piece };
+            match ready!(exchange.poll_more(cx, expected))? {
+                true => exchange.connection.stall.progress(),
+                false if self.decoder == Decoder::UntilClose => self.decoder = Decoder::Length(0),
+                false => return Poll::Ready(Some(Err(Failure::Closed))),
+            }
+            self.last_piece = exchange.connection.received.len() as u64;
+        }
+        Poll::Ready(None)
+    }
+
+    fn remaining(&self) -> Option<u64> {
+        if let Decoder::Length(left) = self.decoder { Some(left) } else { None }
+    }
+
+    fn is_over(&self) -> bool {
+        self.exchange.is_none()
+    }
+}

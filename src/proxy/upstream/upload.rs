@@ -1,0 +1,210 @@
+//! Writing an HTTP/1 request: its head, then its body as the client sends it.
+
+use std::io::{IoSlice, Write};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use http::{HeaderMap, HeaderName, Method};
+use hyper::body::Body;
+use tokio::io::AsyncWrite;
+use tokio::time::{Sleep, sleep};
+
+use super::Failure;
+use super::pool::Connection;
+use crate::net::Dialer;
+use crate::proxy::body::RequestBody;
+use crate::proxy::forwarded::{Outbound, is_hop_by_hop};
+
+/// Pieces up to this size are copied, so that they leave in one write with the head.
+const COPIED_PIECE: usize = 4096;
+/// How long the upstream has to say `100 Continue`, or to refuse, before the body is sent anyway.
+const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    Done,
+    WaitingForClient,
+    WaitingForUpstream,
+    /// The upstream has stopped reading. It may still have answered.
+    Refused,
+}
+
+pub struct Upload {
+    /// How much of the connection's `outgoing` has been written.
+    written: usize,
+    /// A large piece of the body, which follows `outgoing`.
+    piece: Bytes,
+    body: Option<Box<RequestBody>>,
+    chunked: bool,
+    /// While it runs the body is not asked for, so the client gets no `100 Continue` from us.
+    awaiting_continue: Option<Pin<Box<Sleep>>>,
+    /// Whether any byte may have reached the upstream.
+    pub started: bool,
+    pub progress: Progress,
+}
+
+#[inline]
+fn write_header(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
+    out.reserve(name.as_str().len() + value.len() + 4);
+    out.extend_from_slice(name.as_str().as_bytes());
+    out.extend_from_slice(b": ");
+    out.extend_from_slice(value);
+    out.extend_from_slice(b"\r\n");
+}
+
+impl Upload {
+    #[inline]
+    pub fn new(request: &Outbound<'_>, body: Option<Box<RequestBody>>, dialer: &Dialer, out: &mut Vec<u8>) -> Self {
+        let (method, asks, [slash, target]) = (&request.head.method, request.asks, request.target());
+        out.clear();
+        for part in [method.as_str(), " ", slash, target, " HTTP/1.1\r\nhost: "] {
+            out.extend_from_slice(part.as_bytes());
+        }
+        match request.host() {
+            Some(host) => out.extend_from_slice(host),
+            None => out.extend_from_slice(dialer.upstream().authority().as_bytes()),
+        }
+        out.extend_from_slice(b"\r\n");
+        request.for_each_header(|name, value| write_header(out, name, value));
+
+        let length = body.as_ref().map_or(Some(0), |body| body.size_hint().exact());
+        match length {
+            Some(0) if !asks.has_content_length && !matches!(*method, Method::POST | Method::PUT | Method::PATCH) => {}
+            Some(length) => write_header(out, &http::header::CONTENT_LENGTH, itoa::Buffer::new().format(length).as_bytes()),
+            None => out.extend_from_slice(b"transfer-encoding: chunked\r\n"),
+        }
+        if let Some(protocols) = &asks.upgrade {
+            out.extend_from_slice(b"connection: Upgrade\r\n");
+            write_header(out, &http::header::UPGRADE, protocols.as_bytes());
+        }
+        if asks.takes_trailers {
+            out.extend_from_slice(b"te: trailers\r\n");
+        }
+        let awaits_continue = asks.awaits_continue && body.as_ref().is_some_and(|body| !body.is_received());
+        if awaits_continue {
+            out.extend_from_slice(b"expect: 100-continue\r\n");
+        }
+        out.extend_from_slice(b"\r\n");
+        Self {
+            written: 0,
+            piece: Bytes::new(),
+            body,
+            chunked: length.is_none(),
+            awaiting_continue: awaits_continue.then(|| Box::pin(sleep(CONTINUE_PATIENCE))),
+            started: false,
+            progress: Progress::WaitingForUpstream,
+        }
+    }
+
+    /// Starts again, on a new connection that has been given the old one's `outgoing`.
+    pub fn rewind(&mut self) {
+        (self.written, self.started, self.progress) = (0, false, Progress::WaitingForUpstream);
+    }
+
+    pub fn may_continue(&mut self) {
+        self.awaiting_continue = None;
+    }
+
+    /// Whether the client still has some of the body to send.
+    pub fn is_client_sending(&self) -> bool {
+        self.body.as_ref().is_some_and(|body| !body.is_received())
+    }
+
+    /// The upstream has answered. If it agreed, the two sides may now talk at leisure; if not, a body that it has not
+    /// asked for is never sent.
+    pub fn on_answer(&mut self, agreed: bool, leisure: Duration) {
+        if self.awaiting_continue.take().is_some() && !agreed {
+            self.progress = Progress::Refused;
+        } else if let Some(body) = &mut self.body {
+            body.patience = leisure;
+        }
+    }
+
+    /// Writes what it can, and leaves in `progress` why it stopped.
+    #[inline]
+    pub fn advance(&mut self, cx: &mut Context<'_>, connection: &mut Connection) -> Result<(), Failure> {
+        while !matches!(self.progress, Progress::Done | Progress::Refused) {
+            if self.body.is_some() {
+                self.gather(cx, &mut connection.outgoing)?;
+            }
+            let (stream, pending) = (Pin::new(&mut connection.stream), &connection.outgoing[self.written..]);
+            let result = match (pending.is_empty(), self.piece.is_empty()) {
+                (true, true) => {
+                    self.progress = match stream.poll_flush(cx) {
+                        Poll::Ready(Ok(())) if self.body.is_none() => Progress::Done,
+                        Poll::Ready(Ok(())) => Progress::WaitingForClient,
+                        Poll::Ready(Err(_)) => Progress::Refused,
+                        Poll::Pending => Progress::WaitingForUpstream,
+                    };
+                    break;
+                }
+                (false, true) => stream.poll_write(cx, pending),
+                (_, false) => stream.poll_write_vectored(cx, &[IoSlice::new(pending), IoSlice::new(&self.piece)]),
+            };
+            match result {
+                Poll::Ready(Ok(count @ 1..)) => {
+                    let from_outgoing = count.min(pending.len());
+                    self.written += from_outgoing;
+                    if count > from_outgoing {
+                        self.piece.advance(count - from_outgoing);
+                        if self.chunked && self.piece.is_empty() {
+                            connection.outgoing.extend_from_slice(b"\r\n");
+                        }
+                    }
+                    if std::mem::replace(&mut self.started, true) {
+                        connection.stall.progress();
+                    }
+                }
+                Poll::Ready(_) => self.progress = Progress::Refused,
+                Poll::Pending => {
+                    self.progress = Progress::WaitingForUpstream;
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes from the client as much as is ready and fits one write.
+    fn gather(&mut self, cx: &mut Context<'_>, out: &mut Vec<u8>) -> Result<(), Failure> {
+        if self.awaiting_continue.as_mut().is_some_and(|timer| timer.as_mut().poll(cx).is_pending()) {
+            return Ok(());
+        }
+        self.awaiting_continue = None;
+        out.drain(..std::mem::take(&mut self.written));
+        while let Some(body) = self.body.as_deref_mut().filter(|_| self.piece.is_empty() && out.len() < 4 * COPIED_PIECE) {
+            let Poll::Ready(frame) = Pin::new(body).poll_frame(cx) else { break };
+            match frame.transpose()?.map(|frame| frame.into_data()) {
+                Some(Ok(data)) => self.queue(data, out),
+                end => self.finish(end.and_then(|frame| frame.err()?.into_trailers().ok()).unwrap_or_default(), out),
+            }
+        }
+        Ok(())
+    }
+
+    fn queue(&mut self, data: Bytes, out: &mut Vec<u8>) {
+        let chunked = self.chunked && !data.is_empty();
+        if chunked {
+            let _ = write!(out, "{:x}\r\n", data.len());
+        }
+        if data.len() > COPIED_PIECE {
+            self.piece = data;
+        } else {
+            out.extend_from_slice(&data);
+            out.extend_from_slice(if chunked { b"\r\n" } else { b"" });
+        }
+    }
+
+    fn finish(&mut self, trailers: HeaderMap, out: &mut Vec<u8>) {
+        self.body = None;
+        if self.chunked {
+            out.extend_from_slice(b"0\r\n");
+            for (name, value) in trailers.iter().filter(|(name, _)| !is_hop_by_hop(name)) {
+                write_header(out, name, value.as_bytes());
+            }
+            out.extend_from_slice(b"\r\n");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The port for `/metrics`, `/healthz` and `/readyz`.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::header::{CONTENT_TYPE, HeaderValue};
+use http::{Response, StatusCode};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use super::Metrics;
+use crate::limiter::Limiter;
+use crate::net::Listener;
+
+const MOST_CONNECTIONS: usize = 256;
+/// Each connection carries one request, so that one timeout covers every wait.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Endpoint {
+    pub metrics: Metrics,
+    pub limiter: Arc<Limiter>,
+    pub ready: AtomicBool,
+}
+
+impl Endpoint {
+    pub async fn serve(self: Arc<Self>, listener: Listener) {
+        let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        while let Ok(seat) = seats.clone().acquire_owned().await {
+            let Ok(stream) = listener.accept().await.handshake().await else { continue };
+            let endpoint = self.clone();
+            let service = service_fn(move |request: http::Request<_>| std::future::ready(Ok::<_, Infallible>(endpoint.answer(request.uri().path()))));
+            let connection = http1::Builder::new().keep_alive(false).half_close(true).serve_connection(TokioIo::new(stream), service);
+            spawn_local(async move { drop((timeout(PATIENCE, connection).await, seat)) });
+        }
+    }
+
+    fn answer(&self, path: &str) -> Response<String> {
+        let (status, body) = match path {
+            "/metrics" => (StatusCode::OK, self.metrics.render(&self.limiter)),
+            "/healthz" => (StatusCode::OK, "ok\n".into()),
+            "/readyz" if self.ready.load(Relaxed) => (StatusCode::OK, "ready\n".into()),
+            "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n".into()),
+            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
+        };
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+        response
+    }
+}

@@ -1,0 +1,82 @@
+//! The Prometheus recorder, and the figures that are read only when someone scrapes. No label is a client's to choose.
+
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use tracing_appender::non_blocking::ErrorCounter;
+
+use super::Logs;
+use crate::keyspace::Shards;
+use crate::limiter::{Limiter, Outcome};
+
+const LATENCY_BUCKETS: [f64; 16] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
+
+#[derive(Clone)]
+pub struct Metrics {
+    handle: PrometheusHandle,
+    dropped_lines: Vec<ErrorCounter>,
+}
+
+impl Metrics {
+    pub fn install(logs: &Logs) -> Result<Self, BuildError> {
+        let handle = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
+        describe();
+        Ok(Self { handle, dropped_lines: logs.dropped.clone() })
+    }
+
+    /// Folds recorded latencies into their buckets. Without it they pile up between scrapes.
+    pub fn upkeep(&self) {
+        self.handle.run_upkeep();
+    }
+
+    pub(super) fn render(&self, limiter: &Limiter) -> String {
+        let rules = limiter.rules();
+        for (index, policy) in rules.policies.all().iter().enumerate() {
+            for outcome in Outcome::ALL {
+                counter!("weirgate_decisions_total", "policy" => policy.name.clone(), "outcome" => outcome.name())
+                    .absolute(rules.total(index, outcome));
+            }
+        }
+        // Operators' sets are left out of the counts, since a long command could keep us from their lock.
+        let keyspace = limiter.local().keyspace();
+        let totals = keyspace.totals(Shards::LOGS);
+        gauge!("weirgate_keys").set(totals.keys as f64);
+        gauge!("weirgate_entries").set(totals.entries as f64);
+        gauge!("weirgate_memory_bytes").set(keyspace.used_memory() as f64);
+        gauge!("weirgate_memory_max_bytes").set(keyspace.max_memory() as f64);
+        counter!("weirgate_log_lines_dropped_total").absolute(self.dropped_lines.iter().map(|lines| lines.dropped_lines() as u64).sum());
+        self.handle.render()
+    }
+}
+
+fn describe() {
+    describe_counter!("weirgate_decisions_total", "Requests by policy and outcome");
+    describe_counter!("weirgate_upstream_responses_total", "The upstream's responses by status");
+    describe_counter!("weirgate_upstream_errors_total", "Exchanges with the upstream that failed, by kind");
+    describe_histogram!("weirgate_upstream_duration_seconds", "From admission to the head of the upstream's response");
+    describe_gauge!("weirgate_keys", "Logs, bans, overrides and in-flight sets in this process");
+    describe_gauge!("weirgate_entries", "Entries in those keys");
+    describe_gauge!("weirgate_memory_bytes", "Memory allocated for all sorted sets");
+    describe_gauge!("weirgate_memory_max_bytes", "The max_memory setting");
+    describe_counter!("weirgate_evictions_total", "Logs forgotten to stay within max_memory");
+    describe_gauge!("weirgate_connections", "Open connections from clients");
+    describe_counter!("weirgate_connections_refused_total", "Connections closed at once, by the bound that was reached");
+    describe_counter!("weirgate_reloads_total", "Attempts to reload the settings, by outcome");
+    describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
+    describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");
+    describe_counter!("weirgate_log_lines_dropped_total", "Log lines dropped because the output was too slow");
+    describe_gauge!("weirgate_build_info", "Always 1, with the version as a label");
+    gauge!("weirgate_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+    // An alert on an increase misses a series that first appears at 1.
+    gauge!("weirgate_settings_stale").set(0);
+    counter!("weirgate_evictions_total").absolute(0);
+    for outcome in ["ok", "failed"] {
+        counter!("weirgate_reloads_total", "outcome" => outcome).absolute(0);
+        counter!("weirgate_state_saves_total", "outcome" => outcome).absolute(0);
+    }
+    for kind in ["connect", "timeout", "closed", "invalid"] {
+        counter!("weirgate_upstream_errors_total", "kind" => kind).absolute(0);
+    }
+    for bound in ["connections", "connections_per_address"] {
+        counter!("weirgate_connections_refused_total", "bound" => bound).absolute(0);
+    }
+}

@@ -1,0 +1,9 @@
+//! Metrics, health checks and log output.
+
+mod endpoint;
+mod logs;
+mod metrics;
+
+pub use endpoint::Endpoint;
+pub use logs::{ACCESS_TARGET, Logs};
+pub use metrics::Metrics;
