@@ -1,13 +1,13 @@
 //! A rate-limiting reverse proxy with an exact sliding window.
 
 pub mod admin;
+pub mod cli;
 pub mod config;
 pub mod identity;
 pub mod keyspace;
 pub mod limiter;
 pub mod net;
 pub mod policy;
-pub mod zset;
-pub mod cli;
 pub mod proxy;
 pub mod telemetry;
+pub mod zset;

@@ -12,9 +12,9 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::task::spawn_local;
 
+use super::Error;
 use super::flags::SettingsFlags;
 use super::serve::{self, Ports};
-use super::Error;
 use crate::net::{Address, Bound, Listener, TlsSlot, spawn_runtime};
 
 const LIMIT: &str = "5/min";
@@ -58,7 +58,10 @@ async fn echo_api(listener: Listener) {
 }
 
 async fn echo(request: Request<Incoming>) -> Result<Response<String>, Infallible> {
-    let headers = request.headers().iter().map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
+    let headers = request
+        .headers()
+        .iter()
+        .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
     let seen = serde_json::json!({
         "method": request.method().as_str(),
         "target": request.uri().to_string(),

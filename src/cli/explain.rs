@@ -33,7 +33,8 @@ pub(super) struct Args {
 }
 
 fn parse_header(text: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
-    let parts = text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
+    let parts =
+        text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)));
     parts.ok_or("expected 'Name: value'")
 }
 
@@ -65,9 +66,13 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         let shadow = if policy.shadow { " (shadow: it only counts and reports)" } else { "" };
         write!(out, "policy {}{shadow}: ", policy.name)?;
         match outcome {
-            Outcome::Exempt(_) | Outcome::NoMatch => writeln!(out, "does not apply: the request does not fit its `match`")?,
+            Outcome::Exempt(_) | Outcome::NoMatch => {
+                writeln!(out, "does not apply: the request does not fit its `match`")?
+            }
             Outcome::Unless => writeln!(out, "does not apply: the request fits its `unless`")?,
-            Outcome::Skipped(source) => writeln!(out, "does not apply: the request has no {source}, and on_missing_key is \"skip\"")?,
+            Outcome::Skipped(source) => {
+                writeln!(out, "does not apply: the request has no {source}, and on_missing_key is \"skip\"")?
+            }
             Outcome::Rejected(rejection) => writeln!(out, "{}", rejected(rejection))?,
             Outcome::Charged(charge) => describe(&mut out, policy, charge)?,
         }
@@ -89,10 +94,16 @@ fn describe(out: &mut impl Write, written: &Policy, charge: &Charge<'_>) -> io::
     };
     writeln!(out, "applies: {reason}")?;
     let sources: Vec<String> = policy.key.sources.iter().map(ToString::to_string).collect();
-    let missing = if charge.client().split('|').any(|part| part.starts_with('@')) { "; the address stands in for what is missing" } else { "" };
+    let missing = if charge.client().split('|').any(|part| part.starts_with('@')) {
+        "; the address stands in for what is missing"
+    } else {
+        ""
+    };
     let tier = policy.tier(charge.tier).map(|tier| format!(" ({})", tier.name.escape_debug())).unwrap_or_default();
     let statuses = policy.count_status.as_ref().map(|ranges| {
-        let spelled = ranges.iter().map(|r| if r.start() == r.end() { r.start().to_string() } else { format!("{}-{}", r.start(), r.end()) });
+        let spelled = ranges
+            .iter()
+            .map(|r| if r.start() == r.end() { r.start().to_string() } else { format!("{}-{}", r.start(), r.end()) });
         spelled.collect::<Vec<_>>().join(", ")
     });
     let rows = [
@@ -106,5 +117,7 @@ fn describe(out: &mut impl Write, written: &Policy, charge: &Charge<'_>) -> io::
         ("concurrent", policy.concurrent.map(|most| most.to_string())),
         ("max_wait", (!policy.max_wait.is_zero()).then(|| policy.max_wait.to_string())),
     ];
-    rows.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))).try_for_each(|(name, value)| writeln!(out, "  {name:<13}{value}"))
+    rows.iter()
+        .filter_map(|(name, value)| Some((name, value.as_ref()?)))
+        .try_for_each(|(name, value)| writeln!(out, "  {name:<13}{value}"))
 }

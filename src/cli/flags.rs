@@ -20,7 +20,10 @@ impl PolicyFlags {
         Sources {
             file: self.config.clone(),
             environment: std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
-            flags: (!self.limit.is_empty()).then(|| ("policy.default.limit".into(), self.limit.join(", "))).into_iter().collect(),
+            flags: (!self.limit.is_empty())
+                .then(|| ("policy.default.limit".into(), self.limit.join(", ")))
+                .into_iter()
+                .collect(),
         }
     }
 

@@ -28,7 +28,9 @@ pub struct Sources {
 
 impl Sources {
     pub fn is_empty(&self) -> bool {
-        self.file.is_none() && self.flags.is_empty() && self.environment.iter().all(|(name, _)| key_of_variable(name).is_none())
+        self.file.is_none()
+            && self.flags.is_empty()
+            && self.environment.iter().all(|(name, _)| key_of_variable(name).is_none())
     }
 }
 

@@ -14,10 +14,11 @@ pub fn spawn_runtime<F: Future<Output = ()>>(
 ) -> io::Result<JoinHandle<()>> {
     let (report, started) = mpsc::channel();
     let thread = thread::Builder::new().name(name.into()).spawn(move || {
-        let prepared = Builder::new_current_thread().enable_all().build_local(LocalOptions::default()).and_then(|runtime| {
-            let work = runtime.block_on(async { prepare() })?;
-            Ok((runtime, work))
-        });
+        let prepared =
+            Builder::new_current_thread().enable_all().build_local(LocalOptions::default()).and_then(|runtime| {
+                let work = runtime.block_on(async { prepare() })?;
+                Ok((runtime, work))
+            });
         match prepared {
             Ok((runtime, work)) => {
                 let _ = report.send(Ok(()));

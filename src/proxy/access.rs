@@ -11,7 +11,12 @@ use crate::telemetry::ACCESS_TARGET;
 pub(super) fn log(call: &Call<'_>, stop: Option<&Stop<'_>>, status: StatusCode, arrived: Instant) {
     let standings = call.verdict.iter().flat_map(|verdict| &verdict.standings);
     // The policy that had most to say: one that refused, else a shadow that would have, else the first.
-    let foremost = call.bill.charges.iter().zip(standings).min_by_key(|(charge, standing)| (standing.objection.is_none(), charge.policy.shadow));
+    let foremost = call
+        .bill
+        .charges
+        .iter()
+        .zip(standings)
+        .min_by_key(|(charge, standing)| (standing.objection.is_none(), charge.policy.shadow));
     let mut policy = foremost.map(|(charge, _)| charge.policy.name.as_str());
     let outcome = match (stop, foremost) {
         (Some(Stop::Refused { .. }), _) => "refused",

@@ -65,7 +65,14 @@ impl RequestBody {
     pub fn new(incoming: Incoming, patience: Duration) -> Option<Box<Self>> {
         (!incoming.is_end_stream()).then(|| {
             let length = incoming.size_hint().exact();
-            Box::new(Self { held: VecDeque::new(), lease: None, rest: Some(incoming), length, patience, stall: Stall::default() })
+            Box::new(Self {
+                held: VecDeque::new(),
+                lease: None,
+                rest: Some(incoming),
+                length,
+                patience,
+                stall: Stall::default(),
+            })
         })
     }
 
@@ -80,7 +87,9 @@ impl RequestBody {
             && let Some(frame) = poll_fn(|cx| self.poll_rest(cx)).await.transpose()?
         {
             match frame.into_data() {
-                Ok(piece) if self.lease.as_mut().is_some_and(|lease| lease.grow(piece.len())) => data.extend_from_slice(&piece),
+                Ok(piece) if self.lease.as_mut().is_some_and(|lease| lease.grow(piece.len())) => {
+                    data.extend_from_slice(&piece)
+                }
                 Ok(_) => return Err(Failure::NoBufferRoom),
                 Err(frame) => trailers = Some(frame),
             }
@@ -93,7 +102,9 @@ impl RequestBody {
     /// Whether the client has nothing more to send, so that its connection can take another request.
     pub async fn discard(&mut self, awaits_continue: bool) -> bool {
         if self.rest.is_some() && !awaits_continue && self.length.is_some_and(|length| length <= DISCARDED_BYTES) {
-            let _ = timeout(DISCARD_PATIENCE, async { while let Some(Ok(_)) = poll_fn(|cx| self.poll_rest(cx)).await {} }).await;
+            let _ =
+                timeout(DISCARD_PATIENCE, async { while let Some(Ok(_)) = poll_fn(|cx| self.poll_rest(cx)).await {} })
+                    .await;
         }
         self.is_received()
     }

@@ -43,12 +43,18 @@ pub(super) struct Seat {
 
 impl Seat {
     /// The error names the setting that stands in the way.
-    pub fn take(proxy: &Arc<Proxy>, config: &Config, peer: Peer, load: &Arc<AtomicUsize>) -> Result<Self, &'static str> {
+    pub fn take(
+        proxy: &Arc<Proxy>,
+        config: &Config,
+        peer: Peer,
+        load: &Arc<AtomicUsize>,
+    ) -> Result<Self, &'static str> {
         let (connections, bounds, ip) = (&proxy.connections, &config.settings.bounds, peer.ip());
         if connections.total.load(Relaxed) >= bounds.connections.map_or(connections.default_most, NonZeroUsize::get) {
             return Err("connections");
         }
-        let most = bounds.connections_per_address.map(u32::from).or((!ip.is_loopback()).then_some(CONNECTIONS_PER_ADDRESS));
+        let most =
+            bounds.connections_per_address.map(u32::from).or((!ip.is_loopback()).then_some(CONNECTIONS_PER_ADDRESS));
         let mut address = None;
         if let Some(most) = most.filter(|_| peer != Peer::Unix && !config.forwarding.trusts(ip)) {
             let mut by_address = connections.by_address.lock();

@@ -96,7 +96,8 @@ impl Client {
     /// `Transfer-Encoding`, and such a request must be refused.
     pub fn sent_content_length(&self) -> bool {
         let head = self.head.borrow();
-        let mut lines = head.trim_ascii_start().split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
+        let mut lines =
+            head.trim_ascii_start().split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
         lines.any(|line| line.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"content-length:")))
     }
 
@@ -190,7 +191,11 @@ impl AsyncWrite for Socket {
     }
 
     #[inline]
-    fn poll_write_vectored(mut self: Pin<&mut Self>, cx: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         let Self { stream, client, .. } = &mut *self;
         let result = if parts.iter().map(|part| part.len()).sum::<usize>() <= JOINED_WRITE {
             let mut joined = client.worker.outgoing.borrow_mut();

@@ -31,7 +31,9 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
     let view = worker.view();
     let (timeouts, bounds) = (view.config().settings.timeouts, view.config().settings.bounds);
     let over_unix_socket = incoming.peer == Peer::Unix;
-    let Ok(Ok((stream, peer))) = timeout(timeouts.header.duration(), open(incoming, view.config())).await else { return };
+    let Ok(Ok((stream, peer))) = timeout(timeouts.header.duration(), open(incoming, view.config())).await else {
+        return;
+    };
     drop(view);
 
     let client = Client::new(worker, peer, over_unix_socket, stream.is_tls());

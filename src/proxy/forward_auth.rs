@@ -9,8 +9,10 @@ use super::forwarded::{X_FORWARDED_HOST, X_REQUEST_ID};
 use super::quota::Pen;
 use crate::zset::EntryId;
 
-static METHOD: [HeaderName; 2] = [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-original-method")];
-static TARGET: [HeaderName; 2] = [HeaderName::from_static("x-forwarded-uri"), HeaderName::from_static("x-original-uri")];
+static METHOD: [HeaderName; 2] =
+    [HeaderName::from_static("x-forwarded-method"), HeaderName::from_static("x-original-method")];
+static TARGET: [HeaderName; 2] =
+    [HeaderName::from_static("x-forwarded-uri"), HeaderName::from_static("x-original-uri")];
 
 /// Rewrites `head` as the request that it describes. Envoy describes nothing: it repeats the request itself.
 pub(super) fn restore(head: &mut Parts) -> Result<(), &'static str> {
@@ -31,7 +33,11 @@ pub(super) fn restore(head: &mut Parts) -> Result<(), &'static str> {
 fn described<'h>(headers: &'h HeaderMap, names: &[HeaderName]) -> Result<Option<&'h HeaderValue>, &'static str> {
     let mut values = names.iter().flat_map(|name| headers.get_all(name));
     let first = values.next();
-    if values.all(|other| Some(other) == first) { Ok(first) } else { Err("the X-Forwarded and X-Original headers disagree") }
+    if values.all(|other| Some(other) == first) {
+        Ok(first)
+    } else {
+        Err("the X-Forwarded and X-Original headers disagree")
+    }
 }
 
 pub(super) fn approval(mut headers: HeaderMap, id: EntryId, pen: &mut Pen<'_>) -> Response<Content> {

@@ -1,8 +1,8 @@
 //! Which headers pass through the proxy, and which it adds.
 
+use http::Version;
 use http::header::{self, HeaderMap, HeaderName};
 use http::request::Parts;
-use http::Version;
 use smallvec::SmallVec;
 
 use super::client::Client;
@@ -108,7 +108,11 @@ impl Outbound<'_> {
     #[inline]
     fn speaks_for_the_client(&self, name: &HeaderName) -> bool {
         match name.as_str().as_bytes() {
-            [b'x', b'-' | b'_', rest @ ..] if rest.starts_with(b"forwarded") || matches!(rest, b"real-ip" | b"real_ip") => true,
+            [b'x', b'-' | b'_', rest @ ..]
+                if rest.starts_with(b"forwarded") || matches!(rest, b"real-ip" | b"real_ip") =>
+            {
+                true
+            }
             _ => name == header::FORWARDED || name == self.config.forwarding.header,
         }
     }

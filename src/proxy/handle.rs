@@ -37,7 +37,10 @@ pub(super) struct Call<'v> {
     ticket: Ticket,
 }
 
-pub(super) async fn handle(in_flight: InFlight, request: Request<Incoming>) -> Result<Response<ResponseBody>, Infallible> {
+pub(super) async fn handle(
+    in_flight: InFlight,
+    request: Request<Incoming>,
+) -> Result<Response<ResponseBody>, Infallible> {
     let view = in_flight.client.worker.view();
     let arrived = view.config().settings.log.access.is_some().then(Instant::now);
     let mut call = Call::new(&view, &in_flight.client, request);
@@ -66,7 +69,18 @@ impl<'v> Call<'v> {
         let trusted = client.over_unix_socket || forwarding.trusts(client.peer);
         let ip = if trusted { forwarding.client_behind(client.peer, &head.headers) } else { client.peer };
         hints::look(&client.worker, forwarding, &head.headers, trusted, ip);
-        Self { view, client, head, body, asks, trusted, ip, bill: Bill::default(), verdict: None, ticket: Ticket::default() }
+        Self {
+            view,
+            client,
+            head,
+            body,
+            asks,
+            trusted,
+            ip,
+            bill: Bill::default(),
+            verdict: None,
+            ticket: Ticket::default(),
+        }
     }
 
     #[inline]
@@ -96,9 +110,11 @@ impl<'v> Call<'v> {
                 worker.meters.failed(&failure);
                 Stop::Failed(failure)
             }),
-            (Decision::Admitted, None) => {
-                Ok(forward_auth::approval(take(&mut self.head.headers), id, &mut Pen::new(&mut worker.scratch.borrow_mut())))
-            }
+            (Decision::Admitted, None) => Ok(forward_auth::approval(
+                take(&mut self.head.headers),
+                id,
+                &mut Pen::new(&mut worker.scratch.borrow_mut()),
+            )),
         }
     }
 
@@ -114,7 +130,14 @@ impl<'v> Call<'v> {
     #[inline]
     fn make_bill(&mut self, body: Body<'_>) -> Result<(), Rejection<'v>> {
         let (head, identities) = (&self.head, &*self.view.config().identities);
-        let request = policy::Request { method: &head.method, uri: &head.uri, headers: &head.headers, ip: self.ip, body, identities };
+        let request = policy::Request {
+            method: &head.method,
+            uri: &head.uri,
+            headers: &head.headers,
+            ip: self.ip,
+            body,
+            identities,
+        };
         self.view.rules().policies.bill(request, &mut self.bill)
     }
 
@@ -140,7 +163,9 @@ impl<'v> Call<'v> {
         if let Some(tunnel) = answer.tunnel {
             client.upgrade.set(Some(Box::new((*tunnel, take(&mut self.ticket)))));
         }
-        client.ends_by_closing.set(self.head.version == Version::HTTP_10 && matches!(response.body(), Content::Streamed(_)));
+        client
+            .ends_by_closing
+            .set(self.head.version == Version::HTTP_10 && matches!(response.body(), Content::Streamed(_)));
         Ok(response)
     }
 

@@ -36,17 +36,28 @@ pub(super) fn look(worker: &Worker, forwarding: &Forwarding, headers: &HeaderMap
         && let Some(advice) = streak.advice(forwarding, headers, trusted, counted)
         && !worker.proxy.hinted.0.swap(true, Relaxed)
     {
-        tracing::warn!("requests that name other clients are all counted as {counted}; if that is your balancer, {advice}");
+        tracing::warn!(
+            "requests that name other clients are all counted as {counted}; if that is your balancer, {advice}"
+        );
     }
 }
 
 impl Streak {
     #[cold]
-    fn advice(&mut self, forwarding: &Forwarding, headers: &HeaderMap, trusted: bool, counted: IpAddr) -> Option<String> {
+    fn advice(
+        &mut self,
+        forwarding: &Forwarding,
+        headers: &HeaderMap,
+        trusted: bool,
+        counted: IpAddr,
+    ) -> Option<String> {
         let names = [&forwarding.header, &X_FORWARDED_FOR, &FORWARDED, &X_REAL_IP, &CF_CONNECTING_IP];
-        let (name, claimed) = names.into_iter().find_map(|name| Some((name, addresses_from_right(headers, name).last()?)))?;
+        let (name, claimed) =
+            names.into_iter().find_map(|name| Some((name, addresses_from_right(headers, name).last()?)))?;
         self.changes = match self.last.replace((counted, claimed)) {
-            Some((was_counted, was_claimed)) if was_counted == counted => self.changes + u32::from(was_claimed != claimed),
+            Some((was_counted, was_claimed)) if was_counted == counted => {
+                self.changes + u32::from(was_claimed != claimed)
+            }
             _ => 0,
         };
         // From a public address, one such request is more likely a client's lie.

@@ -50,24 +50,29 @@ impl Asks {
                 header::TRANSFER_ENCODING => {
                     codings += 1;
                     if codings > 1 || !bytes.eq_ignore_ascii_case(b"chunked") || client.sent_content_length() {
-                        asks.flaw = Some("the body's framing is ambiguous: send Content-Length, or Transfer-Encoding: chunked");
+                        asks.flaw =
+                            Some("the body's framing is ambiguous: send Content-Length, or Transfer-Encoding: chunked");
                     }
                 }
                 header::CONTENT_LENGTH => asks.has_content_length = true,
                 header::CONTENT_TYPE => asks.grpc = bytes.starts_with(b"application/grpc"),
-                header::EXPECT => asks.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue"),
+                header::EXPECT => {
+                    asks.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue")
+                }
                 header::ORIGIN => asks.origin = Some(value.clone()),
                 header::TE => asks.takes_trailers |= has_token(bytes, "trailers"),
                 header::UPGRADE => asks.upgrade = Some(value.clone()),
                 _ => {}
             }
         }
-        asks.upgrade.take_if(|protocols| !connection_upgrades || head.version != Version::HTTP_11 || carries_http(protocols));
+        asks.upgrade
+            .take_if(|protocols| !connection_upgrades || head.version != Version::HTTP_11 || carries_http(protocols));
         if let Some(authority) = head.uri.authority() {
             asks.host = authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok());
         }
         let path = head.uri.path();
-        if hosts > 1 || (hosts == 0 && head.version == Version::HTTP_11) || asks.host.as_ref().is_some_and(is_bad_host) {
+        if hosts > 1 || (hosts == 0 && head.version == Version::HTTP_11) || asks.host.as_ref().is_some_and(is_bad_host)
+        {
             asks.flaw = Some("the request needs exactly one valid Host header");
         } else if head.method == Method::CONNECT {
             asks.flaw = Some("this is not a forward proxy");

@@ -21,7 +21,11 @@ pub(super) struct Meters {
 
 impl Default for Meters {
     fn default() -> Self {
-        Self { responses: RefCell::default(), latency: histogram!("weirgate_upstream_duration_seconds"), warned_at: Cell::default() }
+        Self {
+            responses: RefCell::default(),
+            latency: histogram!("weirgate_upstream_duration_seconds"),
+            warned_at: Cell::default(),
+        }
     }
 }
 

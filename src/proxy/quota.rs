@@ -64,12 +64,23 @@ impl<'a> Pen<'a> {
 }
 
 #[inline]
-pub(super) fn add(headers: &mut HeaderMap, families: &[Text<QuotaHeaders>], charges: &[Charge<'_>], verdict: &Verdict, pen: &mut Pen<'_>) {
+pub(super) fn add(
+    headers: &mut HeaderMap,
+    families: &[Text<QuotaHeaders>],
+    charges: &[Charge<'_>],
+    verdict: &Verdict,
+    pen: &mut Pen<'_>,
+) {
     let advertised = || {
-        let shown = charges.iter().zip(&verdict.standings).filter(|(charge, _)| charge.policy.advertise && !charge.policy.shadow);
+        let shown = charges
+            .iter()
+            .zip(&verdict.standings)
+            .filter(|(charge, _)| charge.policy.advertise && !charge.policy.shadow);
         shown.filter_map(|(charge, standing)| {
             let usage = match (standing.tightest?, standing.objection) {
-                (usage, Some(Objection { cause: Cause::Ban, retry_at })) => Usage { used: u32::MAX, frees_at: retry_at, ..usage },
+                (usage, Some(Objection { cause: Cause::Ban, retry_at })) => {
+                    Usage { used: u32::MAX, frees_at: retry_at, ..usage }
+                }
                 (usage, _) => usage,
             };
             Some((charge, standing.limits(charge), usage))

@@ -44,14 +44,18 @@ impl Responder<'_, '_> {
             (Stop::Refused { .. }, None) => self.problem(StatusCode::TOO_MANY_REQUESTS, "too many requests", None),
             (Stop::Rejected(rejection), _) => self.rejection(rejection),
             (Stop::Flawed(flaw), _) => self.problem(StatusCode::BAD_REQUEST, flaw, None),
-            (Stop::Untrusted, _) => self.problem(StatusCode::FORBIDDEN, "only `trusted_proxies` may ask for decisions", None),
+            (Stop::Untrusted, _) => {
+                self.problem(StatusCode::FORBIDDEN, "only `trusted_proxies` may ask for decisions", None)
+            }
             (Stop::Unavailable(reason), _) => {
                 self.headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
                 self.problem(StatusCode::SERVICE_UNAVAILABLE, reason, None)
             }
             (Stop::Failed(failure), _) => {
                 let status = match failure {
-                    Failure::Connect(_) | Failure::Closed | Failure::Invalid(_) | Failure::Http2(_) => StatusCode::BAD_GATEWAY,
+                    Failure::Connect(_) | Failure::Closed | Failure::Invalid(_) | Failure::Http2(_) => {
+                        StatusCode::BAD_GATEWAY
+                    }
                     Failure::ConnectTimeout | Failure::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,
                     Failure::ClientStalled => StatusCode::REQUEST_TIMEOUT,
                     Failure::ClientBody | Failure::ClientTarget => StatusCode::BAD_REQUEST,
@@ -69,7 +73,8 @@ impl Responder<'_, '_> {
             let enforced = charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow);
             enforced.filter_map(|(charge, standing)| Some((charge, standing.objection?)))
         };
-        let Some((charge, objection)) = objectors().min_by_key(|(_, objection)| std::cmp::Reverse(objection.retry_at)) else {
+        let Some((charge, objection)) = objectors().min_by_key(|(_, objection)| std::cmp::Reverse(objection.retry_at))
+        else {
             return self.problem(StatusCode::TOO_MANY_REQUESTS, "too many requests", None);
         };
         let seconds = verdict.seconds_until(retry_at).max(1);
@@ -109,9 +114,14 @@ impl Responder<'_, '_> {
         }
         if rejection.problem == Problem::MissingKey {
             let takes_tokens = matches!(rejection.source, Some(Source::Bearer | Source::Jwt(_) | Source::Account));
-            self.headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static(if takes_tokens { "Bearer" } else { "ApiKey" }));
+            self.headers.insert(
+                header::WWW_AUTHENTICATE,
+                HeaderValue::from_static(if takes_tokens { "Bearer" } else { "ApiKey" }),
+            );
         }
-        let detail = rejection.source.map_or_else(|| rejection.problem.to_string(), |source| format!("{} ({source})", rejection.problem));
+        let detail = rejection
+            .source
+            .map_or_else(|| rejection.problem.to_string(), |source| format!("{} ({source})", rejection.problem));
         self.problem(status, &detail, policy.map(|policy| policy.name.as_str()))
     }
 

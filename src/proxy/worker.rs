@@ -118,12 +118,21 @@ impl Worker {
         if !Arc::ptr_eq(live, &view.live) {
             let (new, old) = (&live.config.settings, &view.config().settings);
             let same_upstream = new.upstream == old.upstream && new.upstream_ca_file == old.upstream_ca_file;
-            *view = Rc::new(View { live: live.clone(), pool: if same_upstream { view.pool.clone() } else { Rc::default() } });
+            *view = Rc::new(View {
+                live: live.clone(),
+                pool: if same_upstream { view.pool.clone() } else { Rc::default() },
+            });
         }
         view.clone()
     }
 
-    async fn run(self: Rc<Self>, mut inbox: UnboundedReceiver<Message>, listener: Option<Listener>, mailboxes: Vec<Mailbox>, index: usize) {
+    async fn run(
+        self: Rc<Self>,
+        mut inbox: UnboundedReceiver<Message>,
+        listener: Option<Listener>,
+        mailboxes: Vec<Mailbox>,
+        index: usize,
+    ) {
         let load = mailboxes[index].load.clone();
         let accepting = listener.map(|listener| spawn_local(self.clone().accept(listener, mailboxes)));
         spawn_local(self.clone().upkeep());

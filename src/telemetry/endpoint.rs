@@ -34,8 +34,13 @@ impl Endpoint {
         while let Ok(seat) = seats.clone().acquire_owned().await {
             let Ok(stream) = listener.accept().await.handshake().await else { continue };
             let endpoint = self.clone();
-            let service = service_fn(move |request: http::Request<_>| std::future::ready(Ok::<_, Infallible>(endpoint.answer(request.uri().path()))));
-            let connection = http1::Builder::new().keep_alive(false).half_close(true).serve_connection(TokioIo::new(stream), service);
+            let service = service_fn(move |request: http::Request<_>| {
+                std::future::ready(Ok::<_, Infallible>(endpoint.answer(request.uri().path())))
+            });
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .half_close(true)
+                .serve_connection(TokioIo::new(stream), service);
             spawn_local(async move { drop((timeout(PATIENCE, connection).await, seat)) });
         }
     }
@@ -50,7 +55,9 @@ impl Endpoint {
         };
         let mut response = Response::new(body);
         *response.status_mut() = status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+        response
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
         response
     }
 }

@@ -34,10 +34,13 @@ impl Logs {
         let access = match &*settings.access {
             None => None,
             Some(path) if path == Path::new("stdout") => Some(logs.queue(io::stdout(), QUEUED_ACCESS_LINES)),
-            Some(path) => Some(logs.queue(OpenOptions::new().append(true).create(true).mode(0o640).open(path)?, QUEUED_ACCESS_LINES)),
+            Some(path) => Some(
+                logs.queue(OpenOptions::new().append(true).create(true).mode(0o640).open(path)?, QUEUED_ACCESS_LINES),
+            ),
         };
         let access = access.map(|writer| {
-            let lines = fmt::layer().json().flatten_event(true).with_level(false).with_target(false).with_writer(writer);
+            let lines =
+                fmt::layer().json().flatten_event(true).with_level(false).with_target(false).with_writer(writer);
             lines.with_filter(Targets::new().with_target(ACCESS_TARGET, LevelFilter::INFO))
         });
         let level = match *settings.level {

@@ -8,7 +8,8 @@ use super::Logs;
 use crate::keyspace::Shards;
 use crate::limiter::{Limiter, Outcome};
 
-const LATENCY_BUCKETS: [f64; 16] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
+const LATENCY_BUCKETS: [f64; 16] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -43,7 +44,8 @@ impl Metrics {
         gauge!("weirgate_entries").set(totals.entries as f64);
         gauge!("weirgate_memory_bytes").set(keyspace.used_memory() as f64);
         gauge!("weirgate_memory_max_bytes").set(keyspace.max_memory() as f64);
-        counter!("weirgate_log_lines_dropped_total").absolute(self.dropped_lines.iter().map(|lines| lines.dropped_lines() as u64).sum());
+        counter!("weirgate_log_lines_dropped_total")
+            .absolute(self.dropped_lines.iter().map(|lines| lines.dropped_lines() as u64).sum());
         self.handle.render()
     }
 }
@@ -59,7 +61,10 @@ fn describe() {
     describe_gauge!("weirgate_memory_max_bytes", "The max_memory setting");
     describe_counter!("weirgate_evictions_total", "Logs forgotten to stay within max_memory");
     describe_gauge!("weirgate_connections", "Open connections from clients");
-    describe_counter!("weirgate_connections_refused_total", "Connections closed at once, by the bound that was reached");
+    describe_counter!(
+        "weirgate_connections_refused_total",
+        "Connections closed at once, by the bound that was reached"
+    );
     describe_counter!("weirgate_reloads_total", "Attempts to reload the settings, by outcome");
     describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
     describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");

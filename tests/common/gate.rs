@@ -53,13 +53,23 @@ impl Gate {
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
         let log = Arc::new(Mutex::new(String::new()));
-        let ready = lines.by_ref().inspect(|line| *log.lock() += &format!("{line}\n")).find(|line| line.contains(" is ready"));
+        let ready =
+            lines.by_ref().inspect(|line| *log.lock() += &format!("{line}\n")).find(|line| line.contains(" is ready"));
         let Some(ready) = ready else { panic!("{:?}: {}", child.wait(), log.lock()) };
         let field = |name: &str| {
-            let from_json = serde_json::from_str(&ready).map(|json: serde_json::Value| json[name].as_str().unwrap().into());
-            from_json.unwrap_or_else(|_| ready.split(&format!(" {name}=")).nth(1).unwrap().split(' ').next().unwrap().into())
+            let from_json =
+                serde_json::from_str(&ready).map(|json: serde_json::Value| json[name].as_str().unwrap().into());
+            from_json
+                .unwrap_or_else(|_| ready.split(&format!(" {name}=")).nth(1).unwrap().split(' ').next().unwrap().into())
         };
-        let gate = Self { address: field("listen"), admin: field("admin"), metrics: field("metrics"), folder, child, log: log.clone() };
+        let gate = Self {
+            address: field("listen"),
+            admin: field("admin"),
+            metrics: field("metrics"),
+            folder,
+            child,
+            log: log.clone(),
+        };
         std::thread::spawn(move || lines.for_each(|line| *log.lock() += &format!("{line}\n")));
         gate
     }

@@ -29,12 +29,18 @@ impl Origin {
         Self::listen(|mut wire, _, state| {
             while let Ok(request) = wire.read() {
                 state.seen.lock().push(request.clone());
-                state.release.wait_while(&mut state.released.lock(), |released| request.header("x-hold").is_some() && !*released);
+                state.release.wait_while(&mut state.released.lock(), |released| {
+                    request.header("x-hold").is_some() && !*released
+                });
                 let status = request.header("x-status").unwrap_or("200");
                 if request.line.starts_with("HEAD ") {
                     wire.write(format!("HTTP/1.1 {status} OK\r\nContent-Length: 2\r\n\r\n"));
                 } else {
-                    wire.reply(status, &request.all("x-reply"), if request.body.is_empty() { b"ok" } else { &request.body });
+                    wire.reply(
+                        status,
+                        &request.all("x-reply"),
+                        if request.body.is_empty() { b"ok" } else { &request.body },
+                    );
                 }
             }
         })

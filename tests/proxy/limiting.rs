@@ -62,16 +62,28 @@ fn quota_headers_list_every_advertised_limit_and_give_the_tightest() {
     let response = gate.ask("GET /", &[]);
     assert_eq!(response.all("ratelimit-policy"), [r#""api-15min";q=10;w=900, "api-1d";q=1000;w=86400"#]);
     assert_eq!(response.all("ratelimit"), [r#""api-15min";r=9;t=900"#]);
-    assert_eq!((response.header("x-ratelimit-limit"), response.header("x-ratelimit-remaining")), (Some("10"), Some("9")));
+    assert_eq!(
+        (response.header("x-ratelimit-limit"), response.header("x-ratelimit-remaining")),
+        (Some("10"), Some("9"))
+    );
     assert!(response.header("x-ratelimit-reset").unwrap().parse::<u64>().unwrap() > 1_700_000_000);
 
     let response = gate.ask("GET /", &["X-Reply: X-RateLimit-Limit: 77"]);
-    assert_eq!((response.status(), response.all("x-ratelimit-limit"), response.header("x-ratelimit-reset")), (200, vec!["77"], None));
-    assert_eq!((decisions(&gate, "trial", "shadow_refused"), gate.admin::<u32>("ZCARD rate:trial:127.0.0.1")), (1.0, 1));
+    assert_eq!(
+        (response.status(), response.all("x-ratelimit-limit"), response.header("x-ratelimit-reset")),
+        (200, vec!["77"], None)
+    );
+    assert_eq!(
+        (decisions(&gate, "trial", "shadow_refused"), gate.admin::<u32>("ZCARD rate:trial:127.0.0.1")),
+        (1.0, 1)
+    );
 
     gate.reload("quota_headers = []\npolicy.api.limit = '2/d'");
     let response = gate.ask("GET /", &[]);
-    assert_eq!((response.status(), response.header("ratelimit"), response.header("retry-after").is_some()), (429, None, true));
+    assert_eq!(
+        (response.status(), response.header("ratelimit"), response.header("retry-after").is_some()),
+        (429, None, true)
+    );
 }
 
 const LOGIN: &str = "[policy.login]\nlimit = '5/15min'\ncount_status = [401, '5xx']\nban = '1h'";
@@ -97,7 +109,10 @@ fn parallel_correct_logins_earn_no_ban_and_a_client_that_leaves_keeps_its_entry(
     origin.release();
     assert!(held.iter_mut().all(|wire| wire.read().unwrap().status() == 200));
     assert_eq!(gate.passes(20, "POST /login", &[]), 20);
-    assert_eq!((gate.keys(), gate.admin::<u32>("ZCARD rate:login:127.0.0.1")), (vec!["rate:login:127.0.0.1".into()], 1));
+    assert_eq!(
+        (gate.keys(), gate.admin::<u32>("ZCARD rate:login:127.0.0.1")),
+        (vec!["rate:login:127.0.0.1".into()], 1)
+    );
 }
 
 #[test]
@@ -221,7 +236,12 @@ fn in_decision_mode_the_described_request_is_what_counts() {
     let settings = "mode = 'decide'\ntrusted_proxies = '127.0.0.1'
         policy.login = { match = { path = '/login', method = 'POST', host = 'shop.test' }, limit = '1/h' }";
     let gate = Gate::start(settings, "");
-    let described = ["X-Forwarded-Method: POST", "X-Forwarded-Uri: /LOGIN?a", "X-Forwarded-Host: shop.test", "X-Forwarded-For: 192.0.2.1"];
+    let described = [
+        "X-Forwarded-Method: POST",
+        "X-Forwarded-Uri: /LOGIN?a",
+        "X-Forwarded-Host: shop.test",
+        "X-Forwarded-For: 192.0.2.1",
+    ];
     let first = gate.ask("GET /", &described);
     assert_eq!((first.status(), first.header("ratelimit")), (200, Some(r#""login";r=0;t=3600"#)));
     assert_eq!(gate.status("GET /", &[&described[..], &["Content-Type: application/grpc"]].concat()), 429);

@@ -36,7 +36,8 @@ pub(super) struct Ports {
 pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(), Error> {
     let mut watched = Watched::default();
     let config = Arc::new(Config::load(&sources, Purpose::Serve, &mut watched)?);
-    let logs = Logs::start(&config.settings.log).map_err(|error| Error::Usage(format!("log.access: cannot open it: {error}")))?;
+    let logs = Logs::start(&config.settings.log)
+        .map_err(|error| Error::Usage(format!("log.access: cannot open it: {error}")))?;
     let metrics = Metrics::install(&logs).map_err(io::Error::other)?;
     config::warnings(&config.policies).iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
@@ -45,7 +46,13 @@ pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(),
     result
 }
 
-async fn serve(sources: Sources, watched: Watched, config: Arc<Config>, metrics: Metrics, on_ready: impl FnOnce(&Ports)) -> Result<(), Error> {
+async fn serve(
+    sources: Sources,
+    watched: Watched,
+    config: Arc<Config>,
+    metrics: Metrics,
+    on_ready: impl FnOnce(&Ports),
+) -> Result<(), Error> {
     // From here on a signal waits for us, and no longer kills.
     let mut stop = Stop { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
     let hangup = signal(SignalKind::hangup())?;
@@ -60,10 +67,20 @@ async fn serve(sources: Sources, watched: Watched, config: Arc<Config>, metrics:
 
     let (tls, admin_tls) = (TlsSlot::new(config.tls.as_ref()), TlsSlot::new(config.admin_tls.as_ref()));
     let proxy_port = bind("listen", &settings.listen, tls.clone())?;
-    let admin_port = settings.admin.listen.as_ref().map(|address| bind("admin.listen", address, admin_tls.clone())).transpose()?;
-    let metrics_port = settings.metrics.listen.as_ref().map(|address| bind("metrics.listen", address, TlsSlot::default())).transpose()?;
+    let admin_port =
+        settings.admin.listen.as_ref().map(|address| bind("admin.listen", address, admin_tls.clone())).transpose()?;
+    let metrics_port = settings
+        .metrics
+        .listen
+        .as_ref()
+        .map(|address| bind("metrics.listen", address, TlsSlot::default()))
+        .transpose()?;
     let address = |port: &Bound| port.address().clone();
-    let ports = Ports { proxy: address(&proxy_port), admin: admin_port.as_ref().map(address), metrics: metrics_port.as_ref().map(address) };
+    let ports = Ports {
+        proxy: address(&proxy_port),
+        admin: admin_port.as_ref().map(address),
+        metrics: metrics_port.as_ref().map(address),
+    };
 
     let (reloads, reload_requests) = mpsc::channel(16);
     if let Some(port) = admin_port {
@@ -76,7 +93,8 @@ async fn serve(sources: Sources, watched: Watched, config: Arc<Config>, metrics:
     }
     let keeper = Keeper::start(state_file, keyspace.clone())?;
     start_upkeep(limiter, metrics)?;
-    let reloader = Reloader { sources, watched, started: config.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
+    let reloader =
+        Reloader { sources, watched, started: config.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
     spawn_local(reloader.run(hangup, reload_requests));
     announce(&ports, &config);
     on_ready(&ports);
@@ -119,9 +137,17 @@ fn bind(key: &str, address: &Address, tls: TlsSlot) -> Result<Bound, Error> {
     })
 }
 
-fn start_admin(port: Bound, config: &Config, limiter: &Arc<Limiter>, _reloads: mpsc::Sender<config::ReloadRequest>) -> io::Result<()> {
+fn start_admin(
+    port: Bound,
+    config: &Config,
+    limiter: &Arc<Limiter>,
+    _reloads: mpsc::Sender<config::ReloadRequest>,
+) -> io::Result<()> {
     let written = &config.settings.admin;
-    let settings = admin::Settings { password: written.password.as_ref().map(|secret| secret.expose().into()), read_only: written.read_only };
+    let settings = admin::Settings {
+        password: written.password.as_ref().map(|secret| secret.expose().into()),
+        read_only: written.read_only,
+    };
     let keyspace = limiter.local().keyspace().clone();
     spawn_runtime("admin", move || Ok(admin::serve(port.listen()?, settings, keyspace))).map(drop)
 }

@@ -49,11 +49,15 @@ impl Reloader {
         let loaded = Config::load(&self.sources, Purpose::Serve, &mut self.watched);
         counter!("weirgate_reloads_total", "outcome" => if loaded.is_ok() { "ok" } else { "failed" }).increment(1);
         gauge!("weirgate_settings_stale").set(u8::from(loaded.is_err()));
-        let config = loaded.inspect_err(|error| tracing::error!("cannot reload, so the earlier settings still serve: {error}"))?;
+        let config = loaded
+            .inspect_err(|error| tracing::error!("cannot reload, so the earlier settings still serve: {error}"))?;
 
         let pending = config.needs_restart(&self.started);
         let known = config::warnings(&self.proxy.config().policies);
-        config::warnings(&config.policies).iter().filter(|new| !known.contains(new)).for_each(|new| tracing::warn!("{new}"));
+        config::warnings(&config.policies)
+            .iter()
+            .filter(|new| !known.contains(new))
+            .for_each(|new| tracing::warn!("{new}"));
         self.keyspace.set_max_memory(config.settings.max_memory.0.0);
         self.tls.renew(config.tls.as_ref());
         self.admin_tls.renew(config.admin_tls.as_ref());

@@ -26,21 +26,28 @@ pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<O
             Restored::NoFile => tracing::info!(file = shown, "starting with no saved state"),
             Restored::Keys(keys) => tracing::info!(file = shown, keys, "restored the saved state"),
             Restored::SetAside { reason, moved_to } => {
-                tracing::error!("the state file {shown} is damaged: {reason}; moved it to {} and starting empty", moved_to.display());
+                tracing::error!(
+                    "the state file {shown} is damaged: {reason}; moved it to {} and starting empty",
+                    moved_to.display()
+                );
             }
         }
         Ok::<_, StateError>(file)
     };
     let problem = match location {
         StateLocation::Nowhere => return Ok(None),
-        StateLocation::Chosen(path) => return open(path).map(Some).map_err(|error| Error::Usage(format!("state_file: {error}"))),
+        StateLocation::Chosen(path) => {
+            return open(path).map(Some).map_err(|error| Error::Usage(format!("state_file: {error}")));
+        }
         StateLocation::Default(None) => "there is no state directory".into(),
         StateLocation::Default(Some(path)) => match open(path) {
             Ok(file) => return Ok(Some(file)),
             Err(error) => error.to_string(),
         },
     };
-    tracing::warn!("{problem}. Serving without it, so quotas will refill at a restart; set `state_file` to a path or to \"none\"");
+    tracing::warn!(
+        "{problem}. Serving without it, so quotas will refill at a restart; set `state_file` to a path or to \"none\""
+    );
     Ok(None)
 }
 
@@ -59,9 +66,11 @@ impl Keeper {
                 keyspace.sweep(Shards::OPERATOR);
                 if let Some(file) = file.as_mut().filter(|_| Instant::now() >= next_save) {
                     let before = thread_cpu();
-                    let saved = save(file, &keyspace).inspect_err(|error| tracing::error!("{error}; the last saved state stands"));
+                    let saved = save(file, &keyspace)
+                        .inspect_err(|error| tracing::error!("{error}; the last saved state stands"));
                     if !matches!(saved, Ok(false)) {
-                        next_save = Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
+                        next_save =
+                            Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
                     }
                 }
             }
@@ -72,7 +81,8 @@ impl Keeper {
 
     pub fn finish(self) -> Result<(), Error> {
         drop(self.stop);
-        let saved = self.thread.join().map_err(|_| Error::Failed("the thread that saves the state has failed".into()))?;
+        let saved =
+            self.thread.join().map_err(|_| Error::Failed("the thread that saves the state has failed".into()))?;
         saved.map_err(|error| Error::Failed(format!("{error}; the last saved state stands")))
     }
 }
@@ -80,7 +90,8 @@ impl Keeper {
 fn save(file: &mut StateFile, keyspace: &Keyspace) -> Result<bool, StateError> {
     let saved = file.save(keyspace);
     if !matches!(saved, Ok(false)) {
-        metrics::counter!("weirgate_state_saves_total", "outcome" => if saved.is_ok() { "ok" } else { "failed" }).increment(1);
+        metrics::counter!("weirgate_state_saves_total", "outcome" => if saved.is_ok() { "ok" } else { "failed" })
+            .increment(1);
     }
     saved
 }

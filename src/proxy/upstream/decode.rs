@@ -49,14 +49,19 @@ impl Decoder {
                     *self = Self::ChunkSize;
                 }
                 Self::ChunkSize if received[0].is_ascii_hexdigit() => {
-                    let Some((length, size)) = whole(httparse::parse_chunk_size(received).ok(), received)? else { break };
+                    let Some((length, size)) = whole(httparse::parse_chunk_size(received).ok(), received)? else {
+                        break;
+                    };
                     received.advance(length);
                     *self = if size == 0 { Self::Trailers } else { Self::Chunk(size) };
                 }
                 Self::ChunkEnd | Self::ChunkSize => return Err(MALFORMED),
                 Self::Trailers => {
                     let mut slots = [httparse::EMPTY_HEADER; MOST_TRAILERS];
-                    let Some((length, found)) = whole(httparse::parse_headers(received, &mut slots).ok(), received)? else { break };
+                    let Some((length, found)) = whole(httparse::parse_headers(received, &mut slots).ok(), received)?
+                    else {
+                        break;
+                    };
                     let field = |found: &httparse::Header<'_>| {
                         Some((found.name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(found.value).ok()?))
                     };
@@ -84,7 +89,8 @@ mod tests {
     use super::*;
 
     fn decode(wire: &[u8], step: usize) -> Result<(Vec<u8>, HeaderMap, bool), Failure> {
-        let (mut decoder, mut received, mut data, mut trailers) = (Decoder::ChunkSize, BytesMut::new(), vec![], HeaderMap::new());
+        let (mut decoder, mut received, mut data, mut trailers) =
+            (Decoder::ChunkSize, BytesMut::new(), vec![], HeaderMap::new());
         for part in wire.chunks(step) {
             received.extend_from_slice(part);
             while let Some(frame) = decoder.next(&mut received)? {
@@ -102,14 +108,19 @@ mod tests {
         let wire = b"5;ext=1\r\nhello\r\nB\r\n, 0\r\n\r\nchun\r\n0\r\nX-Sum: 7\r\n\r\n";
         for step in 1..=wire.len() {
             let (data, trailers, done) = decode(wire, step).unwrap();
-            assert_eq!((data.as_slice(), trailers["x-sum"].as_bytes(), done), (&b"hello, 0\r\n\r\nchun"[..], &b"7"[..], true));
+            assert_eq!(
+                (data.as_slice(), trailers["x-sum"].as_bytes(), done),
+                (&b"hello, 0\r\n\r\nchun"[..], &b"7"[..], true)
+            );
             assert!(!decode(&wire[..step - 1], 3).unwrap().2);
         }
     }
 
     #[test]
     fn malformed_chunks_are_an_error() {
-        for wire in ["\r\n\r\n", "-1\r\n", "2\r\nabc\r\n", "2\nab\r\n", "fffffffffffffffff\r\n", "0\r\nno colon\r\n\r\n"] {
+        for wire in
+            ["\r\n\r\n", "-1\r\n", "2\r\nabc\r\n", "2\nab\r\n", "fffffffffffffffff\r\n", "0\r\nno colon\r\n\r\n"]
+        {
             assert!(decode(wire.as_bytes(), 100).is_err(), "{wire:?}");
         }
     }

@@ -61,7 +61,11 @@ impl Multiplexed {
         let handshake = Builder::new(LocalTasks).max_header_list_size(LARGEST_HEAD).handshake(TokioIo::new(stream));
         let (sender, connection) = handshake.await.map_err(Failure::Http2)?;
         spawn_local(connection);
-        Ok(Self { sender, usage: Rc::new(Usage { last_used: Instant::now().into(), suspect: false.into() }), retire_at })
+        Ok(Self {
+            sender,
+            usage: Rc::new(Usage { last_used: Instant::now().into(), suspect: false.into() }),
+            retire_at,
+        })
     }
 
     pub fn has_room(&self) -> bool {
@@ -100,7 +104,10 @@ impl Body for Sending {
     type Data = Bytes;
     type Error = &'static str;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<hyper::body::Frame<Bytes>, Self::Error>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<hyper::body::Frame<Bytes>, Self::Error>>> {
         let Self { body, state } = self.get_mut();
         state.moved_at.set(Some(Instant::now()));
         body.as_deref_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx)).map_err(|failure| {
@@ -135,9 +142,14 @@ impl Exchange {
     ) -> Result<Self, Failure> {
         let mut request = Request::new(Sending { body, state: Rc::default() });
         let upstream = dialer.upstream();
-        let host = outbound.host().filter(|host| !host.is_empty()).map_or_else(|| upstream.authority().into(), <[u8]>::to_vec);
+        let host =
+            outbound.host().filter(|host| !host.is_empty()).map_or_else(|| upstream.authority().into(), <[u8]>::to_vec);
         let uri = Uri::builder().scheme(if upstream.protocol == Protocol::Https { "https" } else { "http" });
-        *request.uri_mut() = uri.authority(host).path_and_query(outbound.target().concat()).build().map_err(|_| Failure::ClientTarget)?;
+        *request.uri_mut() = uri
+            .authority(host)
+            .path_and_query(outbound.target().concat())
+            .build()
+            .map_err(|_| Failure::ClientTarget)?;
         *request.method_mut() = outbound.head.method.clone();
         let headers = request.headers_mut();
         headers.reserve(outbound.head.headers.len() + 5);
@@ -149,7 +161,12 @@ impl Exchange {
         if outbound.asks.takes_trailers {
             headers.insert(header::TE, HeaderValue::from_static("trailers"));
         }
-        Ok(Self { lease, request, patience: patience_for_head(&outbound.config.settings.timeouts, outbound.asks.grpc), replayable })
+        Ok(Self {
+            lease,
+            request,
+            patience: patience_for_head(&outbound.config.settings.timeouts, outbound.asks.grpc),
+            replayable,
+        })
     }
 
     pub async fn answer(self, dialer: &Dialer, pool: &Pool, config: &Config) -> Result<Answer, Failure> {
@@ -165,7 +182,9 @@ impl Exchange {
             Err((Failure::Http2(error), unsent)) => {
                 lease.usage.suspect.set(true);
                 let Some(request) = unsent.map(|request| *request).or(spare) else { return Err(Failure::Http2(error)) };
-                let Opened::Http2(fresh) = pool.open(dialer, config, true).await? else { return Err(Failure::Http2(error)) };
+                let Opened::Http2(fresh) = pool.open(dialer, config, true).await? else {
+                    return Err(Failure::Http2(error));
+                };
                 lease = fresh;
                 lease.send(request, patience).await
             }
@@ -189,7 +208,11 @@ impl Exchange {
 
 impl Lease {
     /// A failure comes with the request, if that was never sent.
-    async fn send(&mut self, request: Request<Sending>, patience: Duration) -> Result<Response<Incoming>, (Failure, Option<Box<Request<Sending>>>)> {
+    async fn send(
+        &mut self,
+        request: Request<Sending>,
+        patience: Duration,
+    ) -> Result<Response<Incoming>, (Failure, Option<Box<Request<Sending>>>)> {
         let (uploading, started, mut alarm) = (request.body().state.clone(), Instant::now(), Alarm::default());
         let mut response = pin!(self.sender.try_send_request(request));
         let result = poll_fn(|cx| match response.as_mut().poll(cx) {

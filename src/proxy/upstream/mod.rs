@@ -97,7 +97,13 @@ pub(super) async fn prepare(
         None => match Box::pin(pool.open(dialer, request.config, may_use_http2)).await? {
             pool::Opened::Http1(connection) => connection,
             pool::Opened::Http2(lease) => {
-                return Ok(Prepared::Http2(Box::new(http2::Exchange::new(lease, request, body.take(), dialer, replayable)?)));
+                return Ok(Prepared::Http2(Box::new(http2::Exchange::new(
+                    lease,
+                    request,
+                    body.take(),
+                    dialer,
+                    replayable,
+                )?)));
             }
         },
     };
@@ -107,7 +113,13 @@ pub(super) async fn prepare(
 impl Prepared {
     /// The response's headers go into `headers`, which is the request's own map, emptied.
     #[inline]
-    pub async fn answer(self, headers: HeaderMap, dialer: &Dialer, pool: &Pool, config: &Config) -> Result<Answer, Failure> {
+    pub async fn answer(
+        self,
+        headers: HeaderMap,
+        dialer: &Dialer,
+        pool: &Pool,
+        config: &Config,
+    ) -> Result<Answer, Failure> {
         match self {
             Self::Http1(exchange) => exchange.answer(headers, dialer, config).await,
             Self::Http2(exchange) => Box::pin(exchange.answer(dialer, pool, config)).await,

@@ -108,7 +108,8 @@ impl Pool {
             }
             let idle_for = connection.idle_for(now);
             // One that is too old is closed, since a new one is about to take its place.
-            return (idle_for < UNCHECKED_IDLE || (idle_for < SAFE_IDLE && connection.stream.is_silent())).then_some(connection);
+            return (idle_for < UNCHECKED_IDLE || (idle_for < SAFE_IDLE && connection.stream.is_silent()))
+                .then_some(connection);
         }
     }
 

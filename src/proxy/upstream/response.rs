@@ -4,8 +4,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::StatusCode;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::ext::ReasonPhrase;
 use smallvec::SmallVec;
 
@@ -36,10 +36,13 @@ pub fn parse(received: &mut BytesMut, headers: &mut HeaderMap, to_head_request: 
     let length = match outcome {
         Ok(httparse::Status::Complete(length)) => length,
         Ok(httparse::Status::Partial) if received.len() < LARGEST_HEAD => return Ok(None),
-        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => return Err(Failure::Invalid("its head is too large")),
+        Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
+            return Err(Failure::Invalid("its head is too large"));
+        }
         Err(_) => return Err(Failure::Invalid("its head is malformed")),
     };
-    let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok()).ok_or(Failure::Invalid("it has no status"))?;
+    let status =
+        parsed.code.and_then(|code| StatusCode::from_u16(code).ok()).ok_or(Failure::Invalid("it has no status"))?;
     let reason = parsed.reason.filter(|reason| !reason.is_empty() && Some(*reason) != status.canonical_reason());
     let reason = reason.and_then(|reason| ReasonPhrase::try_from(reason.as_bytes()).ok());
 
@@ -47,10 +50,12 @@ pub fn parse(received: &mut BytesMut, headers: &mut HeaderMap, to_head_request: 
     let mut kept = SmallVec::<[(HeaderName, Range<usize>); 16]>::new();
     let mut named_by_connection = Vec::new();
     for found in &*parsed.headers {
-        let name = HeaderName::from_bytes(found.name.as_bytes()).map_err(|_| Failure::Invalid("a header's name is malformed"))?;
+        let name = HeaderName::from_bytes(found.name.as_bytes())
+            .map_err(|_| Failure::Invalid("a header's name is malformed"))?;
         match name {
             header::CONTENT_LENGTH => {
-                let stated = decimal(found.value).filter(|&stated| content_length.is_none_or(|earlier| earlier == stated));
+                let stated =
+                    decimal(found.value).filter(|&stated| content_length.is_none_or(|earlier| earlier == stated));
                 content_length = Some(stated.ok_or(Failure::Invalid("its Content-Length is ambiguous"))?);
             }
             header::TRANSFER_ENCODING if !chunked && found.value.eq_ignore_ascii_case(b"chunked") => chunked = true,

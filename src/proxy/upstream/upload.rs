@@ -72,7 +72,9 @@ impl Upload {
         let length = body.as_ref().map_or(Some(0), |body| body.size_hint().exact());
         match length {
             Some(0) if !asks.has_content_length && !matches!(*method, Method::POST | Method::PUT | Method::PATCH) => {}
-            Some(length) => write_header(out, &http::header::CONTENT_LENGTH, itoa::Buffer::new().format(length).as_bytes()),
+            Some(length) => {
+                write_header(out, &http::header::CONTENT_LENGTH, itoa::Buffer::new().format(length).as_bytes())
+            }
             None => out.extend_from_slice(b"transfer-encoding: chunked\r\n"),
         }
         if let Some(protocols) = &asks.upgrade {
@@ -174,7 +176,9 @@ impl Upload {
         }
         self.awaiting_continue = None;
         out.drain(..std::mem::take(&mut self.written));
-        while let Some(body) = self.body.as_deref_mut().filter(|_| self.piece.is_empty() && out.len() < 4 * COPIED_PIECE) {
+        while let Some(body) =
+            self.body.as_deref_mut().filter(|_| self.piece.is_empty() && out.len() < 4 * COPIED_PIECE)
+        {
             let Poll::Ready(frame) = Pin::new(body).poll_frame(cx) else { break };
             match frame.transpose()?.map(|frame| frame.into_data()) {
                 Some(Ok(data)) => self.queue(data, out),
