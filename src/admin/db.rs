@@ -66,7 +66,7 @@ pub fn has_room(keyspace: &Keyspace, name: &[u8], more: usize) -> bool {
 
 impl<'a> Db<'a> {
     /// Only these keys may be used.
-    #[inline]
+    #[inline(always)]
     pub fn open(keyspace: &'a Keyspace, names: impl Iterator<Item = &'a [u8]>) -> Self {
         let (mut shards, mut held_logs) = (Shards::NONE, SmallVec::new());
         for name in names {
@@ -93,11 +93,14 @@ impl<'a> Db<'a> {
     }
 
     /// Commits and unlocks, then logs each write to a `rate:` key.
-    #[inline]
+    #[inline(always)]
     pub fn close(self, peer: &str) {
-        if self.held_logs.is_empty() && self.detached.is_none() {
-            return;
+        if self.holds_logs() || self.detached.is_some() {
+            self.close_logs(peer);
         }
+    }
+
+    fn close_logs(self, peer: &str) {
         let Self { keyspace, locked, now, detached, work, log_writes, mut garbage, .. } = self;
         locked.hand_over();
         if let Some(detached) = detached {

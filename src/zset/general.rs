@@ -3,9 +3,13 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use super::members::{Hash, Members, Place};
+use super::members::{Hash, Members};
+use super::records::Place;
 use super::tree::{Item, Tree};
 use super::{Order, Score, allocated};
+
+/// A set of up to this size that is in use stays in the processor's cache.
+const CACHED_MEMBERS: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct General {
@@ -112,7 +116,9 @@ impl General {
     pub fn walk(&self, ranks: Range<usize>, order: Order, mut visit: impl FnMut(&[u8], f64)) {
         self.tree.runs(ranks, order, |run| {
             // Members lie scattered: touching them all first overlaps the cache misses.
-            black_box(run.iter().fold(0, |sum, item| sum ^ self.members.member(item.place).last().unwrap_or(&0)));
+            if self.len() > CACHED_MEMBERS {
+                black_box(run.iter().fold(0, |sum, item| sum ^ self.members.member(item.place).last().unwrap_or(&0)));
+            }
             let visit = |item: &Item| visit(self.members.member(item.place), item.score);
             match order {
                 Order::Ascending => run.iter().for_each(visit),

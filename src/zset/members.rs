@@ -1,4 +1,4 @@
-//! The members of a general set: records packed end to end in one buffer, and a hash index over them.
+//! The members of a general set: their records, and a hash index over them.
 //!
 //! The index is open addressing with linear probing, rather than a library's table, because `ZSCAN` must walk it
 //! by hash. Each slot keeps its hash, so growing it reads no member.
@@ -6,13 +6,7 @@
 use std::sync::LazyLock;
 
 use super::allocated;
-
-/// Where a record starts, in units of `ALIGN` bytes.
-pub(super) type Place = u32;
-
-const ALIGN: usize = 4;
-/// A record is its score, its member's length, and the member.
-const HEADER: usize = 12;
+use super::records::{Place, Records, record_bytes};
 
 /// One random key for the process, so that a scan's cursor stays good when a set is replaced.
 static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
@@ -43,14 +37,10 @@ impl Slot {
 #[derive(Clone, Default)]
 pub(super) struct Members {
     /// A removed record stays readable until `repack`: the tree may still use it as a separator.
-    records: Vec<u8>,
+    records: Records,
     removed_bytes: usize,
     slots: Box<[Slot]>,
     len: usize,
-}
-
-fn record_bytes(member: &[u8]) -> usize {
-    (HEADER + member.len()).next_multiple_of(ALIGN)
 }
 
 fn slots_for(members: usize) -> usize {
@@ -67,38 +57,28 @@ impl Members {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        allocated(self.records.capacity()) + allocated(size_of_val(&*self.slots))
+        self.records.heap_bytes() + allocated(size_of_val(&*self.slots))
     }
 
-    /// At most how much `heap_bytes` grows with this many more members, of this many bytes in all.
+    /// About how much `heap_bytes` grows with this many more members, of this many bytes in all.
     pub fn growth(&self, members: usize, bytes: usize) -> usize {
-        let records = allocated(self.records.len() + bytes + members * (HEADER + ALIGN));
         let slots = slots_for(self.len + members).saturating_sub(self.slots.len());
-        records.saturating_sub(allocated(self.records.capacity())) + slots * size_of::<Slot>()
-    }
-
-    #[inline]
-    fn field<const N: usize>(&self, place: Place, offset: usize) -> [u8; N] {
-        let start = place as usize * ALIGN + offset;
-        let mut field = [0; N];
-        field.copy_from_slice(&self.records[start..start + N]);
-        field
+        self.records.growth(members, bytes) + slots * size_of::<Slot>()
     }
 
     #[inline]
     pub fn score(&self, place: Place) -> f64 {
-        f64::from_ne_bytes(self.field(place, 0))
+        self.records.score(place)
     }
 
     #[inline]
     pub fn set_score(&mut self, place: Place, score: f64) {
-        self.records[place as usize * ALIGN..][..8].copy_from_slice(&score.to_ne_bytes());
+        self.records.set_score(place, score);
     }
 
     #[inline]
     pub fn member(&self, place: Place) -> &[u8] {
-        let len = u32::from_ne_bytes(self.field(place, 8)) as usize;
-        &self.records[place as usize * ALIGN + HEADER..][..len]
+        self.records.member(place)
     }
 
     /// The slots from a hash's own up to the next free one, with their positions.
@@ -122,7 +102,7 @@ impl Members {
         if self.len * 4 > self.slots.len() * 3 {
             self.resize_index();
         }
-        let place = append(&mut self.records, member, score);
+        let place = self.records.push(member, score);
         self.occupy(Slot { hash, place });
         place
     }
@@ -157,14 +137,14 @@ impl Members {
     }
 
     pub fn is_mostly_removed(&self) -> bool {
-        self.removed_bytes > (self.records.len() / 2).max(512)
+        self.removed_bytes > (self.records.used_bytes() / 2).max(512)
     }
 
     /// Keeps only the records at `places`, laid out in that order, and updates each place.
     pub fn repack<'a>(&mut self, places: impl Iterator<Item = &'a mut Place>) {
-        let mut packed = Vec::with_capacity(allocated(self.records.len() - self.removed_bytes));
+        let mut packed = Records::default();
         for place in places {
-            let moved_to = append(&mut packed, self.member(*place), self.score(*place));
+            let moved_to = packed.push(self.member(*place), self.score(*place));
             // The old record's score now tells the index where it went.
             self.set_score(*place, f64::from(moved_to));
             *place = moved_to;
@@ -192,18 +172,4 @@ impl Members {
         own.for_each(|(_, slot)| visit(slot.place));
         (cursor | !mask).reverse_bits().wrapping_add(1).reverse_bits()
     }
-}
-
-#[inline]
-fn append(records: &mut Vec<u8>, member: &[u8], score: f64) -> Place {
-    let start = records.len();
-    let end = start + record_bytes(member);
-    if end > records.capacity() {
-        records.reserve_exact(allocated(end) - start);
-    }
-    records.extend_from_slice(&score.to_ne_bytes());
-    records.extend_from_slice(&(member.len() as u32).to_ne_bytes());
-    records.extend_from_slice(member);
-    records.resize(end, 0);
-    (start / ALIGN) as Place
 }

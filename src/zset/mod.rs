@@ -12,6 +12,7 @@ mod general;
 mod id;
 mod log;
 mod members;
+mod records;
 mod score;
 mod tree;
 
@@ -45,8 +46,8 @@ pub enum Order {
 }
 
 impl ZSet {
-    /// Callers must not let `heap_bytes` pass this: a general set addresses twice as much.
-    pub const MAX_BYTES: u64 = 8 << 30;
+    /// Callers must not let `heap_bytes` pass this: a general set has no addresses for much more.
+    pub const MAX_BYTES: u64 = 6 << 30;
 
     pub const fn new() -> Self {
         Self(Encoding::Log(Log::new()))

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::members::Place;
+use super::records::Place;
 use super::{Order, allocated};
 
 /// The most items in a leaf, and children in a branch.

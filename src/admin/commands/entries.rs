@@ -29,13 +29,7 @@ impl Layout {
 
     #[inline(always)]
     pub fn entry(self, reply: &mut Reply, member: &[u8], score: f64) {
-        if self == Self::Pairs {
-            reply.array(2);
-        }
-        reply.bulk(member);
-        if self != Self::Members {
-            reply.double(score);
-        }
+        reply.entry(member, (self != Self::Members).then_some(score), self == Self::Pairs);
     }
 
     /// The ranks must be within the set.

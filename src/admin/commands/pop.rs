@@ -1,5 +1,6 @@
 //! Taking the lowest or highest entries, at once or after a wait.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::entries::Layout;
@@ -10,7 +11,7 @@ use crate::admin::db::Db;
 use crate::admin::dispatch::Call;
 use crate::admin::error::{Error, Result};
 use crate::admin::resp::{Reply, number};
-use crate::zset::Order;
+use crate::zset::{Order, ZSet};
 
 #[derive(Clone, Copy)]
 pub struct Pop {
@@ -32,27 +33,31 @@ enum Shape {
 impl Pop {
     /// Writes the reply first, so that entries which it cannot carry stay in the set.
     pub fn run(self, db: &mut Db, key: &[u8], reply: &mut Reply) -> Result {
-        let ranks = window(0..db.set(key).len(), 0, self.count, self.order);
-        db.afford(ranks.len())?;
-        let set = db.set(key);
+        if db.holds_logs() {
+            db.afford(self.count.min(db.set(key).len()))?;
+        }
+        db.edit(key, |set, _| {
+            let ranks = window(0..set.len(), 0, self.count, self.order);
+            self.write(key, set, ranks.clone(), reply);
+            reply.check_size(0).is_ok() && set.remove_ranks(ranks) > 0
+        });
+        Ok(())
+    }
+
+    fn write(self, key: &[u8], set: &ZSet, ranks: Range<usize>, reply: &mut Reply) {
         match self.shape {
-            Shape::Entries(layout) => layout.write(reply, set, ranks.clone(), self.order),
+            Shape::Entries(layout) => layout.write(reply, set, ranks, self.order),
             Shape::KeyMemberScore => {
                 reply.array(3);
                 reply.bulk(key);
-                set.for_each(ranks.clone(), |member, score| Layout::Flat.entry(reply, member, score));
+                set.for_each(ranks, |member, score| Layout::Flat.entry(reply, member, score));
             }
             Shape::KeyAndPairs => {
                 reply.array(2);
                 reply.bulk(key);
-                Layout::Pairs.write(reply, set, ranks.clone(), self.order);
+                Layout::Pairs.write(reply, set, ranks, self.order);
             }
         }
-        reply.check_size(0)?;
-        if !ranks.is_empty() {
-            db.edit(key, |set, _| set.remove_ranks(ranks) > 0);
-        }
-        Ok(())
     }
 
     /// Pops from the first of the keys that exists. With none, it waits if it is given a timeout and the call may.

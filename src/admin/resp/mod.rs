@@ -2,6 +2,7 @@
 
 pub mod number;
 pub mod parser;
+mod pen;
 mod reply;
 
 pub use reply::{Protocol, Reply};

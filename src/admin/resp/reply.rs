@@ -1,6 +1,7 @@
 //! Writes replies, in the version of the protocol that the peer chose.
 
 use super::number;
+use super::pen::{self, Pen};
 use crate::admin::error::{Error, Result};
 use crate::admin::limits::MAX_REPLY;
 
@@ -129,6 +130,41 @@ impl Reply {
             self.overflowed = true;
         } else {
             self.blob(b'$', text);
+        }
+    }
+
+    /// A member and perhaps its score, as two items or as an array of two.
+    #[inline(always)]
+    pub fn entry(&mut self, member: &[u8], score: Option<f64>, is_pair: bool) {
+        let (start, is_resp3) = (self.bytes.len(), self.is_resp3());
+        if member.len() > pen::LONGEST_MEMBER || start > self.limit {
+            return self.any_entry(member, score, is_pair);
+        }
+        self.bytes.extend_from_slice(&[0; pen::ROOM]);
+        let Some(mut pen) = self.bytes.last_chunk_mut().map(Pen::new) else { return };
+        if is_pair {
+            pen.put(*b"*2\r\n");
+        }
+        pen.member(member);
+        let whole = score.and_then(pen::as_whole);
+        if let Some(whole) = whole {
+            pen.score(whole, is_resp3);
+        }
+        let end = start + pen.written;
+        self.bytes.truncate(end);
+        if let (Some(score), None) = (score, whole) {
+            self.double(score);
+        }
+    }
+
+    #[inline(never)]
+    fn any_entry(&mut self, member: &[u8], score: Option<f64>, is_pair: bool) {
+        if is_pair && !self.overflowed {
+            self.array(2);
+        }
+        self.bulk(member);
+        if let (Some(score), false) = (score, self.overflowed) {
+            self.double(score);
         }
     }
 
