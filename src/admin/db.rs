@@ -14,6 +14,9 @@ use super::limits::WORK_WHILE_HOLDING_LOGS;
 use crate::keyspace::{Keyspace, LOG_PREFIX, Locked, ShardId, Shards};
 use crate::zset::{Millis, Score, ZSet};
 
+/// How many entries of a log are copied in the time that one entry's work takes.
+pub const COPIED_PER_ENTRY: usize = 16;
+
 static NO_SET: ZSet = ZSet::new();
 
 /// What a key holds. An empty set is a key that does not exist.
@@ -152,6 +155,7 @@ impl<'a> Db<'a> {
         for name in take(&mut self.held_logs) {
             detached.entry(name).or_insert_with(|| Detached { value: self.copy(name), original: None, changed: false });
         }
+        self.charge(detached.values().map(|copy| copy.value.set.len() / COPIED_PER_ENTRY).sum());
         self.detached = Some(detached);
         std::mem::replace(&mut self.locked, self.keyspace.lock(Shards::NONE)).hand_over();
         self.locked = self.keyspace.lock(Shards::OPERATOR);
@@ -245,13 +249,14 @@ impl<'a> Db<'a> {
 
     /// Fails unless the key's set may gain these members.
     #[inline]
-    pub fn check_room_to_add(&self, name: &[u8], members: usize, bytes: usize) -> Result {
+    pub fn check_room_to_add(&self, name: &[u8], entries: &[(&[u8], f64)]) -> Result {
+        let bytes = entries.iter().map(|(member, _)| member.len() + 128).sum::<usize>();
         // No set grows more than sixfold at a stroke, which settles it without a look-up in all but a tight spot.
-        let generous = (self.keyspace.used_memory() + bytes + name.len()) * 6 + members * 128;
+        let generous = (self.keyspace.used_memory() + bytes + name.len()) * 6;
         if has_room(self.keyspace, name, generous) && (generous as u64) < ZSet::MAX_BYTES {
             return Ok(());
         }
-        self.check_room_for(name, self.set(name).heap_bytes_after_adding(members, bytes))
+        self.check_room_for(name, self.set(name).heap_bytes_after_adding(entries))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::Server;
 use super::args::Args;
 use super::blocking::Wait;
-use super::db::Db;
+use super::db::{Db, is_log_key};
 use super::error::{Error, Result};
 use super::resp::Reply;
 use super::session::Session;
@@ -63,6 +63,9 @@ fn admit<'a>(session: &Session, words: Args<'a>) -> Result<(&'static Command, Ar
     }
     session.server.check_writable(command)?;
     session.client.last_command.set(command.name);
+    if command.flags.has(Flags::COMPILE) && (session.queue.is_some() || command.keys.of(args).any(is_log_key)) {
+        session.server.scripts.prepare(args[0]);
+    }
     Ok((command, args))
 }
 

@@ -189,7 +189,8 @@ fn run(session: &mut Session, queue: &Queue, watch: Option<&Watch>, reply: &mut 
             }
         }
         db.close(&client.peer);
-        if let Some((Command { run: Run::Free(run), .. }, args)) = run.last() {
+        if let Some((Command { name, run: Run::Free(run), .. }, args)) = run.last() {
+            client.last_command.set(name);
             let start = reply.bytes().len();
             let result = run(session, args, reply);
             reply.settle(start, result);

@@ -14,13 +14,16 @@ const MOVED_PER_SEARCH: usize = 128;
 const TREE_BYTES: usize = 26;
 
 impl ZSet {
-    pub fn cost_to_insert(&self, member: &[u8], score: f64) -> usize {
-        let Encoding::Log(log) = &self.0 else { return 1 };
-        match as_id(member, score).map(|id| log.ids().binary_search(&id)) {
-            Some(Err(rank)) => self.cost_to_remove(rank..rank),
-            // It may have to convert itself, if only because the score is an increment.
-            Some(Ok(_)) | None => self.len(),
+    /// A score that is not known yet may be given as NaN.
+    pub fn cost_to_insert(&self, entries: &[(&[u8], f64)]) -> usize {
+        let Encoding::Log(log) = &self.0 else { return entries.len() };
+        let mut cost = 0;
+        for (member, score) in entries {
+            // An entry that does not fit converts the set, after which nothing has to move.
+            let Some(id) = as_id(member, *score) else { return cost + self.len() + entries.len() };
+            cost += log.ids().binary_search(&id).map_or_else(|rank| self.cost_to_remove(rank..rank), |_| 1);
         }
+        cost
     }
 
     pub fn cost_to_remove(&self, ranks: Range<usize>) -> usize {
@@ -36,12 +39,13 @@ impl ZSet {
         }
     }
 
-    /// An estimate, on the high side, for this many new members of this many bytes in all.
-    pub fn heap_bytes_after_adding(&self, members: usize, bytes: usize) -> usize {
+    /// An estimate, on the high side, that takes all the entries to be new.
+    pub fn heap_bytes_after_adding(&self, entries: &[(&[u8], f64)]) -> usize {
+        let (members, bytes) = (entries.len(), entries.iter().map(|(member, _)| member.len()).sum());
         let as_general = |present: &Members, members, bytes| present.growth(members, bytes) + members * TREE_BYTES;
         match &self.0 {
             Encoding::General(set) => set.heap_bytes() + as_general(set.members(), members, bytes),
-            Encoding::Log(_) if bytes == members * EntryId::TEXT_LEN && !self.is_empty() => {
+            Encoding::Log(_) if entries.iter().all(|(member, score)| as_id(member, *score).is_some()) => {
                 allocated((self.len() + members) * size_of::<EntryId>())
             }
             Encoding::Log(_) => {

@@ -42,6 +42,7 @@ fn a_script_cannot_catch_its_way_out_of_its_time() {
         "error(setmetatable({}, { __tostring = function() while true do end end }))",
         "local t = {} for i = 1, 60 do t = { t, t } end return t",
         "while true do redis.pcall('ping') end",
+        "table.insert({}, -2^30, 1)",
     ];
     assert_all_fail(&endless, &["rate:api:1"], "budget");
     assert_all_fail(&endless[..1], &[], "time budget of 5000 ms");

@@ -30,6 +30,17 @@ pub fn list(_: &mut Session, args: Args, reply: &mut Reply) -> Result {
     Ok(())
 }
 
+pub fn help(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
+    let container = session.client.last_command.get().split('|').next().and_then(|name| table::get(name.as_bytes()));
+    let subcommands: Vec<_> = container.iter().flat_map(|container| container.subcommands()).collect();
+    reply.array(2 * subcommands.len());
+    for command in subcommands {
+        reply.status(&command.usage());
+        reply.status(&format!("    {}", command.summary));
+    }
+    Ok(())
+}
+
 pub fn get_keys(_: &mut Session, words: Args, reply: &mut Reply) -> Result {
     let (command, args) = table::resolve(words).map_err(|_| "ERR Invalid command specified")?;
     let keys: Vec<_> = command.keys.of(args).collect();

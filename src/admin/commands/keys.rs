@@ -1,7 +1,7 @@
 //! Commands on whole keys.
 
 use crate::admin::args::{self, Args, integer, is};
-use crate::admin::db::{Value, is_log_key};
+use crate::admin::db::{COPIED_PER_ENTRY, Value, is_log_key};
 use crate::admin::dispatch::Call;
 use crate::admin::error::{Error, Result};
 use crate::keyspace::Record;
@@ -68,7 +68,7 @@ pub fn copy(call: &mut Call, args: Args) -> Result {
     let copies = call.db.exists(from) && (replace || !call.db.exists(to));
     if copies {
         call.db.check_room_for(to, call.db.set(from).heap_bytes())?;
-        call.db.afford(call.db.set(from).len() / 16)?;
+        call.db.afford(call.db.set(from).len() / COPIED_PER_ENTRY)?;
         call.db.overwrite(to, call.db.copy(from));
     }
     call.reply.count(copies.into());

@@ -63,10 +63,12 @@ pub fn add(call: &mut Call, args: Args, increment: bool) -> Result {
     for pair in options.read(&args[1..])?.chunks_exact(2) {
         entries.push((pair[1], number::double(pair[0]).ok_or("ERR value is not a valid float")?));
     }
-    call.db.check_room_to_add(key, entries.len(), entries.iter().map(|(member, _)| member.len()).sum())?;
+    // An increment's result is not known yet.
+    let unknown = [(entries[0].0, f64::NAN)];
+    let expected = if options.increment { &unknown } else { &entries[..] };
+    call.db.check_room_to_add(key, expected)?;
     if call.db.holds_logs() {
-        let set = call.db.set(key);
-        call.db.afford(entries.iter().map(|(member, score)| set.cost_to_insert(member, *score)).sum())?;
+        call.db.afford(call.db.set(key).cost_to_insert(expected))?;
     }
     let (mut added, mut updated, mut last) = (0, 0, None);
     call.db.edit(key, |set, _| {

@@ -35,7 +35,8 @@ struct Engine {
 }
 
 struct Script {
-    function: Function,
+    /// An error is remembered too, so that `prepare` leaves nothing to compile.
+    function: Result<Function>,
     bytes: usize,
     is_loaded: bool,
     is_read_only: bool,
@@ -46,6 +47,11 @@ fn sha1(text: &[u8]) -> String {
 }
 
 impl Scripts {
+    /// Compiles a script ahead of its `EVAL`, which reports any error. Compiling can be slow, and has no budget.
+    pub fn prepare(&self, source: &[u8]) {
+        _ = self.with(|engine| engine.remember(source, false));
+    }
+
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> Result<R>) -> Result<R> {
         let mut engine = self.0.borrow_mut();
         match &mut *engine {
@@ -65,14 +71,16 @@ impl Engine {
         }
         let sha = sha1(source);
         if let Some(script) = self.scripts.get_mut(&sha) {
-            script.is_loaded |= is_loaded;
+            script.is_loaded |= is_loaded && script.function.is_ok();
+            script.function.as_ref().map_err(Error::clone)?;
             return Ok(sha);
         }
         // A first line such as `#!lua flags=no-writes` is not Lua.
         let header = source.starts_with(b"#!lua").then(|| memchr::memchr(b'\n', source).unwrap_or(source.len()));
         let (header, body) = source.split_at(header.unwrap_or(0));
         let is_read_only = memchr::memmem::find(header, b"no-writes").is_some();
-        let (function, bytes) = (self.sandbox.compile(body)?, source.len().max(1024));
+        let (function, bytes) = (self.sandbox.compile(body), source.len().max(1024));
+        let (is_loaded, outcome) = (is_loaded && function.is_ok(), function.as_ref().map(drop).map_err(Error::clone));
         while self.bytes + bytes > MAX_SCRIPT_CACHE {
             let oldest = self.passing.pop_front().ok_or("OOM too many loaded scripts: use SCRIPT FLUSH")?;
             if self.scripts.get(&oldest).is_some_and(|script| !script.is_loaded) {
@@ -82,12 +90,14 @@ impl Engine {
         self.bytes += bytes;
         self.passing.extend((!is_loaded).then(|| sha.clone()));
         self.scripts.insert(sha.clone(), Script { function, bytes, is_loaded, is_read_only });
-        Ok(sha)
+        outcome.map(|()| sha)
     }
 
     fn run(&self, call: &mut Call, sha: &str, keys: Args, args: Args) -> Result {
-        let script = self.scripts.get(sha).ok_or(NO_SCRIPT)?;
-        let is_read_only = script.is_read_only || call.command.flags.has(Flags::READ);
+        let Some(Script { function: Ok(function), is_read_only, .. }) = self.scripts.get(sha) else {
+            return Err(NO_SCRIPT);
+        };
+        let is_read_only = *is_read_only || call.command.flags.has(Flags::READ);
         let budget = if call.db.holds_logs() { SCRIPT_HOLDING_LOGS } else { SCRIPT };
         let (declared, server, db): (HashSet<_>, _, _) = (keys.iter().copied().collect(), call.server, &mut *call.db);
         db.in_script = true;
@@ -110,7 +120,7 @@ impl Engine {
             }
             Call { command, server, db, reply, wait: None }.run(run, args)
         };
-        let invocation = sandbox::Invocation { function: &script.function, sha, keys, args, budget };
+        let invocation = sandbox::Invocation { function, sha, keys, args, budget };
         let result = self.sandbox.run(invocation, run_command, call.reply);
         call.db.in_script = false;
         // A microsecond is about four entries' work.
@@ -148,8 +158,8 @@ pub fn load(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
 pub fn exists(session: &mut Session, shas: Args, reply: &mut Reply) -> Result {
     reply.array(shas.len());
     session.server.scripts.with(|engine| {
-        let is_known = |sha: &[u8]| engine.scripts.contains_key(&excerpt(sha).to_ascii_lowercase());
-        shas.iter().for_each(|sha| reply.count(is_known(sha).into()));
+        let find = |sha: &[u8]| engine.scripts.get(&excerpt(sha).to_ascii_lowercase());
+        shas.iter().for_each(|sha| reply.count(find(sha).is_some_and(|script| script.function.is_ok()).into()));
         Ok(())
     })
 }

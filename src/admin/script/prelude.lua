@@ -110,19 +110,28 @@ getmetatable("").__metatable = false
 
 -- Tables
 
-local sort, insert = table.sort, table.insert
+local sort, insert, remove = table.sort, table.insert, table.remove
 local function ascending(a, b) return a < b end
 
 function table.sort(list, before)
   sort(list, before and function(a, b) return before(a, b) end or ascending)
 end
 
+-- A sparse table can claim a length of billions, so a long shift is done here, under the hook.
+local function is_far(list, position) return math.abs(#list - position) > 1000 end
+
 function table.insert(list, ...)
-  if select("#", ...) == 2 then
-    local position = tonumber((...)) or 1
-    if not (position >= 0 and position < 2 ^ 31) then error("bad argument #2 to 'insert' (position out of bounds)", 2) end
-  end
-  insert(writable(list), ...)
+  local position, item = ...
+  if select("#", ...) ~= 2 or not is_far(list, position) then return insert(writable(list), ...) end
+  for at = #list, position, -1 do rawset(writable(list), at + 1, rawget(list, at)) end
+  rawset(writable(list), position, item)
+end
+
+function table.remove(list, position)
+  if not position or position < 1 or position > #list or not is_far(list, position) then return remove(list, position) end
+  local item = rawget(list, position)
+  for at = position, #list do rawset(list, at, rawget(list, at + 1)) end
+  return item
 end
 
 -- These would call a C function once for each item.

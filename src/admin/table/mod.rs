@@ -113,6 +113,8 @@ impl Flags {
     pub const NO_AUTH: Self = Self(1 << 5);
     /// Runs at once inside `MULTI`.
     pub const NO_QUEUE: Self = Self(1 << 6);
+    /// The first argument is a script, to be compiled before any log is held.
+    pub const COMPILE: Self = Self(1 << 7);
 
     pub const fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)
@@ -153,6 +155,10 @@ impl Command {
     pub fn group(&self) -> &'static str {
         let has_this = |commands: &[Self]| commands.iter().any(|command| command.name == self.name);
         GROUPS.iter().find(|(_, commands)| has_this(commands)).map_or("", |(group, _)| group)
+    }
+
+    pub fn usage(&self) -> String {
+        format!("{} {}", self.name.replace('|', " ").to_uppercase(), self.syntax).trim_end().into()
     }
 
     pub fn subcommands(&self) -> impl Iterator<Item = &'static Self> {
@@ -219,7 +225,7 @@ fn subcommand<'a>(
     };
     let found = get(&[words[0], name].join(&b'|')).ok_or_else(|| {
         let (name, container) = (excerpt(name), container.name.to_uppercase());
-        Unresolved::Unknown(format!("ERR unknown subcommand '{name}'. Try HELP {container}.").into())
+        Unresolved::Unknown(format!("ERR unknown subcommand '{name}'. Try {container} HELP.").into())
     })?;
     if found.takes(words.len()) { Ok((found, &words[2..])) } else { Err(Unresolved::Arity(found)) }
 }
@@ -237,9 +243,9 @@ fn unknown(words: Args) -> Unresolved {
 
 /// The commands as a Markdown table, for the manual.
 pub fn command_list() -> String {
-    let rows = commands().filter(|command| !matches!(command.run, Run::Container)).map(|command| {
-        let usage = format!("{} {}", command.name.replace('|', " ").to_uppercase(), command.syntax.replace('|', "\\|"));
-        format!("| `{}` | {} |\n", usage.trim_end(), command.summary)
-    });
+    let is_listed = |command: &&Command| !matches!(command.run, Run::Container) && !command.name.ends_with("|help");
+    let rows = commands()
+        .filter(is_listed)
+        .map(|command| format!("| `{}` | {} |\n", command.usage().replace('|', "\\|"), command.summary));
     ["| Command | What it does |\n|---|---|\n".to_owned()].into_iter().chain(rows).collect()
 }

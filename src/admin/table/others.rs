@@ -15,6 +15,10 @@ const fn container(name: &'static str, summary: &'static str) -> Command {
     row(name, -2, Keys::None, Flags::NONE, ["", summary], Container)
 }
 
+const fn help(name: &'static str) -> Command {
+    row(name, 2, Keys::None, Flags::NO_SCRIPT, ["", "Lists the subcommands."], Free(introspection::help))
+}
+
 #[rustfmt::skip]
 pub const KEYS: &[Command] = &[
     row("del", -2, Keys::All, Flags::WRITE, ["key...", "Deletes keys."], Held(keys::delete)),
@@ -57,6 +61,7 @@ pub const KEYS: &[Command] = &[
         Held(|call, args| expiry::get(call, args, Unit::Millis, Since::Epoch))),
     row("persist", 2, Keys::One, Flags::WRITE, ["key", "Stops a key from expiring."], Held(expiry::persist)),
     container("object", "Looks inside a key."),
+    help("object|help"),
     row("object|encoding", 3, Keys::One, Flags::READ, ["key", "Answers log, listpack or skiplist."], Held(keys::encoding)),
 ];
 
@@ -71,25 +76,27 @@ pub const TRANSACTIONS: &[Command] = &[
 
 #[rustfmt::skip]
 pub const SCRIPTS: &[Command] = &[
-    row("eval", -3, Keys::Counted(1), Flags::NO_SCRIPT,
+    row("eval", -3, Keys::Counted(1), Flags::NO_SCRIPT.and(Flags::COMPILE),
         ["script numkeys [key...] [arg...]", "Runs a Lua script."],
         Held(script::eval)),
     row("evalsha", -3, Keys::Counted(1), Flags::NO_SCRIPT,
         ["sha1 numkeys [key...] [arg...]", "Runs a remembered script."],
         Held(script::eval_sha)),
-    row("eval_ro", -3, Keys::Counted(1), READ_ALL,
+    row("eval_ro", -3, Keys::Counted(1), READ_ALL.and(Flags::COMPILE),
         ["script numkeys [key...] [arg...]", "As EVAL, without writes."],
         Held(script::eval)),
     row("evalsha_ro", -3, Keys::Counted(1), READ_ALL,
         ["sha1 numkeys [key...] [arg...]", "As EVALSHA, without writes."],
         Held(script::eval_sha)),
     container("script", "Manages remembered scripts."),
+    help("script|help"),
     row("script|load", 3, Keys::None, Flags::NO_SCRIPT, ["script", "Remembers a script."], Free(script::load)),
     row("script|exists", -3, Keys::None, Flags::NO_SCRIPT,
         ["sha1...", "Says which scripts are remembered."],
         Free(script::exists)),
     row("script|flush", -2, Keys::None, Flags::NO_SCRIPT, ["[ASYNC | SYNC]", "Forgets all scripts."], Free(script::flush)),
     container("function", "Redis's stored functions, of which there are none here."),
+    help("function|help"),
     row("function|flush", -2, Keys::None, Flags::NO_SCRIPT,
         ["[ASYNC | SYNC]", "Succeeds, for tools that clear a server before use."],
         Free(|_, _, reply| { reply.ok(); Ok(()) })),
@@ -107,6 +114,7 @@ pub const CONNECTION: &[Command] = &[
     row("reset", 1, Keys::None, OPENING.and(CONTROL), ["", "Makes the connection as new."], Free(connection::reset)),
     row("select", 2, Keys::None, Flags::NONE, ["index", "Accepts 0, the only database."], Held(connection::select)),
     container("client", "Names and lists connections."),
+    help("client|help"),
     row("client|id", 2, Keys::None, Flags::NO_SCRIPT, ["", "Gives this connection's id."], Free(connection::client_id)),
     row("client|setname", 3, Keys::None, Flags::NO_SCRIPT, ["name", "Names this connection."], Free(connection::set_name)),
     row("client|getname", 2, Keys::None, Flags::NO_SCRIPT, ["", "Gives that name."], Free(connection::get_name)),
@@ -127,10 +135,12 @@ pub const SERVER: &[Command] = &[
     row("time", 1, Keys::None, Flags::NONE, ["", "Gives the limiter's time."], Held(connection::time)),
     row("info", -1, Keys::None, Flags::NO_SCRIPT, ["[section...]", "Describes the server."], Free(server::info)),
     container("memory", "Reports on memory."),
+    help("memory|help"),
     row("memory|usage", -3, Keys::One, Flags::READ,
         ["key [SAMPLES count]", "Gives the bytes that a key takes."],
         Held(keys::memory_usage)),
     container("config", "Settings, under Redis's names."),
+    help("config|help"),
     row("config|get", -3, Keys::None, Flags::NO_SCRIPT,
         ["pattern...", "Gives the settings that Redis tools ask for."],
         Free(server::config_get)),
@@ -138,6 +148,7 @@ pub const SERVER: &[Command] = &[
         ["(name value)...", "Sets the zset-max-listpack-* sizes, which only OBJECT ENCODING heeds."],
         Free(server::config_set)),
     row("command", -1, Keys::None, Flags::NONE, ["", "Describes the commands."], Container),
+    help("command|help"),
     row("command|count", 2, Keys::None, Flags::NO_SCRIPT, ["", "Counts the commands."], Free(introspection::count)),
     row("command|list", -2, Keys::None, Flags::NO_SCRIPT, ["", "Names the commands."], Free(introspection::list)),
     row("command|info", -2, Keys::None, Flags::NO_SCRIPT,
