@@ -1,21 +1,36 @@
 //! A blocking client of the admin port, for the subcommands that talk to a running weirgate.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 pub use redis::Value;
-use redis::{ConnectionAddr, ConnectionLike, IntoConnectionInfo, RedisConnectionInfo, RedisResult};
+use socket2::{SockAddr, Socket, Type};
 
-use crate::net::Address;
+use crate::net::{Address, pinned_tls};
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
 
-pub struct Client(redis::Connection);
+trait Channel: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Channel for T {}
+
+pub struct Client {
+    channel: Box<dyn Channel>,
+    parser: redis::Parser,
+}
 
 impl Client {
-    pub fn connect(address: &Address, password: Option<&str>) -> RedisResult<Self> {
+    /// `cert_file` is the certificate that a TLS port must present. `timeout` bounds each later wait.
+    pub fn connect(
+        address: &Address,
+        password: Option<&str>,
+        cert_file: Option<&Path>,
+        timeout: Option<Duration>,
+    ) -> io::Result<Self> {
         let target = match address {
-            Address::Unix(path) => ConnectionAddr::Unix(path.clone()),
+            Address::Unix(path) => SockAddr::unix(path)?,
             Address::Tcp(address) => {
                 // A port that listens on every address is reached on loopback.
                 let ip: IpAddr = match address.ip() {
@@ -23,25 +38,29 @@ impl Client {
                     IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
                     ip => ip,
                 };
-                ConnectionAddr::Tcp(ip.to_string(), address.port())
+                SocketAddr::new(ip, address.port()).into()
             }
         };
-        let settings = RedisConnectionInfo::default().set_skip_set_lib_name();
-        let settings = password.into_iter().fold(settings, RedisConnectionInfo::set_password);
-        let client = redis::Client::open(target.into_connection_info()?.set_redis_settings(settings))?;
-        client.get_connection_with_timeout(TIME_TO_CONNECT).map(Self)
-    }
-
-    /// By default a call waits for as long as its command takes.
-    pub fn set_timeout(&self, timeout: Duration) -> RedisResult<()> {
-        self.0.set_read_timeout(Some(timeout))
+        let socket = Socket::new(target.domain(), Type::STREAM, None)?;
+        socket.connect_timeout(&target, TIME_TO_CONNECT)?;
+        socket.set_read_timeout(timeout)?;
+        let channel: Box<dyn Channel> = match cert_file {
+            Some(file) => Box::new(rustls::StreamOwned::new(pinned_tls(file)?, socket)),
+            None => Box::new(socket),
+        };
+        let mut client = Self { channel, parser: redis::Parser::new() };
+        match password.map(|password| client.call(&["AUTH", "default", password])).transpose()? {
+            Some(refusal @ Value::ServerError(_)) => Err(io::Error::other(as_text(&refusal))),
+            _ => Ok(client),
+        }
     }
 
     /// An error reply is a [`Value::ServerError`]; `Err` is a failure of the connection.
-    pub fn call(&mut self, words: &[impl AsRef<[u8]>]) -> RedisResult<Value> {
+    pub fn call(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<Value> {
         let mut command = redis::Cmd::new();
         words.iter().for_each(|word| _ = command.arg(word.as_ref()));
-        self.0.req_command(&command)
+        self.channel.write_all(&command.get_packed_command())?;
+        self.parser.parse_value(&mut self.channel).map_err(io::Error::other)
     }
 }
 

@@ -59,7 +59,8 @@ struct Server {
     /// The most entries, and the longest member, of a set that `OBJECT ENCODING` calls a listpack.
     listpack_limits: Cell<[usize; 2]>,
     started: Instant,
-    connections_received: Cell<usize>,
+    last_client_id: Cell<usize>,
+    connections_received: Cell<u64>,
     commands_processed: Cell<u64>,
 }
 
@@ -98,6 +99,7 @@ pub async fn serve(listener: Listener, settings: Settings, keyspace: Arc<Keyspac
         scripts: script::Scripts::default(),
         listpack_limits: Cell::new([128, 64]),
         started: Instant::now(),
+        last_client_id: Cell::new(0),
         connections_received: Cell::new(0),
         commands_processed: Cell::new(0),
     });

@@ -57,8 +57,9 @@ pub struct Session {
 impl Session {
     pub fn new(server: Rc<Server>, peer: String) -> Self {
         server.connections_received.update(|count| count + 1);
+        server.last_client_id.update(|id| id + 1);
         let client = Rc::new(Client {
-            id: server.connections_received.get(),
+            id: server.last_client_id.get(),
             peer,
             connected: Instant::now(),
             name: RefCell::default(),

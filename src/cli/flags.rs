@@ -15,6 +15,10 @@ pub(super) struct PolicyFlags {
 }
 
 impl PolicyFlags {
+    pub fn of_file(config: Option<PathBuf>) -> Self {
+        Self { config, limit: Vec::new() }
+    }
+
     pub fn sources(&self) -> Sources {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
         Sources {

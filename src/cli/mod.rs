@@ -1,5 +1,6 @@
 //! The command line, one file for each subcommand.
 
+mod admin;
 mod check;
 mod demo;
 mod explain;
@@ -45,6 +46,8 @@ enum Command {
     Check(SettingsFlags),
     /// Show which policies, keys and limits apply to a request, and why
     Explain(explain::Args),
+    /// Send one command to a running weirgate's admin port, and print the reply
+    Admin(admin::Args),
     /// Print the JSON Schema of a settings file, for editors
     Schema,
     /// Print a shell's completion script
@@ -76,6 +79,7 @@ pub fn main() -> ExitCode {
         Some(Command::Demo(settings)) => demo::run(&settings),
         Some(Command::Check(settings)) => check::run(&settings),
         Some(Command::Explain(args)) => explain::run(&args),
+        Some(Command::Admin(args)) => admin::run(&args),
         Some(Command::Schema) => writeln!(io::stdout(), "{:#}", Settings::schema()).map_err(Error::Io),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -1,5 +1,6 @@
 //! Turns the file, the environment and the flags into validated types.
 
+mod admin_access;
 mod error;
 mod identity;
 mod layers;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+pub use admin_access::AdminAccess;
 pub use error::ConfigError;
 pub use layers::Sources;
 pub use lint::warnings;

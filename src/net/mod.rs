@@ -3,6 +3,7 @@
 mod address;
 mod alarm;
 mod listener;
+mod pinned;
 mod proxy_protocol;
 mod runtime;
 mod stream;
@@ -12,6 +13,7 @@ mod upstream;
 pub use address::Address;
 pub use alarm::Alarm;
 pub use listener::{Bound, Incoming, Listener, Parcel, Peer};
+pub use pinned::pinned_tls;
 pub use proxy_protocol::read_proxy_header;
 pub use runtime::spawn_runtime;
 pub use stream::Stream;

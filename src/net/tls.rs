@@ -85,7 +85,7 @@ pub(super) fn client_config(ca_file: Option<&Path>) -> Result<ClientConfig, Stri
     Ok(builder.map_err(|error| error.to_string())?.with_root_certificates(roots).with_no_client_auth())
 }
 
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+pub(super) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let text = std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
     let found: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes()).collect();

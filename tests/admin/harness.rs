@@ -28,13 +28,17 @@ impl Port {
     }
 
     pub fn with(settings: Settings) -> Self {
+        Self::with_tls(settings, TlsSlot::default())
+    }
+
+    pub fn with_tls(settings: Settings, tls: TlsSlot) -> Self {
         let keyspace = Arc::new(Keyspace::new(Clock::virtual_at(START), 256 << 20));
         let port = Self { keyspace: keyspace.clone(), folder: TempDir::new().unwrap() };
         let (address, (ready, is_ready)) = (Address::Unix(port.path()), mpsc::channel());
         thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             tokio::task::LocalSet::new().block_on(&runtime, async {
-                let listener = Bound::new(&address, TlsSlot::default()).unwrap().listen().unwrap();
+                let listener = Bound::new(&address, tls).unwrap().listen().unwrap();
                 ready.send(()).unwrap();
                 admin::serve(listener, settings, keyspace).await;
             });

@@ -114,3 +114,10 @@ pub fn config_set(session: &mut Session, args: Args, reply: &mut Reply) -> Resul
     reply.ok();
     Ok(())
 }
+
+pub fn reset_counts(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
+    session.server.connections_received.take();
+    session.server.commands_processed.take();
+    reply.ok();
+    Ok(())
+}
