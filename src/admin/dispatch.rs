@@ -6,6 +6,7 @@ use super::blocking::Wait;
 use super::db::{Db, is_log_key};
 use super::error::{Error, Result};
 use super::resp::Reply;
+use super::rl::forward::{self, Route};
 use super::session::Session;
 use super::table::{self, Command, Flags, Later, Run};
 use super::transaction;
@@ -62,6 +63,9 @@ fn admit<'a>(session: &Session, words: Args<'a>) -> Result<(&'static Command, Ar
         return Err("NOAUTH Authentication required.".into());
     }
     session.server.check_writable(command)?;
+    if session.server.limiter.shared().is_some() {
+        forward::check(session, command, args)?;
+    }
     session.client.last_command.set(command.name);
     if command.flags.has(Flags::COMPILE) && (session.queue.is_some() || command.keys.of(args).any(is_log_key)) {
         session.server.scripts.prepare(args[0]);
@@ -77,6 +81,12 @@ fn run(
     reply: &mut Reply,
     pending: &mut Option<Pending>,
 ) -> Result {
+    if let Some(shared) = session.server.limiter.shared()
+        && let Route::Elsewhere(later) = forward::route(session, shared, command, args, reply)?
+    {
+        *pending = Some(Pending::Later(later));
+        return Ok(());
+    }
     match command.run {
         Run::Held(run) => {
             let (server, mut wait) = (&*session.server, None);

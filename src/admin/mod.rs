@@ -15,6 +15,7 @@ mod error;
 mod glob;
 mod limits;
 mod resp;
+mod rl;
 mod script;
 mod session;
 mod table;
@@ -33,9 +34,11 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use crate::keyspace::Keyspace;
+use crate::limiter::Limiter;
 use crate::net::{Incoming, Listener};
 use connection::Connection;
 use error::Result;
+pub use rl::Reload;
 use session::{Client, Session};
 pub use table::command_list;
 use table::{Command, Flags};
@@ -53,6 +56,8 @@ pub struct Settings {
 struct Server {
     settings: Settings,
     keyspace: Arc<Keyspace>,
+    limiter: Arc<Limiter>,
+    reload: Reload,
     clients: RefCell<BTreeMap<usize, Rc<Client>>>,
     blocked: blocking::Blocked,
     scripts: script::Scripts,
@@ -90,10 +95,12 @@ impl Server {
 }
 
 /// Serves for ever. Run it in a `LocalSet`, on a thread that does nothing else: a command may keep it for seconds.
-pub async fn serve(listener: Listener, settings: Settings, keyspace: Arc<Keyspace>) {
+pub async fn serve(listener: Listener, settings: Settings, limiter: Arc<Limiter>, reload: Reload) {
     let server = Rc::new(Server {
         settings,
-        keyspace,
+        keyspace: limiter.local().keyspace().clone(),
+        limiter,
+        reload,
         clients: RefCell::default(),
         blocked: blocking::Blocked::default(),
         scripts: script::Scripts::default(),

@@ -9,6 +9,7 @@ mod matcher;
 mod policy;
 mod settings;
 mod spelled;
+mod store;
 mod validate;
 mod value;
 mod watch;
@@ -27,6 +28,7 @@ pub use settings::{Bounds, LogFormat, LogLevel, LogSettings, Mode, QuotaHeaders,
 pub use value::{Secret, Text};
 pub use watch::Watched;
 
+use crate::limiter::StoreSettings;
 use crate::net::{Alpn, Dialer, ServerTls};
 use crate::policy::{Forwarding, Identities, Policies, Span};
 use layers::Layers;
@@ -67,6 +69,8 @@ pub struct Config {
     pub tls: Option<ServerTls>,
     pub admin_tls: Option<ServerTls>,
     pub state: StateLocation,
+    /// `None` for the embedded store.
+    pub store: Option<StoreSettings>,
     pub under_kubernetes: bool,
 }
 
@@ -120,6 +124,7 @@ impl Config {
             _ => StateLocation::Nowhere,
         };
         Ok(Self {
+            store: settings.store.as_mut().map(|store| store.build(files)).transpose()?,
             tls: files.tls("tls", &mut settings.tls, Alpn::Http1And2)?,
             admin_tls: files.tls("admin.tls", &mut settings.admin.tls, Alpn::None)?,
             forwarding: Forwarding {
@@ -155,6 +160,7 @@ impl Config {
             ("listen", new.listen != old.listen),
             ("threads", new.threads != old.threads),
             ("state_file", new.state_file != old.state_file),
+            ("store", self.store != started.store),
             ("tls", new.tls.is_some() != old.tls.is_some()),
             ("admin.listen", new.admin.listen != old.admin.listen),
             ("admin.password", new.admin.password != old.admin.password),

@@ -14,6 +14,7 @@ use super::identity::{AccountsSettings, JwtSettings};
 use super::matcher::MatchSettings;
 use super::policy::PolicySettings;
 use super::spelled::{Origin, Size, words};
+use super::store::StoreSection;
 use super::value::{List, Secret, Text};
 use crate::net::{Address, Upstream};
 use crate::policy::{Span, X_FORWARDED_FOR};
@@ -63,6 +64,7 @@ pub struct Settings {
     pub exempt: List<MatchSettings>,
     /// Serve clients over TLS.
     pub tls: Option<TlsSettings>,
+    pub store: Option<StoreSection>,
     pub admin: AdminSettings,
     pub metrics: MetricsSettings,
     pub accounts: Option<AccountsSettings>,
@@ -94,6 +96,7 @@ impl Default for Settings {
             threads: None,
             exempt: List::default(),
             tls: None,
+            store: None,
             admin: AdminSettings::default(),
             metrics: MetricsSettings::default(),
             accounts: None,

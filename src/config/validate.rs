@@ -8,7 +8,7 @@ const SMALLEST_MEMORY: usize = 256 << 10;
 const HEADER_SIZES: std::ops::RangeInclusive<usize> = 1 << 10..=16 << 20;
 const MOST_THREADS: usize = 256;
 
-fn require(holds: bool, key: &str, problem: &str) -> Result<(), ConfigError> {
+pub(super) fn require(holds: bool, key: &str, problem: &str) -> Result<(), ConfigError> {
     if holds { Ok(()) } else { Err(ConfigError::at(key, problem)) }
 }
 

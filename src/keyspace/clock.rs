@@ -1,7 +1,7 @@
 //! Unix time that never runs backwards.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Instant, SystemTime};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
 
 use crate::zset::Millis;
 
@@ -10,17 +10,19 @@ pub struct Clock {
     /// `None` for a virtual clock, which moves only by [`Clock::advance_to`].
     started: Option<Instant>,
     micros_at_start: AtomicU64,
+    follows_another: AtomicBool,
 }
 
 impl Clock {
     pub fn system() -> Self {
-        let clock = Self { started: Some(Instant::now()), micros_at_start: AtomicU64::new(0) };
+        let clock =
+            Self { started: Some(Instant::now()), micros_at_start: AtomicU64::new(0), follows_another: false.into() };
         clock.follow_wall_clock();
         clock
     }
 
     pub fn virtual_at(now: Millis) -> Self {
-        Self { started: None, micros_at_start: AtomicU64::new(now.saturating_mul(1000)) }
+        Self { started: None, micros_at_start: AtomicU64::new(now.saturating_mul(1000)), follows_another: false.into() }
     }
 
     #[inline]
@@ -35,8 +37,23 @@ impl Clock {
 
     /// Catches up after a suspend or a forward step of the wall clock, which the monotonic clock misses.
     pub fn follow_wall_clock(&self) {
-        if let (Some(_), Ok(wall)) = (self.started, SystemTime::UNIX_EPOCH.elapsed()) {
+        if let (Some(_), Ok(wall)) = (self.started, SystemTime::UNIX_EPOCH.elapsed())
+            && !self.follows_another.load(Relaxed)
+        {
             self.advance_to_micros(wall.as_micros() as u64);
+        }
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        self.started.is_none()
+    }
+
+    /// Keeps a shared store's time from now on, even if that is a step back. It read `time` at most `age` ago.
+    pub fn follow(&self, time: Millis, age: Duration) {
+        self.follows_another.store(true, Relaxed);
+        let agrees = (time..=time + age.as_millis() as Millis + 2).contains(&self.now());
+        if !self.is_virtual() && !agrees {
+            self.micros_at_start.store(time.saturating_mul(1000).saturating_sub(self.micros_elapsed()), Relaxed);
         }
     }
 

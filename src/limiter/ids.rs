@@ -25,8 +25,9 @@ pub fn fresh_id(millis: Millis, count: u32) -> EntryId {
     GENERATOR.with_borrow_mut(|generator| {
         if generator.millis != millis {
             generator.millis = millis;
-            // 73 of the 74 free bits, so that counting up cannot overflow.
-            generator.next = generator.random.u128(..) >> 55;
+            // 73 of the 74 free bits, so that counting up cannot overflow. Nor does it carry out of the last 32,
+            // which is all that the shared store's script counts in.
+            generator.next = (generator.random.u128(..) >> 55) & !(1 << 31);
         }
         let id = EntryId::new(millis, generator.next);
         generator.next += u128::from(count) + 1;

@@ -3,8 +3,10 @@
 mod ids;
 mod line;
 mod local;
+mod operate;
 mod refused;
 mod rules;
+mod shared;
 mod ticket;
 mod verdict;
 
@@ -18,6 +20,7 @@ pub use ids::fresh_id;
 pub use local::{ClientStatus, Local, LogSize};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
+pub use shared::{Login, OnFailure, ScanCursor, Shared, StoreError, StoreSettings, StoreUrl, Topology};
 pub use ticket::{Hold, Settlement, Ticket};
 pub use verdict::{Cause, Decision, Objection, Standing, Usage, Verdict};
 
@@ -30,7 +33,9 @@ use line::Lines;
 const BUSY_RETRY: Millis = 1000;
 
 pub struct Limiter {
-    local: Local,
+    /// With a shared store, it mirrors what this replica admitted.
+    local: Arc<Local>,
+    shared: Option<Arc<Shared>>,
     rules: ArcSwap<Rules>,
     lines: Lines,
     refused: RefusedClients,
@@ -38,8 +43,22 @@ pub struct Limiter {
 
 impl Limiter {
     pub fn new(keyspace: Arc<Keyspace>) -> Arc<Self> {
+        Self::on(Arc::new(Local::new(keyspace)), None)
+    }
+
+    /// Waits a moment for the store's first answer, and works without one too.
+    pub fn sharing(keyspace: Arc<Keyspace>, store: StoreSettings) -> Result<Arc<Self>, StoreError> {
+        let local = Arc::new(Local::new(keyspace));
+        Ok(Self::on(local.clone(), Some(Shared::start(store, local)?)))
+    }
+
+    fn on(local: Arc<Local>, shared: Option<Arc<Shared>>) -> Arc<Self> {
         let (rules, lines, refused) = Default::default();
-        Arc::new(Self { local: Local::new(keyspace), rules, lines, refused })
+        Arc::new(Self { local, shared, rules, lines, refused })
+    }
+
+    pub fn shared(&self) -> Option<&Arc<Shared>> {
+        self.shared.as_ref()
     }
 
     pub fn local(&self) -> &Local {
@@ -57,8 +76,11 @@ impl Limiter {
     /// Puts new policies in force. Every log is kept.
     pub fn adopt(&self, policies: Arc<Policies>) -> Arc<Rules> {
         let rules = Arc::new(self.rules.load().succeeded_by(policies.clone()));
-        self.rules.store(rules.clone());
+        let old = self.rules.swap(rules.clone());
         self.local.adopt(policies);
+        if let Some(shared) = &self.shared {
+            shared.adopt(&old.policies, &rules.policies);
+        }
         rules
     }
 
@@ -82,13 +104,20 @@ impl Limiter {
 
     #[inline]
     async fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
-        self.local.decide(charges)
+        let Some(shared) = &self.shared else { return self.local.decide(charges) };
+        if let Some(verdict) = shared.decide_at_once(charges) {
+            return verdict;
+        }
+        Box::pin(shared.decide(charges)).await
     }
 
     fn settle(&self, settlement: &Settlement<'_>) {
         let hold = settlement.hold;
         if settlement.lands || settlement.spent != hold.reserved {
-            self.local.settle(settlement);
+            let extra = self.local.settle(settlement);
+            if let Some(shared) = &self.shared {
+                shared.settle(settlement, extra);
+            }
         }
         if settlement.lands && !hold.policy.patience().is_zero() {
             self.lines.slot_freed(&hold.log);
@@ -134,7 +163,7 @@ impl Limiter {
                     if charge.policy.shadow { Outcome::ShadowRefused } else { Outcome::Refused }
                 }
                 (None, Decision::Admitted) => Outcome::Admitted,
-                (None, Decision::NoRoom) => Outcome::Unavailable,
+                (None, Decision::NoRoom | Decision::Unavailable) => Outcome::Unavailable,
                 // Another policy refused it.
                 (None, Decision::Refused { .. }) => continue,
             };

@@ -58,10 +58,10 @@ impl Ticket {
                 holds.push(Hold {
                     policy: policy.clone(),
                     log: charge.log.clone(),
-                    id: verdict.id,
-                    reserved: if limits.is_unlimited() { 0 } else { charge.cost },
+                    id: standing.id(verdict),
+                    reserved: standing.entries(charge),
                     ceiling,
-                    retention: policy.retention().max(limits.longest_window()),
+                    retention: standing.retention(charge),
                     settled: !policy.settles_later(),
                     in_flight: policy.tracks_flight(),
                 });

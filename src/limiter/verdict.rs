@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::policy::{Charge, Limit, Limits};
+use crate::policy::{Charge, Limit, Limits, Span};
 use crate::zset::{EntryId, Millis};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +13,8 @@ pub enum Decision {
     Refused { retry_at: Millis },
     /// A new client, and no memory can be freed for it.
     NoRoom,
+    /// The shared store is away, and the settings say to admit nothing without it.
+    Unavailable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,12 +64,31 @@ pub struct Standing {
     pub overridden: Option<Limits>,
     /// Whether the request's entries joined the log, and its id the requests in flight.
     pub recorded: bool,
+    /// How far this log's clock was behind the verdict's, in milliseconds: each node of a Cluster has its own.
+    pub behind: u32,
 }
 
 impl Standing {
     #[inline]
     pub fn limits<'a>(&'a self, charge: &Charge<'a>) -> &'a Limits {
         self.overridden.as_ref().unwrap_or(charge.limits())
+    }
+
+    /// The request's id in this log.
+    #[inline]
+    pub fn id(&self, verdict: &Verdict) -> EntryId {
+        verdict.id.at(verdict.id.millis() - Millis::from(self.behind))
+    }
+
+    /// How many entries recording the charge adds.
+    #[inline]
+    pub fn entries(&self, charge: &Charge<'_>) -> u32 {
+        if self.limits(charge).is_unlimited() { 0 } else { charge.cost }
+    }
+
+    #[inline]
+    pub fn retention(&self, charge: &Charge<'_>) -> Span {
+        charge.policy.retention().max(self.limits(charge).longest_window())
     }
 }
 

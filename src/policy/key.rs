@@ -137,6 +137,24 @@ impl KeySpec {
         Ok(names)
     }
 
+    /// Whether some request could have a client of this name.
+    pub fn can_spell(&self, client: &[u8]) -> bool {
+        let by_address = Self { ipv6_prefix: self.ipv6_prefix, ..Self::default() };
+        let is_address = |text: &[u8]| by_address.client_of(&[text]).is_ok_and(|name| name.as_bytes() == text);
+        let is_digest =
+            |text: &[u8]| text.len() == DIGEST_LEN && text.iter().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
+        let fits = |(source, part): (&Source, &[u8])| match (source, part) {
+            (Source::Ip, address) | (_, [b'@', address @ ..]) => is_address(address),
+            (Source::Global, _) => part == b"all",
+            _ if self.hashes(source) => is_digest(part),
+            (_, [b'~', digest @ ..]) => is_digest(digest),
+            _ => part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-%".contains(byte)),
+        };
+        let parts = || client.split(|byte| *byte == b'|');
+        client.strip_prefix(b"preflight@").is_some_and(is_address)
+            || (parts().count() == self.sources.len() && self.sources.iter().zip(parts()).all(fits))
+    }
+
     pub fn hashes(&self, source: &Source) -> bool {
         self.hash.unwrap_or(source.is_credential())
     }

@@ -105,6 +105,7 @@ impl<'v> Call<'v> {
         (self.verdict, self.ticket) = (Some(verdict), ticket);
         match (decision, dialer) {
             (Decision::Refused { retry_at }, _) => Err(Stop::Refused { retry_at }),
+            (Decision::Unavailable, _) => Err(Stop::Unavailable("the rate limiter cannot reach its store")),
             (Decision::NoRoom, _) => Err(Stop::Unavailable("the rate limiter has no room for a new client")),
             (Decision::Admitted, Some(dialer)) => self.forward(id, dialer).await.map_err(|failure| {
                 worker.meters.failed(&failure);

@@ -69,6 +69,13 @@ fn describe() {
     describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
     describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");
     describe_counter!("weirgate_log_lines_dropped_total", "Log lines dropped because the output was too slow");
+    describe_gauge!("weirgate_store_up", "1 while decisions come from the shared store");
+    describe_counter!("weirgate_store_outages_total", "Times that this replica lost the shared store");
+    describe_counter!("weirgate_store_restarts_total", "Restarts and failovers of the shared store that were noticed");
+    describe_counter!("weirgate_store_fallback_decisions_total", "Requests decided without the shared store");
+    describe_counter!("weirgate_store_operations_total", "Decisions and corrections sent to the shared store");
+    describe_counter!("weirgate_store_dropped_corrections_total", "Corrections for which an outage left no room");
+    describe_histogram!("weirgate_store_call_duration_seconds", "Round trips to the shared store");
     describe_gauge!("weirgate_build_info", "Always 1, with the version as a label");
     gauge!("weirgate_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     // An alert on an increase misses a series that first appears at 1.

@@ -52,6 +52,11 @@ impl EntryId {
         (((self.0 >> 64) & HIGH_MASK) << LOW_BITS) | (self.0 & LOW_MASK)
     }
 
+    /// The id with the same free bits at another millisecond.
+    pub fn at(self, millis: Millis) -> Self {
+        Self::new(millis, self.sequence())
+    }
+
     /// The id `steps` after this one, in the same millisecond.
     pub fn plus(self, steps: u32) -> Self {
         Self::new(self.millis(), self.sequence() + u128::from(steps))

@@ -11,6 +11,7 @@ use std::{fmt, thread};
 use tempfile::TempDir;
 use weirgate::admin::{self, Settings};
 use weirgate::keyspace::{Clock, Keyspace};
+use weirgate::limiter::Limiter;
 use weirgate::net::{Address, Bound, TlsSlot};
 use weirgate::zset::EntryId;
 
@@ -40,7 +41,7 @@ impl Port {
             tokio::task::LocalSet::new().block_on(&runtime, async {
                 let listener = Bound::new(&address, tls).unwrap().listen().unwrap();
                 ready.send(()).unwrap();
-                admin::serve(listener, settings, keyspace).await;
+                admin::serve(listener, settings, Limiter::new(keyspace), Arc::new(|| Ok("OK".into()))).await;
             });
         });
         is_ready.recv().unwrap();

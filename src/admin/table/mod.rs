@@ -18,6 +18,7 @@ use super::session::Session;
 /// Each group under the name that Redis gives it.
 static GROUPS: &[(&str, &[Command])] = &[
     ("sorted-set", sorted_sets::COMMANDS),
+    ("limiter", super::rl::COMMANDS),
     ("generic", others::KEYS),
     ("transactions", others::TRANSACTIONS),
     ("scripting", others::SCRIPTS),
@@ -60,7 +61,6 @@ pub enum Run {
     /// With nothing held.
     Free(fn(&mut Session, Args, &mut Reply) -> Result),
     /// With nothing held, and awaited before the connection's next command. It cannot be part of a transaction.
-    #[expect(dead_code, reason = "for the limiter's commands")]
     Async(fn(&Session, Args, Protocol) -> Result<Later>),
     /// Only its subcommands run.
     Container,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::sleep;
 
@@ -62,7 +62,7 @@ async fn serve(
     let settings = &config.settings;
     let keyspace = Arc::new(Keyspace::new(Clock::system(), settings.max_memory.0.0));
     let state_file = state::restore(&config.state, &keyspace)?;
-    let limiter = Limiter::new(keyspace.clone());
+    let limiter = start_limiter(&config, keyspace.clone())?;
     let proxy = Proxy::new(config.clone(), limiter.clone());
 
     let (tls, admin_tls) = (TlsSlot::new(config.tls.as_ref()), TlsSlot::new(config.admin_tls.as_ref()));
@@ -137,19 +137,38 @@ fn bind(key: &str, address: &Address, tls: TlsSlot) -> Result<Bound, Error> {
     })
 }
 
+fn start_limiter(config: &Config, keyspace: Arc<Keyspace>) -> Result<Arc<Limiter>, Error> {
+    let Some(store) = &config.store else {
+        if config.under_kubernetes {
+            tracing::info!("limits are per replica: to hold them across all replicas, set [store]");
+        }
+        return Ok(Limiter::new(keyspace));
+    };
+    Limiter::sharing(keyspace, store.clone()).map_err(|error| Error::Failed(error.to_string()))
+}
+
 fn start_admin(
     port: Bound,
     config: &Config,
     limiter: &Arc<Limiter>,
-    _reloads: mpsc::Sender<config::ReloadRequest>,
+    reloads: mpsc::Sender<config::ReloadRequest>,
 ) -> io::Result<()> {
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
         read_only: written.read_only,
     };
-    let keyspace = limiter.local().keyspace().clone();
-    spawn_runtime("admin", move || Ok(admin::serve(port.listen()?, settings, keyspace))).map(drop)
+    let reload: admin::Reload = Arc::new(move || {
+        let (asker, answer) = oneshot::channel();
+        let _ = reloads.blocking_send(asker);
+        match answer.blocking_recv().map_err(|_| "weirgate is shutting down")? {
+            Ok(pending) if pending.is_empty() => Ok("OK".into()),
+            Ok(pending) => Ok(format!("OK, but a restart is needed for the change to {}", pending.join(", "))),
+            Err(error) => Err(format!("the earlier settings still serve: {error}")),
+        }
+    });
+    let limiter = limiter.clone();
+    spawn_runtime("admin", move || Ok(admin::serve(port.listen()?, settings, limiter, reload))).map(drop)
 }
 
 fn start_upkeep(limiter: Arc<Limiter>, metrics: Metrics) -> io::Result<()> {

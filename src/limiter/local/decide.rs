@@ -112,7 +112,7 @@ fn commit(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, id: EntryI
     if limits.is_unlimited() {
         return;
     }
-    let retention = policy.retention().max(limits.longest_window());
+    let retention = standing.retention(charge);
     let (trimmed, tightest) = locked.edit(key, |log| {
         let trimmed = log.set.trim_through(window::start(now, retention));
         if recorded {

@@ -2,6 +2,7 @@
 
 mod decide;
 mod evict;
+mod mirror;
 mod operate;
 mod window;
 
@@ -11,12 +12,13 @@ use std::sync::atomic::AtomicU64;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
+pub(super) use mirror::Marks;
 pub use operate::{ClientStatus, LogSize};
 
 use super::{Settlement, fresh_id};
 use crate::keyspace::{Companion, Keyspace, LogName, Shards};
 use crate::policy::Policies;
-use crate::zset::Millis;
+use crate::zset::{EntryId, Millis};
 
 pub struct Local {
     keyspace: Arc<Keyspace>,
@@ -42,6 +44,10 @@ impl Local {
         &self.keyspace
     }
 
+    pub(super) fn policies(&self) -> Arc<Policies> {
+        self.policies.load_full()
+    }
+
     /// Takes new policies. Where one's window has grown, its logs now last that long.
     pub fn adopt(&self, policies: Arc<Policies>) {
         let old = self.policies.swap(policies.clone());
@@ -62,16 +68,18 @@ impl Local {
         });
     }
 
-    pub fn settle(&self, settlement: &Settlement<'_>) {
+    /// Returns the first of the entries that it adds, for a request that cost more than it reserved.
+    pub fn settle(&self, settlement: &Settlement<'_>) -> Option<EntryId> {
         let Settlement { hold, spent, lands } = *settlement;
         let key = self.keyspace.log_key(&hold.log);
         let mut locked = self.keyspace.lock(key.shard().into());
         let now = locked.now();
+        // Scored now, because the request's own time may already have left the window.
+        let extra = (spent > hold.reserved).then(|| fresh_id(now, spent - hold.reserved));
         if spent != hold.reserved {
             locked.update(key, |log| {
-                match spent.checked_sub(hold.reserved) {
-                    // Scored now, because the request's own time may already have left the window.
-                    Some(extra) => log.set.record(fresh_id(now, extra), extra),
+                match extra {
+                    Some(first) => log.set.record(first, spent - hold.reserved),
                     None => _ = log.set.forget(hold.id.plus(spent), hold.reserved - spent),
                 }
                 log.set_expiry(window::expiry(&log.set, hold.retention));
@@ -80,6 +88,7 @@ impl Local {
         if lands {
             locked.update(key.companion(Companion::Busy), |busy| busy.set.forget(hold.id, 1));
         }
+        extra
     }
 
     /// Frees expired logs, and evicts ahead of need so that requests seldom have to.

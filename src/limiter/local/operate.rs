@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::{Local, decide, window};
-use crate::keyspace::{Companion, LogName, Shards};
+use crate::keyspace::{Companion, Key, Locked, LogName, Shards};
 use crate::limiter::Usage;
 use crate::policy::{Limits, Name, Policy, Span};
 use crate::zset::{Millis, Score, ZSet};
@@ -68,16 +68,8 @@ impl Local {
         let name = policy.log_name(client);
         let key = self.keyspace.log_key(&name);
         let mut locked = self.keyspace.lock(key.shard().into());
-        locked.remove(key.companion(Companion::Override));
-        let Some((limits, length)) = limits else { return };
-        let until = locked.now() + length.millis();
-        locked.update(key.companion(Companion::Override), |record| {
-            if let Some(score) = Score::new(until as f64) {
-                record.set.insert(limits.to_string().as_bytes(), score);
-            }
-            record.set_expiry(Some(until));
-        });
-        locked.edit(key, |log| log.set_expiry(log.expires_at().max(window::expiry(&log.set, limits.longest_window()))));
+        let now = locked.now();
+        put_override(&mut locked, key, limits.map(|(limits, length)| (limits, now + length.millis())));
     }
 
     /// The logs with the most entries in their policy's longest window, longest first.
@@ -104,4 +96,16 @@ impl Local {
         longest.dedup_by(|a, b| a.log == b.log);
         longest
     }
+}
+
+pub(super) fn put_override(locked: &mut Locked<'_>, key: Key<'_>, limits: Option<(&Limits, Millis)>) {
+    locked.remove(key.companion(Companion::Override));
+    let Some((limits, until)) = limits else { return };
+    locked.update(key.companion(Companion::Override), |record| {
+        if let Some(score) = Score::new(until as f64) {
+            record.set.insert(limits.to_string().as_bytes(), score);
+        }
+        record.set_expiry(Some(until));
+    });
+    locked.edit(key, |log| log.set_expiry(log.expires_at().max(window::expiry(&log.set, limits.longest_window()))));
 }

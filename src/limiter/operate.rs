@@ -1,0 +1,51 @@
+//! What an operator asks and does, on whichever store is in use.
+
+use super::{ClientStatus, Limiter, LogSize, StoreError};
+use crate::policy::{Limits, Policy, Span};
+
+impl Limiter {
+    pub async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus, StoreError> {
+        match &self.shared {
+            Some(shared) => shared.status(policy, client).await,
+            None => Ok(self.local.status(policy, client)),
+        }
+    }
+
+    pub async fn ban(&self, policy: &Policy, client: &[u8], length: Span) -> Result<(), StoreError> {
+        match &self.shared {
+            Some(shared) => shared.ban(&policy.log_name(client), length).await?,
+            None => self.local.ban(policy, client, length),
+        }
+        Ok(())
+    }
+
+    /// Forgets the client's log and ban, and returns how many of the two there were.
+    pub async fn reset(&self, policy: &Policy, client: &[u8]) -> Result<usize, StoreError> {
+        match &self.shared {
+            Some(shared) => shared.reset(&policy.log_name(client)).await,
+            None => Ok(self.local.reset(policy, client)),
+        }
+    }
+
+    /// Gives the client other limits for a time; `None` ends that.
+    pub async fn set_override(
+        &self,
+        policy: &Policy,
+        client: &[u8],
+        limits: Option<(&Limits, Span)>,
+    ) -> Result<(), StoreError> {
+        match &self.shared {
+            Some(shared) => shared.set_override(&policy.log_name(client), limits).await?,
+            None => self.local.set_override(policy, client, limits),
+        }
+        Ok(())
+    }
+
+    /// The logs with the most entries in their policy's longest window, longest first.
+    pub async fn top(&self, policy: Option<&Policy>, count: usize) -> Result<Vec<LogSize>, StoreError> {
+        match &self.shared {
+            Some(shared) => shared.top(policy, count).await,
+            None => Ok(self.local.top(policy, count)),
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Asks the store about a request, and turns its answers into a verdict.
+//!
+//! A request has one part for each slot that its logs are in: one in all, except on a Cluster. Each part reserves on
+//! its own, and all are given back unless all admit.
+
+use std::sync::Arc;
+
+use redis::Value;
+use smallvec::{SmallVec, smallvec};
+use tokio::sync::oneshot;
+
+use super::Shared;
+use super::lane::{Answer, Lane, Unanswered};
+use super::op::Op;
+use crate::limiter::local::Marks;
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Objection, Standing, Usage, Verdict, fresh_id};
+use crate::policy::{Charge, Name, Policy, Span};
+use crate::zset::{EntryId, Millis};
+
+pub(super) type AllMarks = SmallVec<[Marks; 2]>;
+
+struct Part {
+    /// Places among the request's charges.
+    places: SmallVec<[usize; 2]>,
+    coming: oneshot::Receiver<Answer>,
+    answer: Option<Answer>,
+}
+
+/// A request that the store has been asked about. Dropping it gives back whatever the store reserves for it.
+pub(super) struct Question<'a> {
+    shared: &'a Arc<Shared>,
+    charges: &'a [Charge<'a>],
+    id: EntryId,
+    parts: SmallVec<[Part; 1]>,
+}
+
+impl<'a> Question<'a> {
+    pub fn ask(shared: &'a Arc<Shared>, lane: &Lane, charges: &'a [Charge<'a>], now: Millis) -> Self {
+        let id = fresh_id(now, charges.iter().map(|charge| charge.cost).max().unwrap_or(1));
+        let mut by_slot = SmallVec::<[(_, SmallVec<[usize; 2]>); 2]>::new();
+        for (place, charge) in charges.iter().enumerate() {
+            let slot = shared.names.slot(&charge.log);
+            match by_slot.iter_mut().find(|(known, _)| *known == slot) {
+                Some((_, places)) => places.push(place),
+                None => by_slot.push((slot, smallvec![place])),
+            }
+        }
+        let parts = by_slot.into_iter().map(|(_, places)| {
+            let coming = lane.ask(Op::decide(places.iter().map(|&place| &charges[place]), id));
+            Part { places, coming, answer: None }
+        });
+        Self { shared, charges, id, parts: parts.collect() }
+    }
+
+    pub async fn answered(&mut self) {
+        for part in &mut self.parts {
+            part.answer = Some((&mut part.coming).await.unwrap_or(Err(Unanswered(None))));
+        }
+    }
+
+    /// Whether a key of the request holds something other than a sorted set.
+    pub fn met_wrong_type(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part.answer, Some(Ok(Value::Nil))))
+    }
+
+    /// `None` unless the store answered for every part.
+    pub fn verdict(&self) -> Option<(Verdict, AllMarks)> {
+        let readers = self.parts.iter().map(|part| Reader::new(part.answer.as_ref()?.as_ref().ok()?));
+        let readers: SmallVec<[Reader<'_>; 1]> = readers.collect::<Option<_>>()?;
+        let now = readers.iter().map(|reader| reader.now).max()?;
+        let mut delay = readers.iter().map(|reader| reader.time - reader.now).max()?;
+        let mut standings: SmallVec<[Standing; 2]> = smallvec![Standing::default(); self.charges.len()];
+        let mut all_marks: AllMarks = smallvec![Marks::default(); self.charges.len()];
+        let mut retry_at = None;
+        for (part, mut reader) in self.parts.iter().zip(readers) {
+            for &place in &part.places {
+                let charge = &self.charges[place];
+                (standings[place], all_marks[place]) = reader.standing(charge, now)?;
+                if !charge.policy.shadow {
+                    retry_at = retry_at.max(standings[place].objection.map(|objection| objection.retry_at));
+                }
+            }
+        }
+        for standing in &mut standings {
+            standing.recorded = retry_at.is_none() && standing.objection.is_none();
+        }
+        if retry_at.is_some() {
+            delay = 0;
+        }
+        let decision = retry_at.map_or(Decision::Admitted, |retry_at| Decision::Refused { retry_at });
+        Some((Verdict { decision, now, id: self.id.at(now + delay), standings }, all_marks))
+    }
+
+    /// Keeps what was reserved. Where one part makes the request wait, the entries of the others move to its release.
+    pub fn accept(mut self, verdict: &Verdict) {
+        for part in std::mem::take(&mut self.parts).into_iter().filter(|_| verdict.delay() > 0) {
+            let Some(Ok(answer)) = &part.answer else { continue };
+            let Some(reader) = Reader::new(answer).filter(|it| it.time - it.now < verdict.delay()) else { continue };
+            for (charge, standing) in part.places.iter().map(|&at| (&self.charges[at], &verdict.standings[at])) {
+                let (log, id, flies) = (&charge.log, standing.id(verdict), charge.policy.tracks_flight());
+                let (count, retention) = (standing.entries(charge), standing.retention(charge));
+                if standing.recorded {
+                    self.shared.correct(Op::add(log, (0..count).map(|step| id.plus(step)), retention));
+                    if flies {
+                        self.shared.correct(Op::hold(log, [id], true));
+                    }
+                    self.shared.correct(Op::remove(log, id.at(reader.time), 0..count, retention, flies));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Question<'_> {
+    fn drop(&mut self) {
+        for part in self.parts.drain(..) {
+            let claims = part.places.iter().map(|&place| Claim::of(&self.charges[place])).collect();
+            let (shared, id) = (self.shared.clone(), self.id);
+            match (part.answer, tokio::runtime::Handle::try_current()) {
+                (Some(answer), _) => give_back(&shared, id, claims, answer),
+                (None, Ok(runtime)) => drop(runtime.spawn(async move {
+                    give_back(&shared, id, claims, part.coming.await.unwrap_or(Err(Unanswered(None))));
+                })),
+                (None, Err(_)) => {}
+            }
+        }
+    }
+}
+
+/// A charge that can outlive its request.
+struct Claim {
+    policy: Arc<Policy>,
+    log: Name,
+    tier: u16,
+    cost: u32,
+}
+
+impl Claim {
+    fn of(charge: &Charge<'_>) -> Self {
+        Self { policy: charge.policy.clone(), log: charge.log.clone(), tier: charge.tier, cost: charge.cost }
+    }
+
+    fn charge(&self) -> Charge<'_> {
+        Charge { policy: &self.policy, index: 0, log: self.log.clone(), tier: self.tier, cost: self.cost }
+    }
+}
+
+fn give_back(shared: &Arc<Shared>, id: EntryId, claims: SmallVec<[Claim; 1]>, answer: Answer) {
+    match answer {
+        Ok(answer) => {
+            let Some(mut reader) = Reader::new(&answer) else { return };
+            let standings = claims.iter().map(|claim| Some(reader.standing(&claim.charge(), reader.now)?.0));
+            let Some(standings) = standings.collect::<Option<SmallVec<[Standing; 1]>>>() else { return };
+            let parts = || claims.iter().zip(&standings);
+            if parts().any(|(claim, standing)| standing.objection.is_some() && !claim.policy.shadow) {
+                return;
+            }
+            for (claim, standing) in parts().filter(|(_, standing)| standing.objection.is_none()) {
+                let (retention, lands) = (standing.retention(&claim.charge()), claim.policy.tracks_flight());
+                shared.correct(Op::remove(&claim.log, id.at(reader.time), 0..claim.cost, retention, lands));
+            }
+        }
+        Err(Unanswered(Some((from, to)))) => {
+            let patience = claims.iter().map(|claim| claim.policy.patience()).max().unwrap_or(Span::ZERO);
+            for claim in &claims {
+                shared.debts.defer(Op::undo(&claim.log, id, claim.cost, from, to + patience.millis()), to);
+            }
+        }
+        Err(Unanswered(None)) => {}
+    }
+}
+
+/// Reads what `ops.decide` packs.
+struct Reader<'a> {
+    rest: &'a [u8],
+    now: Millis,
+    /// Of the request's entries.
+    time: Millis,
+}
+
+impl<'a> Reader<'a> {
+    fn new(answer: &'a Value) -> Option<Self> {
+        let Value::BulkString(rest) = answer else { return None };
+        let mut reader = Self { rest, now: 0, time: 0 };
+        [reader.now, reader.time] = reader.numbers()?;
+        Some(reader).filter(|reader| (reader.now..=EntryId::MAX_MILLIS).contains(&reader.time))
+    }
+
+    fn numbers<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let (numbers, _) = self.rest.split_off(..N * 8)?.as_chunks();
+        Some(std::array::from_fn(|at| (f64::from_le_bytes(numbers[at]) as u64).min(2 * EntryId::MAX_MILLIS)))
+    }
+
+    /// With its times moved to a clock that reads `now`, since each node of a Cluster has its own.
+    fn standing(&mut self, charge: &Charge<'_>, now: Millis) -> Option<(Standing, Marks)> {
+        let [cause, retry_at, tightest, used, frees_at, banned_until, overridden_until] = self.numbers()?;
+        let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
+        self.rest = &rest[1..];
+        let (marks, behind) = (Marks::new(banned_until, overridden_until, text), now - self.now);
+        let objection = match cause {
+            0 => None,
+            1 => Some(Objection { cause: Cause::Limit, retry_at: retry_at + behind }),
+            2 => Some(Objection { cause: Cause::Ban, retry_at: retry_at + behind }),
+            _ => Some(Objection { cause: Cause::Busy, retry_at: now + BUSY_RETRY }),
+        };
+        let overridden = marks.overridden_until.as_ref().map(|(limits, _)| limits.clone());
+        let limit = overridden.as_ref().unwrap_or(charge.limits()).as_slice().get(tightest as usize);
+        let used = u32::try_from(used).unwrap_or(u32::MAX);
+        let tightest = limit.map(|&limit| Usage { limit, used, frees_at: frees_at + behind });
+        let behind = behind.try_into().ok()?;
+        Some((Standing { objection, tightest, overridden, recorded: false, behind }, marks))
+    }
+}

@@ -1,0 +1,151 @@
+//! Each thread's own way to the store. Whatever gathers while one call is out goes as the next, with no timer added.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use redis::Value;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::link::{Connection, Result, StoreError};
+use super::memory::RecentRefusals;
+use super::op::Op;
+use super::{Link, Shared};
+use crate::zset::Millis;
+
+/// A call gets this long even if its requests spent their time waiting for this thread.
+const SHORTEST_CALL: Duration = Duration::from_millis(20);
+/// After a stall of this process, the timer fires before an answer that has arrived is read.
+const LAST_LOOK: Duration = Duration::from_millis(5);
+/// Servers and firewalls close idle connections, and a request should not be the one to find out.
+const LONGEST_IDLE: Duration = Duration::from_secs(20);
+/// How far the clock of a Cluster's node may be from the one that this replica follows.
+const CLOCK_SLACK: Millis = 1000;
+
+/// A call that failed. If it was sent, it may have run between two times.
+#[derive(Clone, Copy)]
+pub(super) struct Unanswered(pub Option<(Millis, Millis)>);
+
+pub(super) type Answer = std::result::Result<Value, Unanswered>;
+
+struct Job {
+    op: Op,
+    /// Nobody waits for a correction. If it fails, it is sent again later.
+    waiter: Option<oneshot::Sender<Answer>>,
+    queued: Instant,
+}
+
+pub(super) struct Lane {
+    owner: Weak<Shared>,
+    jobs: mpsc::UnboundedSender<Job>,
+    pub refusals: RecentRefusals,
+}
+
+thread_local! {
+    static LANE: RefCell<Option<Lane>> = const { RefCell::new(None) };
+}
+
+impl Lane {
+    /// `None` outside a runtime.
+    #[inline]
+    pub fn with<R>(shared: &Arc<Shared>, work: impl FnOnce(&mut Self) -> R) -> Option<R> {
+        let run = |lane: &RefCell<Option<Self>>| {
+            let mut lane = lane.try_borrow_mut().ok()?;
+            if !lane.as_ref().is_some_and(|lane| lane.owner.as_ptr() == Arc::as_ptr(shared) && !lane.jobs.is_closed()) {
+                let (jobs, queue) = mpsc::unbounded_channel();
+                tokio::runtime::Handle::try_current().ok()?.spawn(serve(Arc::downgrade(shared), queue));
+                *lane = Some(Self { owner: Arc::downgrade(shared), jobs, refusals: RecentRefusals::default() });
+            }
+            lane.as_mut().map(work)
+        };
+        LANE.try_with(run).ok().flatten()
+    }
+
+    pub fn ask(&self, op: Op) -> oneshot::Receiver<Answer> {
+        let (waiter, answer) = oneshot::channel();
+        let _ = self.jobs.send(Job { op, waiter: Some(waiter), queued: Instant::now() });
+        answer
+    }
+
+    pub fn tell(&self, op: Op) {
+        let _ = self.jobs.send(Job { op, waiter: None, queued: Instant::now() });
+    }
+}
+
+async fn serve(owner: Weak<Shared>, mut queue: mpsc::UnboundedReceiver<Job>) {
+    let (mut jobs, mut own) = (Vec::new(), None);
+    while queue.recv_many(&mut jobs, usize::MAX).await > 0 {
+        // The requests that have arrived meanwhile share the call, whose fixed cost is that of several decisions.
+        tokio::task::yield_now().await;
+        jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()));
+        let Some(shared) = owner.upgrade() else { return };
+        let mut answers = send(&shared, &mut own, &jobs).await.map(Vec::into_iter);
+        for job in jobs.drain(..) {
+            let answer = answers.as_mut().map(|answers| answers.next().unwrap_or_default()).map_err(|failure| *failure);
+            match job.waiter {
+                Some(waiter) => _ = waiter.send(answer),
+                None if answer.is_err() => shared.debts.defer(job.op, 0),
+                None if job.op.lifts => shared.recheck(job.op.first_log()),
+                None => {}
+            }
+        }
+    }
+}
+
+async fn send(
+    shared: &Shared,
+    own: &mut Option<OwnConnection>,
+    jobs: &[Job],
+) -> std::result::Result<Vec<Value>, Unanswered> {
+    let Some(link) = shared.link.load_full() else { return Err(Unanswered(None)) };
+    let (started, sent_at, allowed) = (Instant::now(), shared.now(), shared.settings.timeout);
+    let own = match own.take().filter(|own| own.serves(&link, started)) {
+        Some(kept) => own.insert(kept),
+        None => own.insert(OwnConnection::start(&link)),
+    };
+    let oldest = jobs.first().map_or(started, |job| job.queued);
+    let deadline = (oldest + allowed.duration()).max(started + SHORTEST_CALL.min(allowed.duration()));
+    let last_chance = sent_at + allowed.millis() + CLOCK_SLACK;
+    let ops: Vec<&Op> = jobs.iter().map(|job| &job.op).collect();
+    let connection = own.get(started).unwrap_or(&link.connection);
+    let mut call = std::pin::pin!(connection.run(&shared.names, shared.preamble(last_chance), &ops));
+    let result = match timeout_at(deadline, &mut call).await {
+        Ok(result) => result,
+        Err(_) => timeout(LAST_LOOK, call).await.unwrap_or(Err(StoreError::Timeout)),
+    };
+    shared.meters.called(ops.len(), started.elapsed());
+    result.map_err(|error| {
+        shared.lose(&link, &error);
+        Unanswered(Some((sent_at.saturating_sub(CLOCK_SLACK), last_chance)))
+    })
+}
+
+/// A connection that this thread drives, so that no call crosses threads. Until it is up, the link's serves.
+struct OwnConnection {
+    link: Weak<Link>,
+    coming: oneshot::Receiver<Result<Connection>>,
+    ready: Option<Connection>,
+    /// The last use, or else the start of the attempt: one that failed is thus repeated in time.
+    since: Instant,
+}
+
+impl OwnConnection {
+    fn start(link: &Arc<Link>) -> Self {
+        let ((done, coming), target) = (oneshot::channel(), link.target.clone());
+        tokio::spawn(async move { done.send(target.connect().await).is_ok() });
+        Self { link: Arc::downgrade(link), coming, ready: None, since: Instant::now() }
+    }
+
+    fn serves(&self, link: &Arc<Link>, now: Instant) -> bool {
+        self.link.as_ptr() == Arc::as_ptr(link) && now < self.since + LONGEST_IDLE
+    }
+
+    fn get(&mut self, now: Instant) -> Option<&Connection> {
+        if self.ready.is_none() {
+            self.ready = Some(self.coming.try_recv().ok()?.ok()?);
+        }
+        self.since = now;
+        self.ready.as_ref()
+    }
+}

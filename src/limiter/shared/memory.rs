@@ -1,0 +1,111 @@
+//! Refusals that need not be asked for again yet, so that a refused client costs the store nothing.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ahash::AHashMap;
+use smallvec::SmallVec;
+
+use crate::limiter::{Cause, Decision, Verdict, fresh_id};
+use crate::policy::{Charge, Name};
+use crate::zset::Millis;
+
+/// By then a reset, or quota that another replica gave back, takes effect.
+const RECHECK: Millis = 1000;
+/// A slot is usually free long before the retry time, which is only a hint.
+const RECHECK_BUSY: Millis = 40;
+/// For each thread.
+const MOST_REFUSALS: usize = 50_000;
+const COUNTERS: usize = 4096;
+
+/// Counts the changes that may lift a refusal. Logs share counters, which at worst costs a call.
+pub(super) struct Changes {
+    hasher: ahash::RandomState,
+    counters: Box<[AtomicU64]>,
+}
+
+impl Default for Changes {
+    fn default() -> Self {
+        Self { hasher: ahash::RandomState::new(), counters: (0..COUNTERS).map(|_| AtomicU64::new(0)).collect() }
+    }
+}
+
+/// A request's charges, and the changes to their logs so far.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Stamp {
+    hash: u64,
+    changes: u64,
+}
+
+impl Changes {
+    pub fn note(&self, log: &[u8]) {
+        self.counters[self.hasher.hash_one(log) as usize % COUNTERS].fetch_add(1, Relaxed);
+    }
+
+    pub fn note_all(&self) {
+        self.counters.iter().for_each(|counter| _ = counter.fetch_add(1, Relaxed));
+    }
+
+    #[inline]
+    pub fn stamp(&self, charges: &[Charge<'_>]) -> Stamp {
+        charges.iter().fold(Stamp { hash: 0, changes: 0 }, |stamp, charge| {
+            let hash = self.hasher.hash_one(&charge.log[..]);
+            Stamp {
+                hash: self.hasher.hash_one((stamp.hash, hash, charge.tier, charge.cost)),
+                changes: stamp.changes + self.counters[hash as usize % COUNTERS].load(Relaxed),
+            }
+        })
+    }
+}
+
+struct Refusal {
+    charges: SmallVec<[(Name, u16, u32); 1]>,
+    changes: u64,
+    verdict: Verdict,
+    answered_at: Millis,
+    good_until: Millis,
+}
+
+#[derive(Default)]
+pub(super) struct RecentRefusals {
+    by_hash: AHashMap<u64, Box<Refusal>>,
+    next_sweep: Millis,
+}
+
+impl RecentRefusals {
+    #[inline]
+    pub fn recall(&self, charges: &[Charge<'_>], stamp: Stamp, now: Millis) -> Option<Verdict> {
+        let known = self.by_hash.get(&stamp.hash).filter(|it| now < it.good_until && it.changes == stamp.changes)?;
+        let asked = charges.iter().map(|charge| (&charge.log, charge.tier, charge.cost));
+        let now = known.verdict.now + now.checked_sub(known.answered_at)?;
+        asked.eq(known.charges.iter().map(|(log, tier, cost)| (log, *tier, *cost))).then(|| Verdict {
+            now,
+            id: fresh_id(now, 1),
+            ..known.verdict.clone()
+        })
+    }
+
+    /// `stamp` is from before the store was asked. The times are this replica's.
+    pub fn keep(&mut self, charges: &[Charge<'_>], stamp: Stamp, verdict: &Verdict, asked_at: Millis, now: Millis) {
+        if now >= self.next_sweep {
+            self.by_hash.retain(|_, known| now < known.good_until);
+            self.next_sweep = now + 2 * RECHECK;
+        }
+        let is_full = self.by_hash.len() >= MOST_REFUSALS && !self.by_hash.contains_key(&stamp.hash);
+        if is_full || !matches!(verdict.decision, Decision::Refused { .. }) {
+            return;
+        }
+        let enforcing = charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow);
+        let lasts = enforcing.filter_map(|(_, standing)| standing.objection).map(|objection| match objection.cause {
+            Cause::Busy => RECHECK_BUSY,
+            Cause::Limit | Cause::Ban => objection.retry_at.saturating_sub(verdict.now).min(RECHECK),
+        });
+        let refusal = Refusal {
+            charges: charges.iter().map(|charge| (charge.log.clone(), charge.tier, charge.cost)).collect(),
+            changes: stamp.changes,
+            verdict: verdict.clone(),
+            answered_at: now,
+            good_until: asked_at + lasts.max().unwrap_or(0),
+        };
+        self.by_hash.insert(stamp.hash, Box::new(refusal));
+    }
+}

@@ -1,0 +1,68 @@
+//! What the limiter's keys are called in the store.
+
+use redis::cluster_routing::Slot;
+
+use super::{StoreSettings, Topology};
+use crate::keyspace::{Companion, LOG_PREFIX, LogName};
+use crate::policy::Name;
+
+pub(super) struct Names {
+    prefix: Vec<u8>,
+    /// Whether logs are spread over a Cluster's slots. A prefix with a hash tag keeps them all in one.
+    spread: bool,
+}
+
+impl Names {
+    pub fn new(settings: &StoreSettings) -> Self {
+        let spread = settings.url.topology == Topology::Cluster && !settings.prefix.contains('{');
+        Self { prefix: settings.prefix.clone().into_bytes(), spread }
+    }
+
+    /// Where logs are spread, a companion has its log's whole name as its hash tag, and so shares its slot.
+    #[inline]
+    pub fn write(&self, log: &[u8], companion: Option<Companion>, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.prefix);
+        let tagged = self.spread && companion.is_some();
+        if tagged {
+            out.push(b'{');
+            out.extend_from_slice(&self.prefix);
+        }
+        out.extend_from_slice(log);
+        if tagged {
+            out.push(b'}');
+        }
+        out.extend_from_slice(companion.map_or("", Companion::suffix).as_bytes());
+    }
+
+    /// The store's name for a key of the admin port.
+    pub fn in_store(&self, key: &[u8]) -> Vec<u8> {
+        let (log, companion) = LogName::parse(key).map_or((key, None), |name| (name.log, name.companion));
+        let mut name = Vec::new();
+        self.write(log, companion, &mut name);
+        name
+    }
+
+    /// The reverse of [`Self::in_store`]. `None` for a key that is not the limiter's.
+    pub fn in_admin(&self, stored: &[u8]) -> Option<Vec<u8>> {
+        let name = stored.strip_prefix(&self.prefix[..])?;
+        let name = match name.strip_prefix(b"{").filter(|_| self.spread) {
+            Some(tagged) => {
+                tagged.strip_prefix(&self.prefix[..])?.iter().copied().filter(|byte| *byte != b'}').collect()
+            }
+            None => name.to_vec(),
+        };
+        name.starts_with(LOG_PREFIX.as_bytes()).then_some(name)
+    }
+
+    /// A pattern for the keys that start with the prefix and then `start`.
+    pub fn pattern(&self, start: &str) -> Vec<u8> {
+        let escaped = |&byte: &u8| b"*?[]\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
+        self.prefix.iter().chain(start.as_bytes()).flat_map(escaped).chain(*b"*").collect()
+    }
+
+    /// Logs with equal results can be in one call.
+    #[inline]
+    pub fn slot(&self, log: &[u8]) -> Option<Slot> {
+        self.spread.then(|| Slot::for_key(self.prefix.iter().chain(log).copied().collect::<Name>()))
+    }
+}

@@ -1,0 +1,174 @@
+//! What an operator asks and does, on the shared logs.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redis::Value;
+
+use super::link::{self, Connection, PATIENCE, Result, StoreError, within};
+use super::op::Op;
+use super::{Link, Shared};
+use crate::keyspace::{Companion, LOG_PREFIX, LogName};
+use crate::limiter::local::Marks;
+use crate::limiter::{ClientStatus, LogSize, Usage, fresh_id};
+use crate::policy::{Limits, Name, Policy, Span};
+use crate::zset::Millis;
+
+const KEYS_PER_SCAN: usize = 250;
+/// A count of all logs that took longer than this is reused, for [`CENSUS_REUSE`] times as long as it took.
+const QUICK_CENSUS: Duration = Duration::from_millis(100);
+const CENSUS_REUSE: u32 = 10;
+
+pub(super) struct Census {
+    question: (Option<String>, usize),
+    longest: Vec<LogSize>,
+    good_until: Instant,
+}
+
+/// A place in a scan of the store. The default is its start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ScanCursor {
+    pub primary: usize,
+    pub position: u64,
+}
+
+impl Shared {
+    fn link(&self) -> Result<Arc<Link>> {
+        self.link.load_full().ok_or(StoreError::Unavailable)
+    }
+
+    pub(in crate::limiter) async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus> {
+        let tier = self.mirror.status(policy, client).tier;
+        let op = Op::status(&policy.log_name(client), policy.limits_of(tier));
+        let (now, numbers, in_flight, banned_until, overridden_until, text): (_, Vec<u64>, _, _, _, Vec<u8>) =
+            self.run_one(&self.link()?.connection, op).await?;
+        let Marks { banned_until, overridden_until } = Marks::new(banned_until, overridden_until, &text);
+        let limits = overridden_until.as_ref().map_or(policy.limits_of(tier), |(limits, _)| limits);
+        let usages = limits.as_slice().iter().zip(numbers.as_chunks().0);
+        let usages = usages.map(|(&limit, &[used, frees_at])| Usage { limit, used: used as u32, frees_at }).collect();
+        Ok(ClientStatus { now, tier, usages, in_flight, banned_until, overridden_until })
+    }
+
+    pub(in crate::limiter) async fn ban(&self, log: &[u8], length: Span) -> Result<()> {
+        let member = fresh_id(self.now() + length.millis(), 1).text();
+        self.edit(Op::mark(log, Companion::Ban, &member, length, Span::ZERO)).await.map(drop)
+    }
+
+    pub(in crate::limiter) async fn reset(&self, log: &[u8]) -> Result<usize> {
+        self.edit(Op::delete(log, &[None, Some(Companion::Ban)])).await
+    }
+
+    pub(in crate::limiter) async fn set_override(&self, log: &[u8], limits: Option<(&Limits, Span)>) -> Result<()> {
+        let op = match limits {
+            Some((limits, length)) => {
+                Op::mark(log, Companion::Override, limits.to_string().as_bytes(), length, limits.longest_window())
+            }
+            None => Op::delete(log, &[Some(Companion::Override)]),
+        };
+        self.edit(op).await.map(drop)
+    }
+
+    async fn edit(&self, op: Op) -> Result<usize> {
+        let (link, log) = (self.link()?, Name::from_slice(op.first_log()));
+        let answer = self.run_one(&link.connection, op).await?;
+        self.announce_edit(&link.connection, log).await.map(|()| answer)
+    }
+
+    /// Tells this replica at once, and the others by their next beat, so that none adds back what was removed.
+    async fn announce_edit(&self, connection: &Connection, log: Name) -> Result<()> {
+        self.recheck(&log);
+        self.last_census.lock().take();
+        let noted_at: Millis = self.run_one(connection, Op::note_edit(&log)).await?;
+        let logs = [(log, noted_at + 1)];
+        self.believe(&logs, self.inspect(connection, &logs).await?);
+        Ok(())
+    }
+
+    /// Runs a command whose first argument is one of the limiter's keys, as the admin port names them.
+    pub async fn forward(&self, name: &[&str], key: &[u8], rest: &[Vec<u8>], writes: bool) -> Result<Value> {
+        let (link, stored) = (self.link()?, self.names.in_store(key));
+        let command = redis::Cmd::new().arg(name).arg(&stored).arg(rest).take();
+        let answer = within(PATIENCE, link.connection.send(command, || stored.clone())).await?;
+        if let Some(name) = LogName::parse(key).filter(|_| writes) {
+            self.announce_edit(&link.connection, Name::from_slice(name.log)).await?;
+        }
+        Ok(answer)
+    }
+
+    /// One step of a scan of the limiter's keys, and where the next starts, if there is one.
+    pub async fn scan(&self, cursor: ScanCursor, count: usize) -> Result<(Vec<Vec<u8>>, Option<ScanCursor>)> {
+        let link = self.link()?;
+        let primaries = primaries(&link.connection).await?;
+        self.scan_step(&link.connection, &primaries, "", cursor, count.min(10 * KEYS_PER_SCAN)).await
+    }
+
+    async fn scan_step(
+        &self,
+        connection: &Connection,
+        primaries: &[String],
+        start: &str,
+        cursor: ScanCursor,
+        count: usize,
+    ) -> Result<(Vec<Vec<u8>>, Option<ScanCursor>)> {
+        let Some(primary) = primaries.get(cursor.primary) else { return Ok((Vec::new(), None)) };
+        let mut command = redis::cmd("SCAN");
+        command.arg(cursor.position).arg("MATCH").arg(self.names.pattern(start)).arg("COUNT").arg(count);
+        let (position, keys): (u64, Vec<Vec<u8>>) =
+            link::read(within(PATIENCE, connection.ask(primary, command)).await?)?;
+        let next = ScanCursor { primary: cursor.primary + usize::from(position == 0), position };
+        let keys = keys.iter().filter_map(|key| self.names.in_admin(key)).collect();
+        Ok((keys, Some(next).filter(|next| next.primary < primaries.len())))
+    }
+
+    /// Runs an operation on every log of one policy or of all, a few at a time. A log may come up twice.
+    pub(super) async fn for_each_log(
+        &self,
+        connection: &Connection,
+        policy: Option<&Policy>,
+        op_for: impl Fn(&[u8]) -> Option<Op>,
+        mut answered: impl FnMut(&[u8], Value),
+    ) -> Result<()> {
+        let start = policy.map_or(LOG_PREFIX.into(), |policy| format!("{LOG_PREFIX}{}:", policy.name));
+        let (primaries, mut next) = (primaries(connection).await?, Some(ScanCursor::default()));
+        while let Some(cursor) = next {
+            let keys;
+            (keys, next) = self.scan_step(connection, &primaries, &start, cursor, KEYS_PER_SCAN).await?;
+            let logs = keys.iter().filter(|key| LogName::parse(key).is_some_and(|name| name.companion.is_none()));
+            let ops: Vec<Op> = logs.filter_map(|log| op_for(log)).collect();
+            let answers = self.run(connection, &ops).await?;
+            ops.iter().zip(answers).for_each(|(op, answer)| answered(op.first_log(), answer));
+        }
+        Ok(())
+    }
+
+    pub(in crate::limiter) async fn top(&self, policy: Option<&Policy>, count: usize) -> Result<Vec<LogSize>> {
+        let (started, question) = (Instant::now(), (policy.map(|policy| policy.name.clone()), count));
+        if let Some(census) =
+            self.last_census.lock().as_ref().filter(|it| it.question == question && started < it.good_until)
+        {
+            return Ok(census.longest.clone());
+        }
+        let (policies, mut longest) = (self.mirror.policies(), std::collections::BTreeSet::new());
+        let op_for = |log: &[u8]| Some(Op::count(log, policies.named(LogName::parse(log)?.policy)?.retention()));
+        let rank = |log: &[u8], answer| {
+            if let Ok(entries @ 1..) = link::read::<usize>(answer) {
+                longest.insert(LogSize { entries, log: Name::from_slice(log) });
+            }
+            if longest.len() > count {
+                longest.pop_first();
+            }
+        };
+        self.for_each_log(&self.link()?.connection, policy, op_for, rank).await?;
+        let mut seen = ahash::AHashSet::new();
+        let longest: Vec<LogSize> = longest.into_iter().rev().filter(|size| seen.insert(size.log.clone())).collect();
+        let took = started.elapsed();
+        let census = || Census { question, longest: longest.clone(), good_until: Instant::now() + took * CENSUS_REUSE };
+        *self.last_census.lock() = (took > QUICK_CENSUS).then(census);
+        Ok(longest)
+    }
+}
+
+async fn primaries(connection: &Connection) -> Result<Vec<String>> {
+    let answers = within(PATIENCE, connection.ask_primaries(redis::cmd("PING"))).await?;
+    Ok(answers.into_iter().map(|(name, _)| name).collect())
+}
