@@ -10,4 +10,5 @@ pub mod net;
 pub mod policy;
 pub mod proxy;
 pub mod telemetry;
+pub mod replay;
 pub mod zset;

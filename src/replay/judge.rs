@@ -1,0 +1,155 @@
+//! Puts requests, in order, through the limiter on a virtual clock, and keeps the score.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::demand::Demand;
+use super::queue::Arrival;
+use super::report::{Chart, PolicyReport, Report};
+use super::timeline::Timeline;
+use crate::keyspace::{Clock, Keyspace};
+use crate::limiter::{Decision, Limiter, Ticket};
+use crate::policy::{Charge, Policies, Policy, Source};
+use crate::zset::Millis;
+
+/// Upkeep visits every client, so it waits for at least as many requests.
+const FEWEST_BETWEEN_UPKEEPS: usize = 50_000;
+
+struct Score {
+    requests: u64,
+    admitted: u64,
+    refused: u64,
+    demand: Demand,
+    refusals: Timeline,
+}
+
+pub(super) struct Judge {
+    limiter: Arc<Limiter>,
+    scores: Vec<Score>,
+    /// Admitted requests by when they end, and their number.
+    in_flight: BTreeMap<(Millis, u64), (Ticket, Arrival)>,
+    first: Option<Millis>,
+    now: Millis,
+    until_upkeep: usize,
+    admitted: u64,
+    refused: u64,
+    delayed: u64,
+}
+
+impl Judge {
+    pub fn new(policies: &Arc<Policies>, max_memory: usize) -> Self {
+        let limiter = Limiter::new(Arc::new(Keyspace::new(Clock::virtual_at(0), max_memory)));
+        limiter.adopt(policies.clone());
+        let score = |policy: &Arc<Policy>| Score {
+            requests: 0,
+            admitted: 0,
+            refused: 0,
+            demand: Demand::new(policy),
+            refusals: Timeline::default(),
+        };
+        Self {
+            limiter,
+            scores: policies.all().iter().map(score).collect(),
+            in_flight: BTreeMap::new(),
+            first: None,
+            now: 0,
+            until_upkeep: FEWEST_BETWEEN_UPKEEPS,
+            admitted: 0,
+            refused: 0,
+            delayed: 0,
+        }
+    }
+
+    pub fn now(&self) -> Millis {
+        self.now
+    }
+
+    /// The last `arrival.rejections` charges only name who was turned away, and by which policy.
+    #[inline]
+    pub fn decide(&mut self, arrival: Arrival, charges: &[Charge<'_>]) {
+        self.advance_to(arrival.time);
+        let (now, first) = (self.now, *self.first.get_or_insert(self.now));
+        let (charges, rejections) = charges.split_at(charges.len() - usize::from(arrival.rejections));
+        let mut note = |charge: &Charge<'_>, admitted: bool, refused: bool| {
+            let score = &mut self.scores[charge.index];
+            let counts = arrival.status.is_none_or(|status| charge.policy.counts(status));
+            score.demand.note(charge.client().as_bytes(), now, if counts { charge.cost } else { 0 }, refused);
+            score.requests += 1;
+            score.admitted += u64::from(admitted && !refused);
+            if refused {
+                score.refused += 1;
+                score.refusals.add(first, now);
+            }
+        };
+        rejections.iter().for_each(|rejection| note(rejection, false, true));
+        if arrival.is_rejected {
+            self.refused += 1;
+            return;
+        }
+        let verdict = self.limiter.local().decide(charges);
+        let admitted = verdict.decision == Decision::Admitted;
+        for (charge, standing) in charges.iter().zip(&verdict.standings) {
+            note(charge, admitted, standing.objection.is_some() || verdict.decision == Decision::NoRoom);
+        }
+        *if admitted { &mut self.admitted } else { &mut self.refused } += 1;
+        self.delayed += u64::from(verdict.delay() > 0);
+        let mut ticket = Ticket::new(&self.limiter, charges, &verdict);
+        if ticket.is_open() {
+            ticket.depart();
+            let end = now + verdict.delay() + Millis::from(arrival.duration);
+            self.in_flight.insert((end, self.admitted), (ticket, arrival));
+        }
+    }
+
+    #[inline]
+    fn advance_to(&mut self, time: Millis) {
+        self.now = self.now.max(time);
+        let local = self.limiter.local();
+        while let Some(first) = self.in_flight.first_entry().filter(|first| first.key().0 <= self.now) {
+            local.keyspace().clock().advance_to(first.key().0);
+            let (mut ticket, arrival) = first.remove();
+            if let Some(status) = arrival.status {
+                ticket.on_response(status, arrival.response.as_deref().unwrap_or(&HeaderMap::new()));
+            }
+        }
+        local.keyspace().clock().advance_to(self.now);
+        self.until_upkeep -= 1;
+        if self.until_upkeep == 0 {
+            local.upkeep();
+            self.scores.iter_mut().for_each(|score| score.demand.forget_idle(self.now));
+            let clients: usize = self.scores.iter().map(|score| score.demand.len()).sum();
+            self.until_upkeep = clients.max(FEWEST_BETWEEN_UPKEEPS);
+        }
+    }
+
+    pub fn finish(self, policies: &Policies, report: &mut Report) {
+        (report.admitted, report.refused, report.delayed) = (self.admitted, self.refused, self.delayed);
+        report.requests = self.admitted + self.refused;
+        (report.from, report.to) = (self.first.map(date), self.first.map(|_| date(self.now)));
+        for (policy, score) in policies.all().iter().zip(self.scores) {
+            let (from, step, counts) = score.refusals.finish(self.first.unwrap_or(0), self.now);
+            report.policies.push(PolicyReport {
+                name: policy.name.clone(),
+                limit: if policy.deny { "deny".into() } else { policy.limits.to_string() },
+                key: policy.key.sources.iter().map(Source::to_string).collect::<Vec<_>>().join(" and "),
+                shadow: policy.shadow,
+                requests: score.requests,
+                admitted: score.admitted,
+                refused: score.refused,
+                clients: score.demand.clients(),
+                clients_refused: score.demand.clients_refused(),
+                estimated: score.demand.is_sampled(),
+                peaks: score.demand.peaks(policy.limits.as_slice()),
+                hardest_hit: score.demand.hardest_hit(),
+                refusals: Chart { from: date(from), step: step.to_string(), counts },
+                warnings: Vec::new(),
+            });
+        }
+    }
+}
+
+fn date(time: Millis) -> String {
+    jiff::Timestamp::from_millisecond(time as i64).map_or_else(|_| time.to_string(), |time| format!("{time:.0}"))
+}

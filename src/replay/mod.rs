@@ -1,0 +1,215 @@
+//! Runs access logs through the real policies and limiter, on the logs' own clock.
+//!
+//! A line is parsed and billed as it is read, waits in the [`queue`] for lines that may be earlier, and then goes to
+//! the [`judge`].
+
+mod demand;
+mod input;
+mod judge;
+mod needs;
+mod parse;
+mod queue;
+mod report;
+mod text;
+mod timeline;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+use std::io;
+use std::sync::Arc;
+
+pub use input::Input;
+pub use report::Report;
+
+use crate::config::Config;
+use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy, Request};
+use crate::zset::Millis;
+use judge::Judge;
+use needs::{Field, Need, Purpose};
+use parse::{Fault, Line, Parser};
+use queue::{Arrival, DISORDER, Queue};
+use report::Example;
+
+const LONGEST_EXAMPLE: usize = 200;
+const TOO_LATE: Fault = "is over five minutes older than lines before it (give files separately, not joined)";
+
+pub fn run(config: &Config, mut inputs: Vec<Input<'_>>) -> io::Result<Report> {
+    let policies = Arc::new(without_rejection_for_missing_keys(&config.policies));
+    let mut replay = Replay::new(config, &policies);
+    // Each input by how far it has been read, and the time of its last line.
+    let mut reached: BinaryHeap<_> = (0..inputs.len()).map(|index| Reverse((0, index, 0))).collect();
+    while let Some(mut least) = reached.peek_mut() {
+        let Reverse((time, index, last)) = *least;
+        replay.decide_before(Millis::saturating_sub(time, DISORDER));
+        let input = &mut inputs[index];
+        match input.next_line(|text| replay.read(text))? {
+            // It takes two lines to move on, so one with a wild date holds nothing up.
+            Some(Ok(Some(time))) => *least = Reverse((time.min(last), index, time)),
+            Some(Ok(None) | Err(None)) => {}
+            Some(Err(Some((problem, text)))) => {
+                let example = Example { file: input.name.clone(), line: input.line_number, problem, text };
+                *replay.left_out(problem).1 = Some(example);
+            }
+            None => _ = PeekMut::pop(least),
+        }
+    }
+    Ok(replay.finish())
+}
+
+/// A log that lacks a credential cannot be told from requests that lacked it, and a 401 for each would hide all else.
+fn without_rejection_for_missing_keys(policies: &Policies) -> Policies {
+    let mut all: Vec<Policy> = policies.all().iter().map(|policy| Policy::clone(policy)).collect();
+    let rejecting = all.iter_mut().filter(|policy| policy.key.on_missing == OnMissingKey::Reject);
+    rejecting.for_each(|policy| policy.key.on_missing = OnMissingKey::Address);
+    Policies::new(all, policies.exempt().into(), policies.credentials().clone())
+}
+
+struct Replay<'p> {
+    config: &'p Config,
+    policies: &'p Policies,
+    /// For each policy.
+    needs: Vec<Vec<Need>>,
+    /// For each policy, whether a line of weirgate's own log has named its client.
+    named_in_log: Vec<bool>,
+    counts_flights: bool,
+    parser: Parser,
+    queue: Queue<'p>,
+    judge: Judge,
+    report: Report,
+}
+
+impl<'p> Replay<'p> {
+    fn new(config: &'p Config, policies: &'p Arc<Policies>) -> Self {
+        let all = policies.all();
+        let needs: Vec<_> = all.iter().map(|policy| needs::of_policy(policy, policies.credentials())).collect();
+        let mut parser = Parser::default();
+        needs.iter().flatten().chain(&needs::of_matchers(policies.exempt())).for_each(|need| parser.want(&need.0));
+        if !config.forwarding.trusted_proxies.is_empty() {
+            parser.want(&Field::Header(config.forwarding.header.clone()));
+        }
+        Self {
+            config,
+            policies,
+            needs,
+            named_in_log: vec![false; all.len()],
+            counts_flights: all.iter().any(|policy| policy.concurrent.is_some()),
+            parser,
+            queue: Queue::default(),
+            judge: Judge::new(policies, config.settings.max_memory.0.0),
+            report: Report::default(),
+        }
+    }
+
+    #[inline]
+    fn decide_before(&mut self, time: Millis) {
+        self.queue.release_before(time, |arrival, charges| self.judge.decide(arrival, charges));
+    }
+
+    /// The line's time, unless it is blank. If it is the first of its kind to be left out, why, and its text.
+    #[inline]
+    fn read(&mut self, text: &[u8]) -> Result<Option<Millis>, Option<(Fault, String)>> {
+        if text.is_empty() {
+            return Ok(None);
+        }
+        let problem = match self.parser.parse(text) {
+            Ok(line) if line.time + DISORDER < self.judge.now() => TOO_LATE,
+            Ok(line) => {
+                self.enqueue(&line);
+                return Ok(Some(line.time));
+            }
+            Err(problem) => problem,
+        };
+        let (count, first) = self.left_out(problem);
+        *count += 1;
+        let shown = || text[..text.len().min(LONGEST_EXAMPLE)].escape_ascii().to_string().replace("\\\"", "\"");
+        Err(first.is_none().then(|| (problem, shown())))
+    }
+
+    fn left_out(&mut self, problem: Fault) -> (&mut u64, &mut Option<Example>) {
+        match problem {
+            TOO_LATE => (&mut self.report.out_of_order, &mut self.report.first_out_of_order),
+            _ => (&mut self.report.unreadable, &mut self.report.first_unreadable),
+        }
+    }
+
+    #[inline]
+    fn enqueue(&mut self, line: &Line) {
+        let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
+        let ip = if forwarding.trusts(line.peer) { forwarding.client_behind(line.peer, headers) } else { line.peer };
+        let identities = &*self.config.identities;
+        let request = Request { method: &line.method, uri: &line.uri, headers, ip, body: Body::Whole(b""), identities };
+        let mut bill = Bill::default();
+        let rejection = self.policies.bill(request, &mut bill).err();
+        if let Some((policy, client)) = &line.client
+            && let Some(charge) = bill.charges.iter_mut().find(|charge| charge.policy.name == *policy)
+            && charge.client().contains('@')
+            && !client.contains('@')
+        {
+            // The credential is not in weirgate's own log, but the name that it led to is.
+            charge.log = charge.policy.log_name(client.as_bytes());
+            charge.tier = charge.policy.tier_of_name(client.as_bytes(), None);
+            self.named_in_log[charge.index] = true;
+        }
+        if let Some(rejection) = rejection {
+            bill.charges.clear();
+            bill.shadow_rejections.extend(rejection.policy.map(|(index, _)| index));
+        }
+        let rejections = u8::try_from(bill.shadow_rejections.len()).unwrap_or(u8::MAX);
+        for &index in &bill.shadow_rejections[..rejections.into()] {
+            let policy = &self.policies.all()[index];
+            bill.charges.push(Charge {
+                policy,
+                index,
+                log: policy.log_name(ip.to_string().as_bytes()),
+                tier: 0,
+                cost: 0,
+            });
+        }
+
+        let duration = line.duration.unwrap_or(0);
+        let since_start = if self.counts_flights && !line.time_is_start { duration.min(DISORDER) } else { 0 };
+        let response = &self.parser.response.values;
+        let arrival = Arrival {
+            time: line.time.saturating_sub(since_start),
+            duration: if line.time_is_start { duration } else { since_start }.try_into().unwrap_or(u32::MAX),
+            status: line.status,
+            is_rejected: rejection.is_some(),
+            rejections,
+            response: (!response.is_empty()).then(|| Box::new(response.clone())),
+        };
+        self.queue.push(arrival, bill.charges.drain(..));
+    }
+
+    fn finish(mut self) -> Report {
+        self.decide_before(Millis::MAX);
+        let mut report = self.report;
+        self.judge.finish(self.policies, &mut report);
+        if report.requests == 0 {
+            return report;
+        }
+        let lacking = |needs: &[Need], skips: bool| {
+            let mut warnings: Vec<String> = needs
+                .iter()
+                .filter(|need| !self.parser.has_seen(&need.0))
+                .map(|need| needs::warning(need, skips))
+                .collect();
+            warnings.sort();
+            warnings.dedup();
+            warnings
+        };
+        for (index, (policy, found)) in self.policies.all().iter().zip(&mut report.policies).enumerate() {
+            self.needs[index].retain(|need| need.1 != Purpose::Key || !self.named_in_log[index]);
+            found.warnings = lacking(&self.needs[index], policy.key.on_missing == OnMissingKey::Skip);
+            if policy.concurrent.is_some() && !policy.patience().is_zero() {
+                found.warnings.push("lets requests wait for one in flight to end; those count as refused here".into());
+            }
+        }
+        let exempt = lacking(&needs::of_matchers(self.policies.exempt()), false);
+        report.warnings.extend(exempt.iter().map(|warning| format!("`exempt` {warning}")));
+        if self.parser.seen_host_names {
+            report.warnings.push("some clients are logged by host name; each is shown as a network in fd00::/8".into());
+        }
+        report
+    }
+}

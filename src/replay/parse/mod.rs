@@ -1,0 +1,170 @@
+//! One line of an access log into one request. Each line is read on its own, so formats may be mixed.
+
+mod common;
+mod json;
+mod time;
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
+use percent_encoding::{AsciiSet, CONTROLS};
+use sha2::{Digest, Sha256};
+
+use super::needs::Field;
+use crate::zset::Millis;
+
+const NOT_IN_TARGETS: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+
+/// Completes "this line ...".
+pub(super) type Fault = &'static str;
+
+pub(super) struct Line {
+    pub time: Millis,
+    /// Whether `time` is when the request began. Most servers log when it ended.
+    pub time_is_start: bool,
+    pub peer: IpAddr,
+    pub method: Method,
+    pub uri: Uri,
+    pub status: Option<StatusCode>,
+    pub duration: Option<Millis>,
+    /// From weirgate's own log: a policy, and the client that it saw.
+    pub client: Option<(String, String)>,
+}
+
+/// Keeps those of a line's headers that something reads.
+#[derive(Default)]
+pub(super) struct Headers {
+    /// Each name, and whether any line has had it.
+    wanted: Vec<(HeaderName, bool)>,
+    pub values: HeaderMap,
+}
+
+impl Headers {
+    #[inline]
+    pub fn are_wanted(&self) -> bool {
+        !self.wanted.is_empty()
+    }
+
+    fn want(&mut self, name: &HeaderName) {
+        if self.position(name.as_str()).is_none() {
+            self.wanted.push((name.clone(), false));
+        }
+    }
+
+    /// Logs write `X-Api-Key` as `x_api_key` too.
+    #[inline]
+    fn position(&self, name: &str) -> Option<usize> {
+        let plain = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+        let is_same =
+            |wanted: &str| wanted.len() == name.len() && wanted.bytes().map(plain).eq(name.bytes().map(plain));
+        self.wanted.iter().position(|(wanted, _)| is_same(wanted.as_str()))
+    }
+
+    /// Caddy and Traefik put `REDACTED` in place of credentials, which would make all their holders one client.
+    #[inline]
+    fn offer(&mut self, name: &str, value: &[u8]) {
+        if let Some(at) = self.position(name)
+            && !matches!(value, b"" | b"-" | b"REDACTED")
+            && let Ok(value) = HeaderValue::from_bytes(value)
+        {
+            self.wanted[at].1 = true;
+            let _ = self.values.try_append(&self.wanted[at].0, value);
+        }
+    }
+
+    fn has_seen(&self, name: &HeaderName) -> bool {
+        self.position(name.as_str()).is_some_and(|at| self.wanted[at].1)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Parser {
+    pub request: Headers,
+    pub response: Headers,
+    times: time::Times,
+    seen_path: bool,
+    seen_query: bool,
+    seen_status: bool,
+    seen_duration: bool,
+    pub seen_host_names: bool,
+}
+
+impl Parser {
+    pub fn want(&mut self, field: &Field) {
+        match field {
+            Field::Header(name) => self.request.want(name),
+            Field::ResponseHeader(name) => self.response.want(name),
+            _ => {}
+        }
+    }
+
+    /// Whether any line so far has had the field.
+    pub fn has_seen(&self, field: &Field) -> bool {
+        match field {
+            Field::Path => self.seen_path,
+            Field::Query => self.seen_query,
+            Field::Body => false,
+            Field::Status => self.seen_status,
+            Field::Duration => self.seen_duration,
+            Field::Header(name) => self.request.has_seen(name),
+            Field::ResponseHeader(name) => self.response.has_seen(name),
+        }
+    }
+
+    /// The line's headers are left in [`Self::request`] and [`Self::response`].
+    #[inline]
+    pub fn parse(&mut self, text: &[u8]) -> Result<Line, Fault> {
+        for headers in [&mut self.request.values, &mut self.response.values] {
+            if !headers.is_empty() {
+                headers.clear();
+            }
+        }
+        let line = if text.starts_with(b"{") { json::parse(self, text) } else { common::parse(self, text) }?;
+        self.seen_query |= line.uri.query().is_some();
+        self.seen_status |= line.status.is_some();
+        self.seen_duration |= line.duration.is_some();
+        Ok(line)
+    }
+
+    /// A host name stands for a private IPv6 network of its own, so that it is still one client.
+    #[inline]
+    fn peer(&mut self, text: &[u8]) -> Result<IpAddr, Fault> {
+        const FAULT: Fault = "has no client address";
+        let text = std::str::from_utf8(text).map_err(|_| FAULT)?;
+        if let Some(address) = address(text) {
+            return Ok(address);
+        }
+        let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+        if !text.bytes().all(is_name) || !text.bytes().any(|byte| byte.is_ascii_alphabetic()) {
+            return Err(FAULT);
+        }
+        self.seen_host_names = true;
+        let digest = Sha256::digest(text.to_ascii_lowercase());
+        Ok(Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|at| if at == 0 { 0xfd } else { digest[at] })).into())
+    }
+
+    /// `GET /path HTTP/1.1`. The version may be missing, and the target may hold spaces.
+    #[inline]
+    fn request_line(&mut self, text: &[u8]) -> Result<(Method, Uri), Fault> {
+        let (method, rest) = text.split_at(text.iter().position(|&byte| byte == b' ').ok_or(NO_REQUEST)?);
+        let version = rest.iter().rposition(|&byte| byte == b' ').filter(|&at| rest[at..].starts_with(b" HTTP/"));
+        self.method_and_target(method, rest[..version.unwrap_or(rest.len())].trim_ascii())
+    }
+
+    #[inline]
+    fn method_and_target(&mut self, method: &[u8], target: &[u8]) -> Result<(Method, Uri), Fault> {
+        let method = Method::from_bytes(method).map_err(|_| NO_REQUEST)?;
+        let encoded = || percent_encoding::percent_encode(target, NOT_IN_TARGETS).to_string();
+        let uri = Uri::try_from(target).or_else(|_| Uri::try_from(encoded())).map_err(|_| NO_REQUEST)?;
+        self.seen_path = true;
+        Ok((method, uri))
+    }
+}
+
+const NO_REQUEST: Fault = "holds no HTTP request";
+
+#[inline]
+fn address(text: &str) -> Option<IpAddr> {
+    let with_port = || text.parse::<SocketAddr>().ok().map(|socket| socket.ip());
+    text.parse::<IpAddr>().ok().or_else(with_port).map(|address| address.to_canonical())
+}

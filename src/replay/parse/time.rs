@@ -1,0 +1,109 @@
+//! Timestamps: `17/May/2015:10:05:03 +0000`, RFC 3339, or a Unix time. One without an offset is in UTC.
+
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+
+use super::Fault;
+use crate::zset::Millis;
+
+pub(super) const FAULT: Fault = "has no time that can be read";
+const MONTHS: [&[u8; 3]; 12] =
+    [b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec"];
+/// The years 1973 to 5138, in which seconds, milliseconds and finer units cannot be mistaken for each other.
+const PLAUSIBLE: std::ops::Range<f64> = 1e11..1e14;
+
+/// Remembers the last one, which most lines of a busy log repeat.
+#[derive(Default)]
+pub(super) struct Times {
+    text: Vec<u8>,
+    time: Option<Millis>,
+}
+
+impl Times {
+    #[inline]
+    pub fn read(&mut self, text: &[u8]) -> Result<Millis, Fault> {
+        if text != self.text {
+            text.clone_into(&mut self.text);
+            self.time = if text.contains(&b'/') { common(text) } else { other(text) };
+        }
+        self.time.ok_or(FAULT)
+    }
+}
+
+pub(super) fn unix(number: f64) -> Option<Millis> {
+    let millis =
+        [1e3, 1.0, 1e-3, 1e-6].into_iter().map(|scale| number * scale).find(|time| PLAUSIBLE.contains(time))?;
+    // A decimal fraction may lie just under the millisecond that it names.
+    Some((millis + 1e-3) as Millis)
+}
+
+fn other(text: &[u8]) -> Option<Millis> {
+    let text = std::str::from_utf8(text).ok()?;
+    if text.as_bytes().get(4) != Some(&b'-') {
+        return unix(text.parse().ok()?);
+    }
+    let in_utc = || Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+    unix_millis(text.parse().ok().or_else(in_utc)?)
+}
+
+fn common(text: &[u8]) -> Option<Millis> {
+    let mut parts = text.splitn(7, |byte| matches!(byte, b'/' | b':' | b' '));
+    let (day, month) = (number(parts.next()?)?, parts.next()?);
+    let month = MONTHS.iter().position(|name| name.eq_ignore_ascii_case(month))? + 1;
+    let (year, hour, minute) = (number(parts.next()?)?, number(parts.next()?)?, number(parts.next()?)?);
+    let (second, fraction) = parts.next()?.split_at_checked(2)?;
+    let millis: i32 = match fraction {
+        [] => 0,
+        [b'.', digits @ ..] => number(&std::array::from_fn::<u8, 3, _>(|at| *digits.get(at).unwrap_or(&b'0')))?,
+        _ => return None,
+    };
+    let east = match parts.next() {
+        None => 0,
+        Some(&[sign @ (b'+' | b'-'), a, b, c, d] | &[sign @ (b'+' | b'-'), a, b, b':', c, d]) => {
+            (number::<i32>(&[a, b])? * 3600 + number::<i32>(&[c, d])? * 60) * if sign == b'-' { -1 } else { 1 }
+        }
+        Some(_) => return None,
+    };
+    let civil = DateTime::new(year, month as i8, day, hour, minute, number::<i8>(second)?.min(59), millis * 1_000_000);
+    unix_millis(Offset::from_seconds(east).ok()?.to_timestamp(civil.ok()?).ok()?)
+}
+
+fn number<T: TryFrom<u16>>(digits: &[u8]) -> Option<T> {
+    let is_number = (1..=4).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
+    is_number.then(|| digits.iter().fold(0, |sum, digit| sum * 10 + u16::from(digit - b'0')))?.try_into().ok()
+}
+
+fn unix_millis(time: Timestamp) -> Option<Millis> {
+    time.as_millisecond().try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_one_instant_reads_the_same() {
+        for text in [
+            "17/May/2015:10:05:03.250 +0000",
+            "17/may/2015:15:35:03.25 +05:30",
+            "16/May/2015:23:05:03.250999 -1100",
+            "17/May/2015:10:05:03.250",
+            "2015-05-17T10:05:03.250Z",
+            "2015-05-17T12:05:03.250123456+02:00",
+            "2015-05-17 10:05:03.250",
+            "1431857103.250",
+            "1431857103250",
+            "1431857103250400",
+        ] {
+            assert_eq!(Times::default().read(text.as_bytes()), Ok(1_431_857_103_250), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_impossible_or_ambiguous_time_is_a_fault() {
+        for text in ["", "31/Feb/2015:10:05:03 +0000", "01/02/2015:10:05:03 +0000", "1/May/2015:10:05:03 CET", "12"] {
+            assert_eq!(Times::default().read(text.as_bytes()), Err(FAULT), "{text}");
+        }
+    }
+}
