@@ -101,8 +101,8 @@ impl Refresher {
         let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
         loop {
             let outcome = runtime.block_on(async { tokio::time::timeout(FETCH_TIMEOUT, self.refresh()).await? });
-            let result = if outcome.is_ok() { "ok" } else { "failed" };
-            metrics::counter!("weirgate_jwks_fetches_total", "result" => result).increment(1);
+            let label = if outcome.is_ok() { "ok" } else { "failed" };
+            metrics::counter!("weirgate_jwks_fetches_total", "outcome" => label).increment(1);
             if let Err(error) = &outcome {
                 let effect = if self.document.is_empty() { "no token verifies yet" } else { "the last keys stand" };
                 tracing::warn!(url = %self.url, %error, "cannot fetch the JWKS; {effect}");

@@ -88,8 +88,8 @@ impl Verifier {
     #[cold]
     fn examine(&self, token: &[u8], now: u64, keys_version: u64) -> Option<Arc<Claims>> {
         let outcome = self.verify(token, now);
-        let result = outcome.as_ref().err().copied().unwrap_or("valid");
-        metrics::counter!("weirgate_jwt_checks_total", "result" => result).increment(1);
+        let named = outcome.as_ref().err().copied().unwrap_or("valid");
+        metrics::counter!("weirgate_jwt_checks_total", "outcome" => named).increment(1);
         let (claims, stands_until) = match outcome {
             Ok((claims, expiry)) => (Some(claims), expiry),
             // Cheap to find again, and it may be an API key, which is not to be kept.

@@ -173,7 +173,8 @@ impl<'p> Replay<'p> {
         let arrival = Arrival {
             time: line.time.saturating_sub(since_start),
             duration: if line.time_is_start { duration } else { since_start }.try_into().unwrap_or(u32::MAX),
-            status: line.status,
+            // With these, the application's own answer is unknown, and a request without one counts.
+            status: line.status.filter(|status| !matches!(status.as_u16(), 429 | 499)),
             is_rejected: rejection.is_some(),
             rejections,
             response: (!response.is_empty()).then(|| Box::new(response.clone())),

@@ -1,0 +1,64 @@
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::crossterm::event::KeyCode;
+
+use super::screen::{ClientRow, Order, Quota, Screen, Step, Timeline, Totals, Who};
+use super::view;
+
+fn who(client: &[u8]) -> Who {
+    Who { policy: "api".into(), client: client.into() }
+}
+
+fn screen(clients: &[&[u8]]) -> Screen {
+    let mut screen = Screen::default();
+    for (admitted, refused) in [(100, 0), (160, 8)] {
+        let totals = Totals { name: "api".into(), limits: "10/min".into(), shadow: false, admitted, refused };
+        screen.take_totals(vec![totals], 2.0);
+    }
+    let row = |client: &&[u8]| ClientRow {
+        who: who(client),
+        quotas: vec![Quota { limit: "10/min".parse().unwrap(), used: 12 }],
+        refused: 3,
+        tier: Some("\u{1b}[H".into()),
+        banned_for: None,
+        overridden: false,
+    };
+    screen.clients = clients.iter().map(row).collect();
+    screen.timeline = Some(Timeline { who: who(clients[0]), window: "1min".parse().unwrap(), counts: vec![0, 5, 7] });
+    screen
+}
+
+fn drawn(screen: &Screen, width: u16, height: u16) -> String {
+    let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+    terminal.draw(|frame| view::draw(frame, screen)).unwrap();
+    terminal.backend().buffer().content().iter().map(|cell| cell.symbol()).collect()
+}
+
+#[test]
+fn shows_rates_and_quotas() {
+    let text = drawn(&screen(&[b"203.0.113.7"]), 80, 24);
+    for expected in [" 30 ", " 4 ", "203.0.113.7", "12 of 10/min", "rate:api:203.0.113.7", "1min ago"] {
+        assert!(text.contains(expected), "{expected}");
+    }
+}
+
+#[test]
+fn no_name_can_command_the_terminal_at_any_size() {
+    let mut screen = screen(&["\u{1b}[2J\r\u{9b}\u{202e}".as_bytes(), &[b'x'; 70_000]]);
+    screen.press(KeyCode::Char('b').into());
+    for (width, height) in [(0, 0), (1, 1), (10, 4), (40, 12), (69, 20), (80, 24), (300, 80)] {
+        assert!(!drawn(&screen, width, height).contains(|c: char| c.is_control() || c == '\u{202e}'));
+    }
+    assert!(drawn(&screen, 120, 24).contains(r"\x1b[2J\r"));
+}
+
+#[test]
+fn an_order_needs_a_yes_and_stays_with_its_client() {
+    let mut screen = screen(&[b"a", b"b"]);
+    let press = |screen: &mut Screen, keys: &str| keys.chars().map(|key| screen.press(KeyCode::Char(key).into())).last();
+    assert_eq!(press(&mut screen, "rny"), Some(Step::Stay));
+    press(&mut screen, "jr");
+    screen.clients.reverse();
+    assert_eq!(press(&mut screen, "y"), Some(Step::Give(Order::Reset(who(b"b")))));
+    assert_eq!(press(&mut screen, "bby"), Some(Step::Give(Order::Ban(who(b"b"), "1h".into()))));
+}
