@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod explain;
 mod flags;
+mod replay;
 mod serve;
 
 use std::io::{self, Write};
@@ -48,6 +49,8 @@ enum Command {
     Explain(explain::Args),
     /// Send one command to a running weirgate's admin port, and print the reply
     Admin(admin::Args),
+    /// Show what the policies would have done to the traffic in access logs
+    Replay(replay::Args),
     /// Print the JSON Schema of a settings file, for editors
     Schema,
     /// Print a shell's completion script
@@ -80,6 +83,7 @@ pub fn main() -> ExitCode {
         Some(Command::Check(settings)) => check::run(&settings),
         Some(Command::Explain(args)) => explain::run(&args),
         Some(Command::Admin(args)) => admin::run(&args),
+        Some(Command::Replay(args)) => replay::run(&args),
         Some(Command::Schema) => writeln!(io::stdout(), "{:#}", Settings::schema()).map_err(Error::Io),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

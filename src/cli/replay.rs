@@ -46,7 +46,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         write!(out, "{report}")?;
     }
     match report.requests == 0 && report.unreadable > 0 {
-        true => Err(Error::Failed("no line could be read: expected Common or Combined Log Format, or JSON lines".into())),
+        true => {
+            Err(Error::Failed("no line could be read: expected Common or Combined Log Format, or JSON lines".into()))
+        }
         false => Ok(()),
     }
 }

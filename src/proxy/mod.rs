@@ -9,6 +9,7 @@ mod bounds;
 mod client;
 mod connection;
 mod cors;
+pub(crate) mod embed;
 mod forward_auth;
 mod forwarded;
 mod handle;

@@ -222,7 +222,8 @@ mod tests {
                 demand.forget_idle(now);
                 demand.note(b"c", now, asked[asked.len() - 1].1, false);
             }
-            let ending_at = |end, span| asked.iter().filter(|a| a.0 <= end && a.0 + span > end).map(|a| a.1).sum::<u32>();
+            let ending_at =
+                |end, span| asked.iter().filter(|a| a.0 <= end && a.0 + span > end).map(|a| a.1).sum::<u32>();
             let expected = [20, 100].map(|span| asked.iter().map(|a| ending_at(a.0, span)).max().unwrap());
             assert_eq!(demand.peaks(&[]).iter().map(|peaks| peaks.max).collect::<Vec<u32>>(), expected);
         }

@@ -17,6 +17,8 @@ pub use port::Port;
 use screen::{Screen, Step};
 
 const REFRESH: Duration = Duration::from_secs(1);
+/// Finding the busiest clients scans every log. Where that is slow, it is repeated only after this many times as long.
+const REST_AFTER_LOOKING: u32 = 10;
 
 /// Takes over the terminal until the user quits. It fails at once if the port cannot be asked, and later only retries.
 pub fn run(mut port: Port) -> io::Result<()> {
@@ -29,6 +31,7 @@ pub fn run(mut port: Port) -> io::Result<()> {
 
 fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -> io::Result<()> {
     let (mut counted, mut tried, mut stale) = (Instant::now(), Instant::now(), true);
+    let mut rested = Instant::now();
     loop {
         if tried.elapsed() >= REFRESH {
             tried = Instant::now();
@@ -39,13 +42,13 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
                 }
                 Err(trouble) => Some(trouble),
             };
-            stale = true;
+            stale |= tried >= rested;
         }
         // Keys that are waiting go first, so that holding one down does not queue up round trips.
         if stale && screen.trouble.is_none() && !event::poll(Duration::ZERO)? {
-            let size = terminal.size()?;
+            let (size, started) = (terminal.size()?, Instant::now());
             screen.trouble = look(port, screen, size.height.into(), size.width.saturating_sub(2).into()).err();
-            stale = false;
+            (stale, rested) = (false, started + started.elapsed().min(REFRESH * 3) * REST_AFTER_LOOKING);
         }
         terminal.draw(|frame| view::draw(frame, screen))?;
         if !event::poll(REFRESH.saturating_sub(tried.elapsed()))? {
@@ -66,9 +69,7 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
 }
 
 fn look(port: &mut Port, screen: &mut Screen, rows: usize, columns: usize) -> Result<(), String> {
-    let names = screen.policies.iter().map(|row| row.totals.name.as_str());
-    let names: Vec<&str> = names.filter(|name| screen.only.as_ref().is_none_or(|only| only == name)).collect();
-    screen.clients = port.clients(&names, screen.chosen.as_ref(), rows)?;
+    screen.clients = port.clients(screen.only.as_deref(), screen.chosen.as_ref(), rows)?;
     screen.timeline = screen.selected().map(|at| port.timeline(&screen.clients[at], columns)).transpose()?;
     Ok(())
 }

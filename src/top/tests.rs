@@ -55,7 +55,8 @@ fn no_name_can_command_the_terminal_at_any_size() {
 #[test]
 fn an_order_needs_a_yes_and_stays_with_its_client() {
     let mut screen = screen(&[b"a", b"b"]);
-    let press = |screen: &mut Screen, keys: &str| keys.chars().map(|key| screen.press(KeyCode::Char(key).into())).last();
+    let press =
+        |screen: &mut Screen, keys: &str| keys.chars().map(|key| screen.press(KeyCode::Char(key).into())).last();
     assert_eq!(press(&mut screen, "rny"), Some(Step::Stay));
     press(&mut screen, "jr");
     screen.clients.reverse();

@@ -62,17 +62,21 @@ fn draw_policies(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
     });
     let header = ["policy".into(), "limit".into(), right("admitted/s"), Cell::default(), right("refused/s")];
     let table = Table::new(rows, [names, limits, 10, spark, 9, spark]).header(Row::new(header).dim());
-    let table = table.block(panel(format!("weirgate {}", screen.address))).row_highlight_style(Style::new().bold().cyan());
+    let table =
+        table.block(panel(format!("weirgate {}", screen.address))).row_highlight_style(Style::new().bold().cyan());
     let only = screen.policies.iter().position(|row| Some(&row.totals.name) == screen.only.as_ref());
     frame.render_stateful_widget(table, area, &mut TableState::default().with_selected(only));
 }
 
 fn draw_clients(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
-    let block = panel(screen.only.as_ref().map_or("busiest clients".into(), |only| format!("busiest clients of {only}")));
+    let block =
+        panel(screen.only.as_ref().map_or("busiest clients".into(), |only| format!("busiest clients of {only}")));
     if screen.clients.is_empty() {
         return frame.render_widget(Paragraph::new(" none yet").dim().block(block), area);
     }
-    let used = |row: &ClientRow| row.tightest().map_or("unlimited".into(), |quota| format!("{} of {}", quota.used, quota.limit));
+    let used = |row: &ClientRow| {
+        row.tightest().map_or("unlimited".into(), |quota| format!("{} of {}", quota.used, quota.limit))
+    };
     let column = |text: &dyn Fn(&ClientRow) -> String, least, most| {
         widest(screen.clients.iter().map(|row| text(row).len()), least, most)
     };

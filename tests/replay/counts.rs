@@ -19,7 +19,9 @@ fn shuffled_files_give_what_the_rule_gives_in_time_order() {
     // Each is written up to five minutes late, to one of three files.
     requests.sort_by_cached_key(|request| request.0 + random.u64(..=300));
     let mut files = [String::new(), String::new(), String::new()];
-    requests.iter().for_each(|(second, client)| files[random.usize(..3)] += &get(*second, &format!("192.0.2.{client}")));
+    requests
+        .iter()
+        .for_each(|(second, client)| files[random.usize(..3)] += &get(*second, &format!("192.0.2.{client}")));
     let found = report_of("[policy.p]\nlimit = ['2/5s', '70/10min']", &files.each_ref().map(String::as_bytes));
     assert_eq!(outcome(&found), (admitted.len() as u64, 6000 - admitted.len() as u64));
     let chart = found["policies"][0]["refusals"]["counts"].as_array().unwrap();
@@ -28,11 +30,18 @@ fn shuffled_files_give_what_the_rule_gives_in_time_order() {
 
 #[test]
 fn peaks_count_refused_requests_too() {
-    let log: String = (1..=200).map(|client| get(client, &format!("192.0.2.{client}")).repeat(client as usize)).collect();
+    let log: String =
+        (1..=200).map(|client| get(client, &format!("192.0.2.{client}")).repeat(client as usize)).collect();
     let policy = &report("[policy.p]\nlimit = '150/min'", &log)["policies"][0];
-    assert_eq!(policy["peaks"], json!([{"window": "1min", "limit": 150, "p50": 100, "p99": 198, "p999": 200, "max": 200}]));
+    assert_eq!(
+        policy["peaks"],
+        json!([{"window": "1min", "limit": 150, "p50": 100, "p99": 198, "p999": 200, "max": 200}])
+    );
     assert_eq!((&policy["clients"], &policy["clients_refused"]), (&json!(200), &json!(50)));
-    assert_eq!(policy["hardest_hit"][0], json!({"client": "192.0.2.200", "requests": 200, "refused": 50, "peaks": [200]}));
+    assert_eq!(
+        policy["hardest_hit"][0],
+        json!({"client": "192.0.2.200", "requests": 200, "refused": 50, "peaks": [200]})
+    );
 }
 
 #[test]
@@ -51,7 +60,8 @@ fn statuses_bans_denials_shadows_and_exemptions_apply() {
 
 #[test]
 fn requests_in_flight_overlap_by_their_durations() {
-    let ended = |end: u64, took: u64| format!("{}\n", json!({"msec": START + end, "request_time": took, "remote_addr": "::1"}));
+    let ended =
+        |end: u64, took: u64| format!("{}\n", json!({"msec": START + end, "request_time": took, "remote_addr": "::1"}));
     let log = ended(5, 1) + &ended(10, 10) + &ended(12, 2);
     assert_eq!(outcome(&report("[policy.p]\nconcurrent = 1", &log)), (2, 1));
 }
@@ -72,7 +82,9 @@ fn the_text_says_what_is_missing_and_cannot_command_a_terminal() {
     let log = get(0, "192.0.2.1").repeat(3) + "\n\u{1b}[2Jjunk\nmore junk\n";
     let output = run("[policy.api]\nkey = 'header:X-Api-Key'\nlimit = '2/s'", &[log.as_bytes()], &[], b"");
     let text = String::from_utf8(output.stdout).unwrap();
-    for expected in ["2 admitted, 1 (33.3%) refused", "2 lines left out", "0.log:5", r"\x1b[2Jjunk", "header x-api-key", "█"] {
+    for expected in
+        ["2 admitted, 1 (33.3%) refused", "2 lines left out", "0.log:5", r"\x1b[2Jjunk", "header x-api-key", "█"]
+    {
         assert!(text.contains(expected), "{expected} in {text}");
     }
     assert!(!text.contains('\u{1b}'));

@@ -36,7 +36,8 @@ fn every_format_gives_the_same_request() {
 
 #[test]
 fn a_redacted_credential_is_no_client() {
-    let caddy = |ip| format!(r#"{{"ts":{START},"request":{{"remote_ip":"{ip}","headers":{{"Authorization":["REDACTED"]}}}}}}"#);
+    let caddy =
+        |ip| format!(r#"{{"ts":{START},"request":{{"remote_ip":"{ip}","headers":{{"Authorization":["REDACTED"]}}}}}}"#);
     let settings = "[policy.p]\nkey = 'header:Authorization'\non_missing_key = 'reject'\nlimit = '1/s'";
     let found = report(settings, &[caddy("192.0.2.1"), caddy("192.0.2.2")].join("\n"));
     assert_eq!(outcome(&found), (2, 0));
@@ -83,5 +84,8 @@ fn damaged_lines_are_counted_and_never_fatal() {
         log.extend(line.into_iter().chain([b'\n']));
     }
     let found = report_of(&format!("{BY_AGENT}\n[policy.q]\nconcurrent = 1"), &[&log]);
-    assert_eq!(["requests", "unreadable", "out_of_order"].map(|name| found[name].as_u64().unwrap()).iter().sum::<u64>(), 20_000);
+    assert_eq!(
+        ["requests", "unreadable", "out_of_order"].map(|name| found[name].as_u64().unwrap()).iter().sum::<u64>(),
+        20_000
+    );
 }

@@ -1,0 +1,162 @@
+//! What `top` asks of the admin port.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use redis::FromRedisValue;
+
+use super::screen::{ClientRow, Order, Quota, Timeline, Totals, Who};
+use crate::admin::client::{Client, Value};
+use crate::keyspace::LOG_PREFIX;
+use crate::net::Address;
+use crate::policy::Span;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MOST_REFUSED: &[u8] = b"1000";
+/// A wider terminal draws each step several columns wide.
+const MOST_STEPS: usize = 120;
+
+type Connect = Box<dyn Fn() -> Result<Client, String>>;
+
+/// Connects again after any failure.
+pub struct Port {
+    address: Address,
+    connect: Connect,
+    client: Option<Client>,
+}
+
+/// One row of an `RL.` command's reply.
+struct Fields(HashMap<String, Value>);
+
+impl FromRedisValue for Fields {
+    fn from_redis_value(value: Value) -> Result<Self, redis::ParsingError> {
+        redis::from_redis_value(value).map(Self)
+    }
+}
+
+impl Fields {
+    fn get<T: FromRedisValue>(&self, name: &str) -> Option<T> {
+        redis::from_redis_value_ref(self.0.get(name).filter(|value| **value != Value::Nil)?).ok()
+    }
+
+    fn number(&self, name: &str) -> u64 {
+        self.get(name).unwrap_or(0)
+    }
+
+    fn text(&self, name: &str) -> String {
+        self.get(name).unwrap_or_default()
+    }
+
+    fn who(&self) -> Who {
+        Who { policy: self.text("policy"), client: self.get("client").unwrap_or_default() }
+    }
+}
+
+impl Port {
+    pub fn new(address: Address, connect: Connect) -> Self {
+        Self { address, connect, client: None }
+    }
+
+    pub(super) fn address(&self) -> &Address {
+        &self.address
+    }
+
+    fn call(&mut self, words: &[&[u8]]) -> Result<Value, String> {
+        let mut client = self.client.take().map_or_else(&self.connect, Ok)?;
+        let reply = client.set_timeout(PATIENCE).and_then(|()| client.call(words));
+        let reply = reply.map_err(|error| format!("no answer from {}: {error}", self.address))?;
+        self.client = Some(client);
+        Ok(reply)
+    }
+
+    fn ask<T: FromRedisValue>(&mut self, words: &[&[u8]]) -> Result<T, String> {
+        match self.call(words)? {
+            Value::ServerError(error) => Err(format!("{} {}", error.code(), error.details().unwrap_or_default())),
+            reply => {
+                redis::from_redis_value(reply).map_err(|_| format!("{} is not weirgate's admin port", self.address))
+            }
+        }
+    }
+
+    pub(super) fn totals(&mut self) -> Result<Vec<Totals>, String> {
+        let totals = |row: Fields| Totals {
+            name: row.text("policy"),
+            limits: row.text(if row.text("mode") == "deny" { "mode" } else { "limit" }),
+            shadow: row.text("mode") == "shadow",
+            admitted: row.number("admitted"),
+            refused: ["refused", "rejected", "shadow_refused", "unavailable"].map(|name| row.number(name)).iter().sum(),
+        };
+        Ok(self.ask::<Vec<Fields>>(&[b"RL.POLICIES"])?.into_iter().map(totals).collect())
+    }
+
+    /// Those with the longest logs and the most refusals, and the chosen one wherever it stands. Fullest quota first.
+    pub(super) fn clients(
+        &mut self,
+        only: Option<&str>,
+        chosen: Option<&Who>,
+        count: usize,
+    ) -> Result<Vec<ClientRow>, String> {
+        let mut list = |command: &[u8], count: &[u8]| {
+            let words: Vec<&[u8]> =
+                [Some(command), only.map(str::as_bytes), Some(count)].into_iter().flatten().collect();
+            self.ask::<Vec<Fields>>(&words)
+        };
+        let busiest = list(b"RL.TOP", count.max(1).to_string().as_bytes())?;
+        let refused: Vec<_> =
+            list(b"RL.REFUSED", MOST_REFUSED)?.iter().map(|row| (row.who(), row.number("refused"))).collect();
+        let most_refused = refused.iter().take(count).map(|(who, _)| who.clone());
+        let mut rows = Vec::<ClientRow>::new();
+        for who in busiest.iter().map(Fields::who).chain(most_refused).chain(chosen.cloned()) {
+            if rows.iter().any(|row| row.who == who) {
+                continue;
+            }
+            // A key that an operator made, or one of a policy that has just gone, has no status.
+            let reply = self.call(&[b"RL.STATUS", who.policy.as_bytes(), &who.client])?;
+            let Ok(status) = Fields::from_redis_value(reply) else { continue };
+            let quota = |row: &Fields| Some(Quota { limit: row.text("limit").parse().ok()?, used: row.number("used") });
+            rows.push(ClientRow {
+                quotas: status.get::<Vec<Fields>>("limits").iter().flatten().filter_map(quota).collect(),
+                refused: refused.iter().find(|(other, _)| *other == who).map_or(0, |(_, count)| *count),
+                tier: status.get("tier"),
+                banned_for: status.get("ban_left_ms"),
+                overridden: status.get::<String>("override").is_some(),
+                who,
+            });
+        }
+        let fullness = |row: &ClientRow| row.tightest().filter(|_| row.banned_for.is_none()).map_or(1.0, Quota::share);
+        rows.sort_by(|a, b| {
+            fullness(b).total_cmp(&fullness(a)).then(b.refused.cmp(&a.refused)).then(a.who.client.cmp(&b.who.client))
+        });
+        Ok(rows)
+    }
+
+    /// Counted by the server, so a log of any length costs the same.
+    pub(super) fn timeline(&mut self, row: &ClientRow, columns: usize) -> Result<Timeline, String> {
+        let window = row.quotas.iter().map(|quota| quota.limit.window()).max().unwrap_or(Span::from_secs(60));
+        let log = [LOG_PREFIX.as_bytes(), row.who.policy.as_bytes(), b":", &row.who.client].concat();
+        let (seconds, micros): (u64, u64) = self.ask(&[b"TIME"])?;
+        let start = (seconds * 1000 + micros / 1000).saturating_sub(window.millis());
+        let steps = columns.div_ceil(columns.div_ceil(MOST_STEPS).max(1));
+        let edge = |step: usize| start + window.millis() * step as u64 / steps as u64;
+        let mut counts = Vec::with_capacity(steps);
+        for step in 0..steps {
+            let end = if step + 1 == steps { "+inf".into() } else { edge(step + 1).to_string() };
+            counts.push(self.ask(&[b"ZCOUNT", &log, format!("({}", edge(step)).as_bytes(), end.as_bytes()])?);
+        }
+        let counts = (0..columns).map(|column| counts[column * steps / columns]).collect();
+        Ok(Timeline { who: row.who.clone(), window, counts })
+    }
+
+    pub(super) fn give(&mut self, order: &Order) -> Result<String, String> {
+        match order {
+            Order::Reset(who) => {
+                self.ask::<Value>(&[b"RL.RESET", who.policy.as_bytes(), &who.client])?;
+                Ok(format!("reset {} in {}", who.shown(), who.policy))
+            }
+            Order::Ban(who, length) => {
+                self.ask::<Value>(&[b"RL.BAN", who.policy.as_bytes(), &who.client, length.as_bytes()])?;
+                Ok(format!("banned {} from {} for {length}", who.shown(), who.policy))
+            }
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The files in examples/, as they are. With a shared store, requests alternate between two replicas.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+
+use super::common::{Message, Wire, eventually};
+use super::*;
+
+const JSON: &str = "Content-Type: application/json";
+const FORM: &str = "Content-Type: application/x-www-form-urlencoded";
+
+struct Fleet {
+    gates: Vec<Gate>,
+    origin: Origin,
+    turn: Cell<usize>,
+}
+
+impl Fleet {
+    fn start(example: &str, store: Option<&str>, origin: Origin) -> Self {
+        let read = |name| fs::read_to_string(format!("{}/examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let section = store.map(|url| format!("[store]\nurl = '{url}'\nprefix = 'test:'\ntimeout = '10s'"));
+        let settings = format!("trusted_proxies = '127.0.0.1'\n{}\n{}", read(example), section.unwrap_or_default());
+        let replica = |_| {
+            let folder = Arc::new(tempfile::tempdir().unwrap());
+            fs::write(folder.path().join("keys.csv"), read("keys.csv")).unwrap();
+            Gate::start_in(folder, &settings, &origin.address)
+        };
+        Self { gates: (0..1 + store.iter().len()).map(replica).collect(), origin, turn: Cell::new(0) }
+    }
+
+    fn gate(&self) -> &Gate {
+        &self.gates[self.turn.replace(self.turn.get() + 1) % self.gates.len()]
+    }
+
+    fn ask(&self, request: &str, headers: &[&str], body: &str) -> Message {
+        self.gate().connect().ask(request, headers, body.as_bytes())
+    }
+
+    fn passes(&self, count: usize, request: &str, headers: &[&str]) -> usize {
+        (0..count).filter(|_| self.ask(request, headers, "").status() != 429).count()
+    }
+
+    /// A shared store is corrected just after the response.
+    #[track_caller]
+    fn settles_at(&self, log: &str, entries: usize) {
+        eventually(&format!("{log} has {entries}"), || self.gate().admin::<usize>(&format!("ZCARD {log}")) == entries);
+    }
+
+    fn guess(&self, from: u8, request: &str, kind: &str, body: &str) -> u16 {
+        self.ask(request, &[kind, "X-Status: 401", &format!("X-Forwarded-For: 192.0.2.{from}")], body).status()
+    }
+}
+
+fn github_like(store: Option<&str>) {
+    let fleet = Fleet::start("github-like.toml", store, Origin::echo());
+    let [ci, laptop, globex] = ["demo-acme-ci", "demo-acme-laptop", "demo-globex"].map(bearer);
+    let invented: usize = (0..35).map(|number| fleet.passes(1, "GET /", &[&bearer(&format!("junk{number}"))])).sum();
+    assert_eq!(invented + fleet.passes(35, "GET /", &[]), 60);
+    assert_eq!(fleet.passes(1, "GET /healthz", &[]), 1);
+
+    let quota = |key: &str| {
+        let answer = fleet.ask("GET /repos", &[key], "");
+        ["x-ratelimit-limit", "x-ratelimit-remaining"].map(|name| answer.header(name).unwrap().parse::<u32>().unwrap())
+    };
+    assert_eq!(
+        [quota(&ci), quota(&laptop), quota(&bearer("demo-initech"))],
+        [[5000, 4999], [5000, 4998], [15000, 14999]]
+    );
+    assert_eq!(fleet.passes(185, "POST /repos", &[&ci]), 179);
+    assert_eq!(fleet.passes(5, "GET /repos", &[&laptop]), 3);
+    fleet.settles_at("rate:core:acme", 184);
+
+    let before = fleet.origin.seen().len();
+    let mut held: Vec<Wire> = (0..100).map(|_| fleet.gate().connect()).collect();
+    held.iter_mut().for_each(|wire| _ = wire.send("GET /slow", &[&globex, "X-Hold: 1"], b""));
+    fleet.origin.wait_for(before + 100);
+    assert_eq!(fleet.ask("GET /", &[&globex], "").json()["violated-policies"][0], "points");
+    fleet.origin.release();
+    assert!(held.iter_mut().all(|wire| wire.read().unwrap().status() == 200));
+    fleet.settles_at("rate:points:globex:busy", 0);
+
+    // The runbook.
+    let client = fleet.ask("GET /", &[], "").json()["client"].as_str().unwrap().to_owned();
+    let status = |field: &str| {
+        let fields: HashMap<String, redis::Value> = fleet.gate().admin(&format!("RL.STATUS core {client}"));
+        redis::from_redis_value_ref::<String>(&fields[field]).unwrap()
+    };
+    assert_eq!(status("tier"), "anonymous");
+    fleet.gate().admin::<()>(&format!("RL.OVERRIDE core {client} 63/h 2d"));
+    assert_eq!((status("override"), fleet.passes(6, "GET /", &[])), ("63/h".into(), 3));
+}
+
+fn llm(store: Option<&str>) {
+    // Reports the tokens that the request's X-Use names: in a trailer if the path is /v1/stream.
+    let origin = Origin::scripted(|mut wire, _| {
+        while let Ok(request) = wire.read() {
+            let used = format!("X-Tokens: {}", request.header("x-use").unwrap_or_default());
+            if request.target() == "/v1/stream" {
+                let head = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nTrailer: X-Tokens";
+                wire.write(format!("{head}\r\n\r\n2\r\nhi\r\n0\r\n{used}\r\n\r\n"));
+            } else {
+                wire.reply("200", &[&used], &request.body);
+            }
+        }
+    });
+    let (fleet, globex) = (Fleet::start("llm.toml", store, origin), bearer("demo-globex"));
+    let chat = |path: &str, model: &str, tokens: &str| {
+        let body = format!("{{ \"messages\": [{{\"model\": \"x\"}}],\n\"model\":\"{model}\" }}");
+        let answer = fleet.ask(&format!("POST /v1/{path}"), &[&globex, JSON, &format!("X-Use: {tokens}")], &body);
+        assert!(answer.status() != 200 || path == "stream" || answer.text() == body);
+        answer
+    };
+    assert_eq!(fleet.ask("POST /v1/chat", &[&bearer("junk"), JSON], "{}").status(), 401);
+    let steps =
+        [("chat", "201", 3), ("chat", "0", 3), ("chat", "?", 13), ("stream", "2500", 38), ("stream", "100", 39)];
+    for (path, tokens, total) in steps {
+        assert_eq!(chat(path, " Small", tokens).status(), 200);
+        fleet.settles_at("rate:tokens:globex|small", total);
+    }
+    assert_eq!(chat("chat", "small", "99999999999999").status(), 200);
+    fleet.settles_at("rate:tokens:globex|small", 439);
+    assert_eq!(chat("chat", "small", "1").json()["violated-policies"][0], "tokens");
+    assert_eq!(chat("chat", "large", "1").status(), 200);
+    assert_eq!(fleet.passes(60, "GET /v1/models", &[&globex]), 53);
+}
+
+fn login(store: Option<&str>) {
+    let fleet = Fleet::start("login.toml", store, Origin::echo());
+    let multipart = "--b\r\nContent-Disposition: form-data; name=\"username\"\r\n\r\nalice\r\n--b--\r\n";
+    let spellings = [
+        ("POST /login", FORM, "username=alice&password=1"),
+        ("POST /LOGIN/", FORM, "password=1&user%6Eame=+ALICE%20"),
+        ("POST /login", JSON, r#"{"username":"\u0041lice"}"#),
+        ("POST /login", "Content-Type: text/plain", r#"{"username":"alice"}"#),
+        ("POST /login", "Content-Type: multipart/form-data; boundary=b", multipart),
+        ("POST /login?username=alice", FORM, "password=1"),
+    ];
+    for (from, (request, kind, body)) in (0..16).zip(spellings.iter().cycle()) {
+        assert_eq!(fleet.guess(from, request, kind, body), if from < 10 { 401 } else { 429 }, "{body}");
+        assert!(from >= 10 || fleet.origin.last().text() == *body);
+    }
+    let oversized = format!("pad={}&username=alice", "x".repeat(4 << 20));
+    for (kind, body, status) in [
+        (FORM, "username=bob&username=alice", 400),
+        (JSON, r#"{"username":"bob","username":"alice"}"#, 400),
+        (JSON, r#"{"username":["alice"]}"#, 400),
+        (JSON, r#"{"username":"alice",}"#, 400),
+        ("Content-Encoding: gzip", "username=alice", 415),
+        ("Content-Type: application/xml", "<username>alice</username>", 415),
+        ("Content-Type: application/json; charset=utf-16", "{\0}\0", 415),
+        (FORM, &oversized, 413),
+    ] {
+        assert_eq!(fleet.guess(50, "POST /login", kind, body), status, "{kind}");
+    }
+    assert_eq!(fleet.origin.seen().len(), 10);
+    assert_eq!(fleet.ask("POST /upload", &[FORM], &oversized).status(), 200);
+
+    for _ in 0..12 {
+        assert_eq!(fleet.ask("POST /login", &[FORM], "username=bob").status(), 200);
+        fleet.settles_at("rate:login-address:127.0.0.1", 0);
+    }
+    for user in 0..5 {
+        assert_eq!(fleet.guess(99, "POST /login", FORM, &format!("username=u{user}")), 401);
+    }
+    fleet.settles_at("rate:login-address:192.0.2.99:busy", 0);
+    assert_eq!(fleet.guess(99, "POST /login", FORM, "username=carol"), 429);
+    fleet.settles_at("rate:login-address:192.0.2.99:ban", 1);
+
+    let alice: String = fleet.gate().admin("RL.CLIENT login-account alice");
+    fleet.gate().admin::<()>(&format!("RL.RESET login-account {alice}"));
+    assert_eq!(fleet.ask("POST /login", &[FORM], "username=alice").status(), 200);
+}
+
+macro_rules! on_both_stores {
+    ($($example:ident),*) => {$(
+        mod $example {
+            #[test]
+            fn embedded() {
+                super::$example(None);
+            }
+        }
+    )*};
+}
+
+on_both_stores!(github_like, llm, login);
