@@ -1,5 +1,5 @@
 use jsonwebtoken::jwk::Jwk;
-use jsonwebtoken::{Algorithm, EncodingKey, Header, get_current_timestamp};
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, get_current_timestamp};
 use parking_lot::Mutex;
 use rcgen::KeyPair;
 use serde_json::{Value, json};
@@ -21,9 +21,9 @@ struct Issuer {
 }
 
 fn issuer(id: &str) -> Issuer {
-    let pair = KeyPair::generate().unwrap();
+    let pair = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let key = EncodingKey::from_ec_der(&pair.serialize_der());
-    let mut jwk = Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap();
+    let mut jwk = Jwk::from_decoding_key(&DecodingKey::from_ec_der(pair.public_key_raw()), Some(Algorithm::ES256)).unwrap();
     jwk.common.key_id = Some(id.into());
     let header = Header { kid: Some(id.into()), ..Header::new(Algorithm::ES256) };
     let authorization = bearer(&jsonwebtoken::encode(&header, &json!({ "sub": id }), &key).unwrap());

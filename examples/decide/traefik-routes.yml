@@ -1,4 +1,4 @@
-# traefik --entryPoints.web.address=:8000 --providers.file.filename=traefik.yml
+# traefik --entryPoints.web.address=:8000 --providers.file.filename=traefik-routes.yml
 #
 # Refusals reach the client whole. Traefik has no way to add the quota headers to admitted responses.
 http:
