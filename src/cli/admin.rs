@@ -23,14 +23,18 @@ pub(super) struct PortFlags {
 }
 
 impl PortFlags {
-    /// With no `timeout`, a call waits for as long as its command takes.
-    pub fn connect(&self, timeout: Option<Duration>) -> Result<Client, Error> {
+    pub fn access(&self) -> Result<AdminAccess, Error> {
         let mut sources = PolicyFlags::of_file(self.config.clone()).sources();
         sources.flags.extend(self.admin.clone().map(|address| ("admin.listen".into(), address)));
-        let AdminAccess { address, password, cert_file } = AdminAccess::load(&sources)?;
-        Client::connect(&address, password.as_ref().map(|secret| secret.expose()), cert_file.as_deref(), timeout)
-            .map_err(|error| Error::Failed(format!("cannot use the admin port at {address}: {error}")))
+        Ok(AdminAccess::load(&sources)?)
     }
+}
+
+/// With no `timeout`, a call waits for as long as its command takes.
+pub(super) fn connect(access: &AdminAccess, timeout: Option<Duration>) -> Result<Client, String> {
+    let AdminAccess { address, password, cert_file } = access;
+    Client::connect(address, password.as_ref().map(|secret| secret.expose()), cert_file.as_deref(), timeout)
+        .map_err(|error| format!("cannot use the admin port at {address}: {error}"))
 }
 
 #[derive(clap::Args)]
@@ -50,7 +54,8 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let words: Vec<_> = args.command.iter().map(|word| word.as_encoded_bytes()).collect();
-    let reply = args.port.connect(None)?.call(&words).map_err(|error| Error::Failed(format!("no reply: {error}")))?;
+    let mut client = connect(&args.port.access()?, None).map_err(Error::Failed)?;
+    let reply = client.call(&words).map_err(|error| Error::Failed(format!("no reply: {error}")))?;
     if let Value::ServerError(_) = reply {
         return Err(Error::Failed(client::as_text(&reply)));
     }

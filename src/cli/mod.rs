@@ -7,6 +7,7 @@ mod explain;
 mod flags;
 mod replay;
 mod serve;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -51,6 +52,8 @@ enum Command {
     Admin(admin::Args),
     /// Show what the policies would have done to the traffic in access logs
     Replay(replay::Args),
+    /// Watch a running weirgate: rates, the busiest clients and their logs
+    Top(admin::PortFlags),
     /// Print the JSON Schema of a settings file, for editors
     Schema,
     /// Print a shell's completion script
@@ -84,6 +87,7 @@ pub fn main() -> ExitCode {
         Some(Command::Explain(args)) => explain::run(&args),
         Some(Command::Admin(args)) => admin::run(&args),
         Some(Command::Replay(args)) => replay::run(&args),
+        Some(Command::Top(flags)) => top::run(&flags),
         Some(Command::Schema) => writeln!(io::stdout(), "{:#}", Settings::schema()).map_err(Error::Io),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -154,13 +154,13 @@ impl Config {
     }
 
     /// The settings that differ from those that the process started with, and that a reload cannot apply.
-    pub fn needs_restart(&self, started: &Self) -> Vec<&'static str> {
-        let (new, old) = (&self.settings, &started.settings);
+    pub fn needs_restart(&self, started: &Settings) -> Vec<&'static str> {
+        let (new, old) = (&self.settings, started);
         let changes = [
             ("listen", new.listen != old.listen),
             ("threads", new.threads != old.threads),
             ("state_file", new.state_file != old.state_file),
-            ("store", self.store != started.store),
+            ("store", new.store != old.store),
             ("tls", new.tls.is_some() != old.tls.is_some()),
             ("admin.listen", new.admin.listen != old.admin.listen),
             ("admin.password", new.admin.password != old.admin.password),

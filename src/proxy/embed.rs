@@ -57,7 +57,11 @@ impl RateLimiter {
 
     fn load(sources: &Sources) -> Result<Self, Error> {
         let config = Config::load(sources, Purpose::Inspect, &mut Watched::default()).map_err(fail)?;
-        let limiter = Limiter::new(Arc::new(Keyspace::new(Clock::system(), config.settings.max_memory.0.0)));
+        let keyspace = Arc::new(Keyspace::new(Clock::system(), config.settings.max_memory.0.0));
+        let limiter = match &config.store {
+            Some(store) => Limiter::sharing(keyspace, store.clone()).map_err(fail)?,
+            None => Limiter::new(keyspace),
+        };
         let watched = Arc::downgrade(&limiter);
         thread::Builder::new().name("weirgate-upkeep".into()).spawn(move || keep_up(&watched)).map_err(fail)?;
         Ok(Self { rules: limiter.adopt(config.policies.clone()), config: config.into(), limiter })
@@ -83,7 +87,9 @@ impl RateLimiter {
                 let outcome = match verdict.decision {
                     Decision::Admitted => Ok(ticket),
                     Decision::Refused { retry_at } => Err(Stop::Refused { retry_at }),
-                    _ => Err(Stop::Unavailable("the rate limiter cannot decide")),
+                    Decision::NoRoom | Decision::Unavailable => {
+                        Err(Stop::Unavailable("the rate limiter cannot decide"))
+                    }
                 };
                 (Some(verdict), outcome)
             }

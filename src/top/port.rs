@@ -1,7 +1,6 @@
 //! What `top` asks of the admin port.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use redis::FromRedisValue;
 
@@ -11,7 +10,6 @@ use crate::keyspace::LOG_PREFIX;
 use crate::net::Address;
 use crate::policy::Span;
 
-const PATIENCE: Duration = Duration::from_secs(5);
 const MOST_REFUSED: &[u8] = b"1000";
 /// A wider terminal draws each step several columns wide.
 const MOST_STEPS: usize = 120;
@@ -63,8 +61,7 @@ impl Port {
 
     fn call(&mut self, words: &[&[u8]]) -> Result<Value, String> {
         let mut client = self.client.take().map_or_else(&self.connect, Ok)?;
-        let reply = client.set_timeout(PATIENCE).and_then(|()| client.call(words));
-        let reply = reply.map_err(|error| format!("no answer from {}: {error}", self.address))?;
+        let reply = client.call(words).map_err(|error| format!("no answer from {}: {error}", self.address))?;
         self.client = Some(client);
         Ok(reply)
     }

@@ -23,7 +23,8 @@ struct Issuer {
 fn issuer(id: &str) -> Issuer {
     let pair = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let key = EncodingKey::from_ec_der(&pair.serialize_der());
-    let mut jwk = Jwk::from_decoding_key(&DecodingKey::from_ec_der(pair.public_key_raw()), Some(Algorithm::ES256)).unwrap();
+    let mut jwk =
+        Jwk::from_decoding_key(&DecodingKey::from_ec_der(pair.public_key_raw()), Some(Algorithm::ES256)).unwrap();
     jwk.common.key_id = Some(id.into());
     let header = Header { kid: Some(id.into()), ..Header::new(Algorithm::ES256) };
     let authorization = bearer(&jsonwebtoken::encode(&header, &json!({ "sub": id }), &key).unwrap());

@@ -94,10 +94,12 @@ async fn serve(
     let keeper = Keeper::start(state_file, keyspace.clone())?;
     start_upkeep(limiter, metrics)?;
     let reloader =
-        Reloader { sources, watched, started: config.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
+        Reloader { sources, watched, started: settings.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
     spawn_local(reloader.run(hangup, reload_requests));
     announce(&ports, &config);
     on_ready(&ports);
+    // Or its accounts and its JWKS refresher would outlive every reload.
+    drop(config);
 
     let may_linger = stop.next().await;
     endpoint.ready.store(false, Relaxed);

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use crate::config::{self, Config, Purpose, ReloadRequest, Reloaded, Sources, Watched};
+use crate::config::{self, Config, Purpose, ReloadRequest, Reloaded, Settings, Sources, Watched};
 use crate::keyspace::Keyspace;
 use crate::net::TlsSlot;
 use crate::proxy::Proxy;
@@ -20,7 +20,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(400);
 pub(super) struct Reloader {
     pub sources: Sources,
     pub watched: Watched,
-    pub started: Arc<Config>,
+    pub started: Settings,
     pub proxy: Arc<Proxy>,
     pub keyspace: Arc<Keyspace>,
     pub tls: TlsSlot,
