@@ -4,4 +4,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod bounds;
+mod cli;
+mod http1;
+mod http2;
+mod lifecycle;
 mod limiting;
+mod transports;
+
+/// For tests that are not about limits.
+const OPEN: &str = "\npolicy.all.limit = '100000/h'";

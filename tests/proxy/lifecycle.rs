@@ -1,0 +1,170 @@
+//! Reloads, restarts, shutdown and logs.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use rustix::process::Signal;
+
+use crate::OPEN;
+use crate::common::{Gate, Origin, eventually, start, weirgate};
+
+fn limit_in_force(gate: &Gate, count: u32) {
+    eventually("the new limit applies", || {
+        gate.ask("GET /", &[]).header("ratelimit-policy").unwrap().contains(&format!("q={count};"))
+    });
+}
+
+#[test]
+fn a_file_is_reloaded_however_it_is_replaced() {
+    let (gate, _origin) = start("policy.api.limit = '1/h'");
+    let (file, settings) = (gate.path("weirgate.toml"), |count| format!("policy.api.limit = '{count}/h'"));
+    fs::write(&file, settings(2)).unwrap();
+    limit_in_force(&gate, 2);
+
+    // As Kubernetes does it: the file is a link through a folder's link, and that one is swapped.
+    for count in [3, 4] {
+        let version = gate.path(format!("..{count}"));
+        fs::create_dir(&version).unwrap();
+        fs::write(version.join("weirgate.toml"), settings(count)).unwrap();
+        symlink(&version, gate.path("..new")).unwrap();
+        fs::rename(gate.path("..new"), gate.path("..data")).unwrap();
+        if !file.is_symlink() {
+            symlink("..data/weirgate.toml", gate.path("link")).unwrap();
+            fs::rename(gate.path("link"), &file).unwrap();
+        }
+        limit_in_force(&gate, count);
+    }
+}
+
+#[test]
+fn a_reload_keeps_every_log_and_a_broken_file_changes_nothing() {
+    let (gate, _origin) = start("policy.api.limit = '1/10min'");
+    assert_eq!(gate.passes(2, "GET /", &[]), 1);
+    for broken in ["", "policy.api.limit = '1/", "policy.api.limt = '9/h'"] {
+        gate.reload(broken);
+        assert_eq!((gate.status("GET /", &[]), gate.metric("weirgate_settings_stale")), (429, 1.0));
+    }
+    gate.wait_for_log("did you mean `limit`?");
+    gate.reload("threads = 7\npolicy.api.limit = '1/d'\npolicy.added.limit = '5/s'");
+    assert!(gate.admin::<i64>("PTTL rate:api:127.0.0.1") > 80_000_000, "a longer window extends the expiry");
+    assert_eq!((gate.status("GET /", &[]), gate.metric("weirgate_settings_stale")), (429, 0.0));
+    gate.wait_for_log("a restart is needed for the change to threads");
+}
+
+#[test]
+fn reloads_under_load_fail_no_request_and_refill_no_quota() {
+    let settings =
+        |n| format!("policy.api.limit = '1000000/h'\npolicy.once = {{ match.path = '/once', limit = '1/{n}h' }}");
+    let ((gate, _origin), done) = (start(&settings(1)), AtomicBool::new(false));
+    assert_eq!(gate.status("GET /once", &[]), 200);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut wire = gate.connect();
+            while !done.load(SeqCst) {
+                assert_eq!(
+                    (wire.ask("GET /", &[], b"").status(), wire.ask("GET /once", &[], b"").status()),
+                    (200, 429)
+                );
+            }
+        });
+        (2..50).for_each(|n| gate.reload(&settings(n)));
+        done.store(true, SeqCst);
+    });
+}
+
+#[test]
+fn sigterm_fails_readiness_serves_on_finishes_requests_and_ignores_idle_connections() {
+    let (mut gate, origin) = start(&format!("shutdown = {{ delay = '1h' }}{OPEN}"));
+    assert_eq!(gate.probe("/readyz").status(), 200);
+    gate.signal(Signal::TERM);
+    eventually("it is not ready", || gate.probe("/readyz").status() == 503);
+    assert_eq!((gate.status("GET /", &[]), gate.probe("/healthz").status()), (200, 200));
+    gate.signal(Signal::INT);
+    assert!(gate.wait().success());
+
+    let mut gate = Gate::start(&format!("shutdown.timeout = '1h'{OPEN}"), &origin.address);
+    let (mut unused, mut idle, mut busy) = (gate.connect(), gate.connect(), gate.connect());
+    idle.ask("GET /", &[], b"");
+    busy.send("GET /", &["X-Hold: 1"], b"");
+    origin.wait_for(3);
+    gate.signal(Signal::TERM);
+    assert!(idle.is_closed() && unused.is_closed());
+    origin.release();
+    assert_eq!(busy.read().unwrap().text(), "ok");
+    assert!(gate.wait().success());
+}
+
+#[test]
+fn a_request_that_never_ends_holds_up_the_exit_only_until_the_deadline() {
+    let (mut gate, origin) = start(&format!("shutdown.timeout = '50ms'{OPEN}"));
+    let mut stuck = gate.connect();
+    stuck.send("GET /", &["X-Hold: 1"], b"");
+    origin.wait_for(1);
+    assert!(gate.stop().success());
+}
+
+const KEPT: &str = "state_file = 'state'\npolicy.api.limit = '2/d'";
+
+#[test]
+fn quotas_survive_a_clean_stop_and_a_kill_after_a_save() {
+    let (mut gate, origin) = start(KEPT);
+    assert_eq!((gate.passes(1, "GET /", &[]), gate.admin::<u32>("ZADD board 1 a")), (1, 1));
+    assert!(gate.stop().success());
+    let mut gate = Gate::start_in(gate.folder.clone(), KEPT, &origin.address);
+    assert_eq!((gate.passes(1, "GET /", &[]), gate.admin::<u32>("ZCARD board")), (1, 1));
+    eventually("it has saved", || gate.metric("weirgate_state_saves_total{outcome=\"ok\"}") > 0.0);
+
+    let second =
+        weirgate().args(["--upstream", "127.0.0.1:1", "--config"]).arg(gate.path("weirgate.toml")).output().unwrap();
+    assert!(
+        second.status.code() == Some(2) && String::from_utf8_lossy(&second.stderr).contains("another process holds")
+    );
+    gate.signal(Signal::KILL);
+    gate.wait();
+    assert_eq!(Gate::start_in(gate.folder.clone(), KEPT, &origin.address).passes(3, "GET /", &[]), 0);
+}
+
+#[test]
+fn the_state_is_kept_by_default_and_an_unusable_default_place_is_only_reported() {
+    let (origin, folder) = (Origin::echo(), Arc::new(tempfile::tempdir().unwrap()));
+    let run = |home: &str| {
+        let mut command = weirgate();
+        command.env("XDG_STATE_HOME", folder.path().join(home)).args([
+            "--limit",
+            "1/d",
+            "--upstream",
+            &origin.address,
+            "--listen",
+        ]);
+        command.arg(format!("unix:{}/gate", folder.path().display()));
+        let mut gate = Gate::spawn(command, folder.clone());
+        let status = gate.status("GET /", &[]);
+        assert!(gate.stop().success());
+        (status, gate.log().contains("quotas will refill"))
+    };
+    fs::write(folder.path().join("a-file"), "").unwrap();
+    assert_eq!([run("home"), run("home"), run("a-file")], [(200, false), (429, false), (200, true)]);
+}
+
+#[test]
+fn logs_are_json_with_no_credential_and_a_clients_text_stays_text() {
+    let (mut gate, origin) = start(
+        "log = { format = 'json', level = 'debug', access = 'access.log' }\nstate_file = 'state'\npolicy.api = { key = 'bearer', limit = '1/h' }",
+    );
+    assert_eq!(gate.passes(2, "GET /a\"b%0a?token=hunter2", &["Authorization: Bearer hunter2"]), 1);
+    let metrics = gate.probe("/metrics").text().to_owned();
+    gate.stop();
+    let access = fs::read_to_string(gate.path("access.log")).unwrap();
+    let lines: Vec<serde_json::Value> = access.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let fields = |line: &serde_json::Value| {
+        ["path", "status", "outcome", "policy", "client"].map(|name| line[name].to_string()).join(" ")
+    };
+    assert_eq!(fields(&lines[0]), r#""/a\"b%0a" 200 "admitted" "api" "f52fbd32b2b3b86f""#);
+    assert_eq!(fields(&lines[1]), r#""/a\"b%0a" 429 "refused" "api" "f52fbd32b2b3b86f""#);
+    assert_eq!(lines[0]["id"], origin.last().header("x-request-id").unwrap());
+    assert!(gate.log().lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()));
+    let state = String::from_utf8_lossy(&fs::read(gate.path("state")).unwrap()).into_owned();
+    assert!(!metrics.contains("f52fbd32") && ![access, gate.log(), metrics, state].concat().contains("hunter2"));
+}
