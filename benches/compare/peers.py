@@ -1,0 +1,159 @@
+"""Each proxy, set up to limit by X-Api-Key. The peers log nothing, add no header and keep every connection open."""
+
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from process import Server, free_port
+from rows import KIB, Row
+
+ADMIT_PER_MINUTE = 10_000_000
+LUA_MODULES = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in ("ndk_http", "ngx_http_lua"))
+
+
+@dataclass(frozen=True)
+class Setup:
+    row: Row
+    upstream: str
+    binary: Path
+
+
+def run_nginx(server: Server, http: str, workers: int = 1, lua: bool = False) -> None:
+    temporary = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    text = f"""{LUA_MODULES if lua else ""}
+        daemon off; pid nginx.pid; error_log stderr warn; worker_processes {workers}; worker_rlimit_nofile 16384;
+        events {{ worker_connections 8192; }}
+        http {{ access_log off; keepalive_requests 1000000000; keepalive_timeout 600; client_max_body_size 0;
+                {temporary} {http} }}"""
+    server.run("nginx", "-e", "stderr", "-p", server.folder, "-c", server.write("nginx.conf", text))
+
+
+def origin(server: Server, row: Row) -> None:
+    if row.upload:
+        answer = f"client_body_buffer_size 16m; content_by_lua_block {{ ngx.req.read_body() ngx.header.content_length = {row.download} ngx.print('{'x' * row.download}') }}"
+    elif row.download <= KIB:
+        answer = f"return 200 '{'x' * row.download}';"
+    else:
+        server.write("body", "x" * row.download)
+        answer = f"root {server.folder}; sendfile on; open_file_cache max=1; try_files /body =404;"
+    site = f"server {{ listen {server.address} backlog=4096; location / {{ default_type application/json; {answer} }} }}"
+    run_nginx(server, site, lua=bool(row.upload))
+
+
+def certificate(server: Server) -> Path:
+    """The key and the certificate in one file."""
+    path = server.folder / "tls.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -keyout -"
+    path.write_bytes(subprocess.run(command.split(), check=True, capture_output=True).stdout)
+    return path
+
+
+def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, str] | None = None) -> None:
+    row = setup.row
+    limit = "1/h" if row.refuse else f"{ADMIT_PER_MINUTE}/min"
+    lines = [f"listen = '{server.address}'", f"threads = {row.threads}", "state_file = 'state'"]
+    lines += [f"admin.listen = '127.0.0.1:{free_port()}'", f"metrics.listen = '127.0.0.1:{free_port()}'"]
+    lines += ["mode = 'decide'", "trusted_proxies = '127.0.0.1'"] if row.decide else [f"upstream = '{setup.upstream}'"]
+    if row.tls:
+        lines.append("tls = {{ cert_file = '{0}', key_file = '{0}' }}".format(certificate(server)))
+    lines.append(extra)
+    for name, settings in (policies or {"api": "key = 'header:X-Api-Key'"}).items():
+        lines.append(f"[policy.{name}]\nlimit = '{limit}'\n{settings}")
+    server.run(setup.binary, "--config", server.write("weirgate.toml", "\n".join(lines)))
+
+
+def weirgate_1000_policies(server: Server, setup: Setup) -> None:
+    policies = {f"p{n}": f"key = 'header:X-Api-Key'\nmatch.path = '/v1/service{n}/**'" for n in range(1000)}
+    weirgate(server, setup, policies=policies)
+
+
+def redis(server: Server) -> int:
+    port = free_port()
+    server.run("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", server.folder, listens=f"127.0.0.1:{port}")
+    return port
+
+
+def weirgate_shared(server: Server, setup: Setup) -> None:
+    weirgate(server, setup, extra=f"store = {{ url = 'redis://127.0.0.1:{redis(server)}', prefix = 'bench:' }}")
+
+
+def nginx_proxy(server: Server, setup: Setup, shared: str, limit: str, lua: bool = False) -> None:
+    row = setup.row
+    options = " ".join(word for word, wanted in [("ssl", row.tls), ("http2", row.http2), ("reuseport", row.threads > 1)] if wanted)
+    tls = "ssl_protocols TLSv1.3; ssl_certificate {0}; ssl_certificate_key {0};".format(certificate(server)) if row.tls else ""
+    # Its defaults would send large bodies through temporary files, in small pieces.
+    if max(row.download, row.upload) > 4 * KIB:
+        limit += """proxy_max_temp_file_size 0; proxy_buffer_size 64k; proxy_buffers 8 64k;
+            proxy_request_buffering off; client_body_buffer_size 256k;"""
+    forward = "empty_gif;" if row.decide else "proxy_pass http://origin; proxy_http_version 1.1; proxy_set_header Connection '';"
+    text = f"""{shared}
+        upstream origin {{ server {setup.upstream}; keepalive 4096; keepalive_requests 1000000000; }}
+        server {{ listen {server.address} backlog=4096 {options}; {tls} location / {{ {limit} {forward} }} }}"""
+    run_nginx(server, text, row.threads, lua)
+
+
+def nginx(server: Server, setup: Setup) -> None:
+    rate, burst = ("1r/m", "") if setup.row.refuse else ("1000000r/s", "burst=1000000 nodelay")
+    zone = f"limit_req_zone $http_x_api_key zone=api:256m rate={rate}; limit_req_status 429; limit_req_log_level info;"
+    nginx_proxy(server, setup, zone, f"limit_req zone=api {burst};")
+
+
+SLIDING_WINDOW = """
+    redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', ARGV[1] - ARGV[2])
+    if redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[3]) then return 0 end
+    redis.call('ZADD', KEYS[1], ARGV[1], ARGV[4])
+    redis.call('PEXPIRE', KEYS[1], ARGV[2])
+    return 1"""
+
+
+def nginx_lua_redis(server: Server, setup: Setup) -> None:
+    port = redis(server)
+    load = ["redis-cli", "-p", str(port), "SCRIPT", "LOAD", SLIDING_WINDOW]
+    digest = subprocess.run(load, check=True, capture_output=True, text=True).stdout.strip()
+    window, count = (3_600_000, 1) if setup.row.refuse else (60_000, ADMIT_PER_MINUTE)
+    check = f"""access_by_lua_block {{
+        local redis = require("nginx.redis"):new()
+        assert(redis:connect("127.0.0.1", {port}))
+        local now = math.floor(ngx.now() * 1000)
+        local admitted = assert(redis:evalsha("{digest}", 1, ngx.var.http_x_api_key, now, {window}, {count}, ngx.var.request_id))
+        redis:set_keepalive(600000, 4096)
+        if admitted == 0 then return ngx.exit(429) end
+    }}"""
+    nginx_proxy(server, setup, "", check, lua=True)
+
+
+def haproxy(server: Server, setup: Setup) -> None:
+    row = setup.row
+    period, count = ("1h", 1) if row.refuse else ("1m", ADMIT_PER_MINUTE)
+    options = f"ssl crt {certificate(server)}" if row.tls else "proto h2" if row.http2 else ""
+    text = f"""
+global
+    nbthread {row.threads}
+    maxconn 4096
+    {"tune.bufsize 65536" if max(row.download, row.upload) > 4 * KIB else ""}
+defaults
+    mode http
+    timeout connect 5s
+    timeout client 600s
+    timeout server 600s
+    http-reuse always
+listen api
+    bind {server.address.replace("unix:", "unix@")} {options}
+    stick-table type string len 32 size 2m expire {period} store http_req_rate({period})
+    http-request track-sc0 req.hdr(x-api-key)
+    http-request deny deny_status 429 if {{ sc_http_req_rate(0) gt {count} }}
+    {"http-request return status 200" if row.decide else ""}
+    server origin {setup.upstream.replace("unix:", "unix@")}
+"""
+    server.run("haproxy", "-db", "-f", server.write("haproxy.cfg", text))
+
+
+PEERS: dict[str, Callable[[Server, Setup], None]] = {
+    "weirgate": weirgate,
+    "weirgate-1000-policies": weirgate_1000_policies,
+    "weirgate-shared": weirgate_shared,
+    "nginx": nginx,
+    "haproxy": haproxy,
+    "nginx+lua+redis": nginx_lua_redis,
+}

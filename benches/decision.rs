@@ -1,0 +1,53 @@
+//! What one decision costs, beside the `governor` crate's approximate one. Run: `cargo bench --bench decision`
+#![allow(clippy::unwrap_used)]
+
+use std::hint::black_box;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use weirgate::keyspace::{Clock, Keyspace};
+use weirgate::limiter::{Decision, Local};
+use weirgate::policy::{Charge, Policy};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const CLIENTS: usize = 10_000;
+
+fn client(number: usize) -> String {
+    format!("{:016x}", (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+/// Each log starts with `entries`. The clock is the real one.
+fn weirgate(criterion: &mut Criterion, name: &str, limits: &str, clients: usize, entries: u32, admits: bool) {
+    let policy = &Arc::new(Policy::new("api", limits.parse().unwrap()));
+    let local = Local::new(Arc::new(Keyspace::new(Clock::system(), usize::MAX)));
+    let charge =
+        |number, cost| Charge { policy, index: 0, log: policy.log_name(client(number).as_bytes()), tier: 0, cost };
+    (0..clients).for_each(|number| _ = local.decide(&[charge(number, entries)]));
+    let charges: Vec<_> = (0..clients).map(|number| [charge(number, 1)]).collect();
+    let mut next = charges.iter().cycle();
+    criterion.bench_function(name, |bencher| {
+        bencher
+            .iter(|| assert_eq!(black_box(&local.decide(next.next().unwrap())).decision == Decision::Admitted, admits));
+    });
+}
+
+fn decisions(criterion: &mut Criterion) {
+    // With a window this short each decision also trims, as it does in a steady state.
+    weirgate(criterion, "admit, 10,000 clients", "1000000/100ms", CLIENTS, 1, true);
+    weirgate(criterion, "refuse, 10,000 clients", "100/h", CLIENTS, 100, false);
+    weirgate(criterion, "admit, one log of a million or more", "100000000/s", 1, 1_000_000, true);
+    weirgate(criterion, "refuse, one log of a million", "1000000/h", 1, 1_000_000, false);
+
+    let governor = governor::RateLimiter::keyed(governor::Quota::per_second(NonZeroU32::new(1_000_000).unwrap()));
+    let keys: Vec<String> = (0..CLIENTS).map(client).collect();
+    let mut next = keys.iter().cycle();
+    criterion.bench_function("governor, 10,000 clients", |bencher| {
+        bencher.iter(|| assert!(governor.check_key(next.next().unwrap()).is_ok()));
+    });
+}
+
+criterion_group!(benches, decisions);
+criterion_main!(benches);
