@@ -149,7 +149,7 @@ impl Config {
             _ => None,
         }));
         shown.exempt.0.iter_mut().for_each(matcher::MatchSettings::hide_secrets);
-        shown.policy.values_mut().for_each(policy::PolicySettings::hide_secrets);
+        shown.policy.values_mut().for_each(policy::PolicySettings::prepare_for_listing);
         toml::to_string(&shown)
     }
 

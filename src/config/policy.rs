@@ -230,7 +230,13 @@ impl PolicySettings {
         }
     }
 
-    pub(super) fn hide_secrets(&mut self) {
+    /// Spells the limits one way, and hides what may be a secret.
+    pub(super) fn prepare_for_listing(&mut self) {
+        for list in self.limit.iter_mut().chain(self.tier.0.iter_mut().map(|tier| &mut tier.limit)) {
+            if let Some(limits) = joined("limit", list).ok().filter(|limits| !limits.is_unlimited()) {
+                list.0 = limits.as_slice().iter().flat_map(|&limit| Limits::new(vec![limit])).map(Text).collect();
+            }
+        }
         let key = self.key_spec();
         let mut matchers = vec![self.r#match.as_mut(), Some(&mut self.unless)];
         for cost in &mut self.cost.0 {
