@@ -102,8 +102,9 @@ impl Limiter {
         (verdict, ticket)
     }
 
+    /// The store's verdict alone: nothing is counted, and nobody waits.
     #[inline]
-    async fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
+    pub async fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
         let Some(shared) = &self.shared else { return self.local.decide(charges) };
         if let Some(verdict) = shared.decide_at_once(charges) {
             return verdict;

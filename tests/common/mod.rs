@@ -3,10 +3,12 @@
 
 mod gate;
 mod origin;
+mod redis;
 mod wire;
 
 use std::time::{Duration, Instant};
 
+pub use self::redis::{Redis, free_port};
 pub use gate::{Gate, weirgate};
 pub use origin::Origin;
 pub use wire::{Message, Wire};

@@ -92,7 +92,7 @@ async fn serve(
         spawn_local(endpoint.clone().serve(port.listen()?));
     }
     let keeper = Keeper::start(state_file, keyspace.clone())?;
-    start_upkeep(limiter, metrics)?;
+    start_upkeep(limiter.clone(), metrics)?;
     let reloader =
         Reloader { sources, watched, started: settings.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
     spawn_local(reloader.run(hangup, reload_requests));
@@ -113,6 +113,9 @@ async fn serve(
     tokio::select! {
         _ = drained => {}
         _ = stop.next() => tracing::warn!("a second signal: not waiting for requests in flight"),
+    }
+    if let Some(shared) = limiter.shared() {
+        shared.finish().await;
     }
     keeper.finish()
 }

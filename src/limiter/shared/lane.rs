@@ -54,7 +54,8 @@ impl Lane {
             let mut lane = lane.try_borrow_mut().ok()?;
             if !lane.as_ref().is_some_and(|lane| lane.owner.as_ptr() == Arc::as_ptr(shared) && !lane.jobs.is_closed()) {
                 let (jobs, queue) = mpsc::unbounded_channel();
-                tokio::runtime::Handle::try_current().ok()?.spawn(serve(Arc::downgrade(shared), queue));
+                let inbox = Inbox { owner: Arc::downgrade(shared), queue, jobs: Vec::new() };
+                tokio::runtime::Handle::try_current().ok()?.spawn(serve(inbox));
                 *lane = Some(Self { owner: Arc::downgrade(shared), jobs, refusals: RecentRefusals::default() });
             }
             lane.as_mut().map(work)
@@ -73,14 +74,29 @@ impl Lane {
     }
 }
 
-async fn serve(owner: Weak<Shared>, mut queue: mpsc::UnboundedReceiver<Job>) {
-    let (mut jobs, mut own) = (Vec::new(), None);
-    while queue.recv_many(&mut jobs, usize::MAX).await > 0 {
+/// When its thread stops, the corrections that are still in it pass to the keeper.
+struct Inbox {
+    owner: Weak<Shared>,
+    queue: mpsc::UnboundedReceiver<Job>,
+    jobs: Vec<Job>,
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        let Some(shared) = self.owner.upgrade() else { return };
+        let left = self.jobs.drain(..).chain(std::iter::from_fn(|| self.queue.try_recv().ok()));
+        left.filter(|job| job.waiter.is_none()).for_each(|job| shared.debts.defer(job.op, 0));
+    }
+}
+
+async fn serve(mut inbox: Inbox) {
+    let (Inbox { owner, queue, jobs }, mut own) = (&mut inbox, None);
+    while queue.recv_many(jobs, usize::MAX).await > 0 {
         // The requests that have arrived meanwhile share the call, whose fixed cost is that of several decisions.
         tokio::task::yield_now().await;
         jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()));
         let Some(shared) = owner.upgrade() else { return };
-        let mut answers = send(&shared, &mut own, &jobs).await.map(Vec::into_iter);
+        let mut answers = send(&shared, &mut own, jobs).await.map(Vec::into_iter);
         for job in jobs.drain(..) {
             let answer = answers.as_mut().map(|answers| answers.next().unwrap_or_default()).map_err(|failure| *failure);
             match job.waiter {

@@ -30,6 +30,15 @@ impl Shared {
         self.send_deferred(connection).await.map(|()| entries)
     }
 
+    /// Sends the last corrections, once the threads that served requests have stopped.
+    pub async fn finish(&self) {
+        if let Some(link) = self.link.load_full()
+            && let Err(error) = self.send_deferred(&link.connection).await
+        {
+            tracing::warn!(%error, "the last corrections did not reach the shared store");
+        }
+    }
+
     async fn send_deferred(&self, connection: &Connection) -> Result<()> {
         let (mut deferred, now) = (self.debts.take_deferred(), self.now());
         let ops: Vec<Op> = deferred.iter().map(|(op, _)| op.clone()).collect();
