@@ -1,6 +1,6 @@
 //! A real server: `redis-server`, or the program that `REDIS_SERVER` names.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
 use redis::{FromRedisValue, RedisResult};
@@ -9,8 +9,10 @@ use tempfile::TempDir;
 
 use super::{PATIENCE, eventually};
 
+/// Below the ports that the system hands out, so that nothing else takes it while its server is down.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..32_000));
+    ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
 pub struct Redis {
@@ -49,16 +51,17 @@ impl Redis {
     }
 
     fn try_revive(&mut self) -> bool {
-        let (program, socket) = (std::env::var("REDIS_SERVER"), self.folder.path().join("socket"));
-        let _ = std::fs::remove_file(&socket);
-        let mut command = Command::new(program.as_deref().unwrap_or("redis-server"));
-        command.current_dir(self.folder.path()).arg("./redis.conf").args(&self.arguments).stdout(Stdio::null());
-        let child = self.child.insert(command.spawn().expect("redis-server is on PATH"));
-        eventually("the server listens or has ended", || {
-            child.try_wait().unwrap().is_some()
-                || (socket.exists() && TcpStream::connect(("127.0.0.1", self.port)).is_ok())
+        self.kill();
+        let mut command = Command::new(std::env::var("REDIS_SERVER").as_deref().unwrap_or("redis-server"));
+        command.current_dir(self.folder.path()).arg("./redis.conf").args(&self.arguments);
+        self.child =
+            Some(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().expect("redis-server is on PATH"));
+        let mut has_ended = false;
+        eventually("the server answers or has ended", || {
+            has_ended = self.child.as_mut().unwrap().try_wait().unwrap().is_some();
+            has_ended || self.try_ask::<()>("PING").err().is_none_or(|error| error.code() == Some("NOAUTH"))
         });
-        child.try_wait().unwrap().is_none() && self.try_ask::<()>("PING").err().is_none_or(|error| !error.is_io_error())
+        !has_ended
     }
 
     pub fn kill(&mut self) {

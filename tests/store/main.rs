@@ -1,0 +1,12 @@
+//! Replicas of the real binary on real servers, and the `RL.` commands on both stores.
+#![allow(clippy::unwrap_used)]
+
+mod commands;
+#[path = "../common/mod.rs"]
+mod common;
+mod fleet;
+mod forwarding;
+mod interop;
+mod outages;
+mod settings;
+mod sharing;
