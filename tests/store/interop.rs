@@ -36,10 +36,10 @@ fn replicas_follow_the_primary_that_sentinels_name() {
     let sentinel = |command: &str| {
         let mut connection = sentinels[0].connect()?;
         redis::cmd("AUTH").arg("watchword").exec(&mut connection)?;
-        redis::cmd("SENTINEL").arg(command).arg("main").query::<Vec<redis::Value>>(&mut connection)
+        redis::cmd("SENTINEL").arg(command).arg("main").query::<redis::Value>(&mut connection)
     };
     eventually("the sentinels have met", || {
-        ["SENTINELS", "REPLICAS"].iter().all(|list| sentinel(list).unwrap().len() == 2)
+        ["SENTINELS", "REPLICAS"].iter().all(|list| sentinel(list).unwrap().as_sequence().unwrap().len() == 2)
     });
     let url = format!("redis+sentinel://{}/main", addresses(&sentinels));
     let fleet = Fleet::start(&format!("{API}{}sentinel_password = \"watchword\"", section(&url)));
