@@ -9,6 +9,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,6 +38,15 @@ def from_conda(program: str, package: str) -> str:
     return shutil.which(program) or str(installed)
 
 
+def from_pip(name: str, *packages: str) -> Path:
+    """Makes the packages importable, from a folder of their own."""
+    folder = TOOLS / f"{name}-{sys.implementation.cache_tag}"
+    if not folder.exists():
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", folder, *packages], check=True)
+    sys.path.insert(0, str(folder))
+    return folder
+
+
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as held:
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -53,7 +63,7 @@ def until(what: str, holds: Callable[[], object]) -> None:
 
 
 @contextlib.contextmanager
-def running(command: Sequence[str | Path], port: int, folder: Path) -> Iterator[None]:
+def running(command: Sequence[str | Path], port: int, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a server with `folder` as its home, and shows its output if the check fails."""
     log = folder / f"{Path(command[0]).name}-{port}.out"
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder)}
@@ -63,7 +73,7 @@ def running(command: Sequence[str | Path], port: int, folder: Path) -> Iterator[
         until(f"port {port}", lambda: process.poll() is not None or socket.create_connection(("127.0.0.1", port)).close() is None)
         if process.poll() is not None:
             raise RuntimeError(f"{command[0]} exited with {process.returncode}")
-        yield
+        yield process
     except BaseException:
         print(log.read_text(errors="replace")[-4000:])
         raise
@@ -72,7 +82,7 @@ def running(command: Sequence[str | Path], port: int, folder: Path) -> Iterator[
         process.wait()
 
 
-def weirgate(settings: str, port: int, folder: Path, metrics: str = "none") -> contextlib.AbstractContextManager[None]:
+def weirgate(settings: str, port: int, folder: Path, metrics: str = "none") -> contextlib.AbstractContextManager[subprocess.Popen[bytes]]:
     file = folder / f"weirgate-{port}.toml"
     file.write_text(settings)
     flags = ["--listen", f"127.0.0.1:{port}", "--admin", "none", "--metrics", metrics, "--state-file", "none"]
