@@ -27,9 +27,14 @@ pub fn at_least(least: i64, argument: &[u8], otherwise: &'static str) -> Result<
     Ok(number.try_into().unwrap_or(usize::MAX))
 }
 
+pub fn within(least: i64, most: i64, argument: &[u8]) -> Result<i64> {
+    let number = Some(integer(argument)?).filter(|number| (least..=most).contains(number));
+    number.ok_or_else(|| format!("ERR value is out of range, value must between {least} and {most}").into())
+}
+
 /// There is one database.
 pub fn database(argument: &[u8]) -> Result {
-    if integer(argument)? == 0 { Ok(()) } else { Err(Error::NO_SUCH_DATABASE) }
+    if within(i32::MIN.into(), i32::MAX.into(), argument)? == 0 { Ok(()) } else { Err(Error::NO_SUCH_DATABASE) }
 }
 
 /// The optional `ASYNC` or `SYNC` of a flush, which makes no difference here.

@@ -58,20 +58,14 @@ fn replies(peer: &mut Peer, commands: &[Words]) -> Vec<Frame> {
     replies
 }
 
-fn compare(ours: &mut Peer, theirs: &mut Peer, commands: &[Words], context: &str) {
-    let pairs = replies(ours, commands).into_iter().zip(replies(theirs, commands));
+/// Describes the first command whose replies differ.
+fn first_difference(ours: &mut Peer, theirs: &mut Peer, commands: &[Words]) -> Option<String> {
+    let mut pairs = replies(ours, commands).into_iter().zip(replies(theirs, commands)).enumerate();
+    let (at, (ours, theirs)) = pairs.find(|(_, (ours, theirs))| !is_same(ours, theirs))?;
+    let from = if commands[at][0] == b"EXEC" { at - 3 } else { at };
     let show = |command: &Words| command.iter().map(|word| format!("\"{}\" ", word.escape_ascii())).collect::<String>();
-    for (at, (ours, theirs)) in pairs.enumerate() {
-        let from = if commands[at][0] == b"EXEC" { at - 3 } else { at };
-        let shown = || commands[from..=at].iter().map(show).collect::<Vec<_>>().join("\n");
-        assert!(
-            is_same(&ours, &theirs),
-            "{context}:\n{}\n  ours  {}{ours}\n  Redis {}{theirs}",
-            shown(),
-            ours.kind,
-            theirs.kind
-        );
-    }
+    let shown = commands[from..=at].iter().map(show).collect::<Vec<_>>().join("\n");
+    Some(format!("{shown}\n  ours  {}{ours}\n  Redis {}{theirs}", ours.kind, theirs.kind))
 }
 
 fn in_both_protocols(mut test: impl FnMut(&mut Peer, &mut Peer, u64)) {
@@ -89,17 +83,22 @@ fn in_both_protocols(mut test: impl FnMut(&mut Peer, &mut Peer, u64)) {
 fn random_commands_get_redis_replies() {
     let setting = |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<u64>().unwrap());
     let (total, seed) = (setting("DIFFERENTIAL_COMMANDS", 40_000), setting("DIFFERENTIAL_SEED", 1));
+    let mut differences = Vec::new();
     in_both_protocols(|ours, theirs, protocol| {
         let (mut generator, mut sent) = (Generator(Rng::with_seed(seed * 10 + protocol)), 0);
         let mut encodings = BTreeSet::new();
-        while sent < total / 2 {
+        while sent < total / 2 && differences.len() < 10 {
             let commands: Vec<_> = (0..50).flat_map(|_| generator.next()).collect();
-            compare(ours, theirs, &commands, &format!("seed {seed}, RESP{protocol}, after {sent}"));
+            if let Some(difference) = first_difference(ours, theirs, &commands) {
+                differences.push(format!("seed {seed}, RESP{protocol}, after {sent}:\n{difference}"));
+                [&mut *ours, &mut *theirs].into_iter().for_each(|peer| _ = peer.ask("FLUSHALL"));
+            }
             sent += commands.len() as u64;
             encodings.insert(ours.ask("OBJECT ENCODING rate:api:1"));
         }
-        assert!(encodings.contains("log") && encodings.contains("skiplist"), "a log was only ever {encodings:?}");
+        assert!(differences.len() == 10 || ["log", "skiplist"].iter().all(|name| encodings.contains(*name)));
     });
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
 /// One inline command a line.
@@ -146,7 +145,7 @@ fn string_patterns_work_as_luas_own() {
             let pattern: String = (0..rng.u8(0..5)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
             vec!["EVAL".into(), SCRIPT.into(), "0".into(), text, pattern.into(), rng.i8(-12..12).to_string().into()]
         };
-        compare(ours, theirs, &(0..1500).map(case).collect::<Vec<_>>(), "patterns");
+        assert_eq!(first_difference(ours, theirs, &(0..1500).map(case).collect::<Vec<_>>()), None);
     });
 }
 

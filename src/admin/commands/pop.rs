@@ -114,7 +114,9 @@ fn read_multi_pop(args: Args<'_>) -> Result<(Pop, Args<'_>)> {
 
 /// Seconds, rounded up to a millisecond. Zero is for ever.
 fn timeout(call: &Call, seconds: &[u8]) -> Result<Duration> {
-    let millis = (number::double(seconds).ok_or("ERR timeout is not a float or out of range")? * 1000.0).ceil();
+    // Redis reads a long double, so what is too large for a double is still a number.
+    let seconds = number::double(seconds).or_else(|| number::bound(seconds).filter(|huge| huge.is_infinite()));
+    let millis = (seconds.ok_or("ERR timeout is not a float or out of range")? * 1000.0).ceil();
     if millis < 0.0 {
         Err("ERR timeout is negative".into())
     } else if millis + call.db.now() as f64 >= i64::MAX as f64 {

@@ -3,7 +3,7 @@
 use ahash::AHashSet;
 
 use super::entries::Layout;
-use crate::admin::args::{Args, integer, is};
+use crate::admin::args::{Args, integer, is, within};
 use crate::admin::dispatch::Call;
 use crate::admin::error::{Error, Result};
 use crate::admin::glob;
@@ -23,10 +23,7 @@ pub fn random(call: &mut Call, args: Args) -> Result {
         }
         return Ok(());
     };
-    let count = integer(count)?;
-    if count == i64::MIN {
-        return Err(format!("ERR value is out of range, value must between {} and {}", -i64::MAX, i64::MAX).into());
-    }
+    let count = within(-i64::MAX, i64::MAX, count)?;
     let layout = match args[2..] {
         [] => Layout::Members,
         [option] if !is(option, "withscores") => return Err(Error::SYNTAX),
