@@ -264,6 +264,8 @@ def stalls(seconds: float) -> None:
         "KEYS": [["KEYS", "*"]],
         "endless script on another key": [["EVAL", forever, 1, "a"]],
         "endless script on the live log": [["EVAL", forever, 1, log]],
+        "ZADD that makes the live log a tree": [["ZADD", log, "+inf", "odd"], ["BZPOPMIN", "none", 1]],
+        "ZUNIONSTORE of that tree": [["ZUNIONSTORE", "rate:api:out", 2, log, "a"]],
     }
     origin, port = socket.create_server(("127.0.0.1", 0)), free_port()
     multiprocessing.Process(target=answer_requests, args=(origin,), daemon=True).start()

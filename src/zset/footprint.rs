@@ -9,3 +9,6 @@ pub fn allocated(bytes: usize) -> usize {
         _ => bytes.next_multiple_of(1 << (bytes.ilog2() - 2)),
     }
 }
+
+/// The two counts that an `Arc` keeps before its value.
+pub(super) const ARC_BYTES: usize = 2 * size_of::<usize>();

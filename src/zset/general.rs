@@ -3,6 +3,7 @@
 use std::hint::black_box;
 use std::ops::Range;
 
+use super::footprint::ARC_BYTES;
 use super::members::{Hash, Members};
 use super::records::Place;
 use super::tree::{Item, Tree};
@@ -39,8 +40,7 @@ impl General {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        // The two counts of its `Arc` come first.
-        allocated(size_of::<([usize; 2], Self)>()) + self.members.heap_bytes() + self.tree.heap_bytes()
+        allocated(ARC_BYTES + size_of::<Self>()) + self.members.heap_bytes() + self.tree.heap_bytes()
     }
 
     pub fn members(&self) -> &Members {

@@ -1,7 +1,10 @@
 //! Scores and members, packed end to end in pages. Only the last page ever grows, so a large set never copies itself
-//! to make room, and leaves no outgrown blocks behind.
+//! to make room, and leaves no outgrown blocks behind. Copies of a set share a page until one writes to it.
+
+use std::sync::Arc;
 
 use super::allocated;
+use super::footprint::ARC_BYTES;
 
 /// Where a record starts: its page, then its offset in units of `ALIGN` bytes.
 pub(super) type Place = u32;
@@ -9,13 +12,15 @@ pub(super) type Place = u32;
 const ALIGN: usize = 4;
 const OFFSET_BITS: u32 = 14;
 /// A record that is longer has a page to itself.
-const PAGE: usize = ALIGN << OFFSET_BITS;
+const PAGE: usize = (ALIGN << OFFSET_BITS) - ARC_BYTES;
 /// A record is its score, its member's length, and the member.
 const HEADER: usize = 12;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Records {
-    pages: Vec<Vec<u8>>,
+    pages: Vec<Arc<[u8]>>,
+    /// How much of the last page is used.
+    end: usize,
     page_bytes: usize,
     used_bytes: usize,
 }
@@ -26,12 +31,12 @@ pub(super) fn record_bytes(member: &[u8]) -> usize {
 
 #[inline]
 fn split(place: Place) -> (usize, usize) {
-    (place as usize >> OFFSET_BITS, place as usize * ALIGN % PAGE)
+    (place as usize >> OFFSET_BITS, place as usize % (1 << OFFSET_BITS) * ALIGN)
 }
 
 impl Records {
     pub fn heap_bytes(&self) -> usize {
-        self.page_bytes + allocated(self.pages.capacity() * size_of::<Vec<u8>>())
+        self.page_bytes + allocated(self.pages.capacity() * size_of::<Arc<[u8]>>())
     }
 
     pub fn used_bytes(&self) -> usize {
@@ -41,7 +46,7 @@ impl Records {
     /// About how much `heap_bytes` grows with this many more members, of this many bytes in all.
     pub fn growth(&self, members: usize, bytes: usize) -> usize {
         let more = bytes + members * (HEADER + ALIGN);
-        let spare = self.pages.last().map_or(0, |page| page.capacity() - page.len());
+        let spare = self.pages.last().map_or(0, |page| page.len() - self.end);
         if more <= spare { 0 } else { more + self.page_bytes.min(PAGE) }
     }
 
@@ -66,48 +71,37 @@ impl Records {
     #[inline]
     pub fn set_score(&mut self, place: Place, score: f64) {
         let (page, offset) = split(place);
-        self.pages[page][offset..offset + 8].copy_from_slice(&score.to_ne_bytes());
+        Arc::make_mut(&mut self.pages[page])[offset..offset + 8].copy_from_slice(&score.to_ne_bytes());
     }
 
     #[inline]
     pub fn push(&mut self, member: &[u8], score: f64) -> Place {
         let size = record_bytes(member);
-        if self.pages.last().is_none_or(|page| page.len() + size > page.capacity().min(PAGE)) {
+        if self.pages.last().is_none_or(|page| self.end + size > page.len().min(PAGE)) {
             self.make_room(size);
         }
-        let last = self.pages.len() - 1;
-        let page = &mut self.pages[last];
-        let start = page.len();
-        page.extend_from_slice(&score.to_ne_bytes());
-        page.extend_from_slice(&(member.len() as u32).to_ne_bytes());
-        page.extend_from_slice(member);
-        page.resize(start + size, 0);
+        let (last, start) = (self.pages.len() - 1, self.end);
+        let record = &mut Arc::make_mut(&mut self.pages[last])[start..start + HEADER + member.len()];
+        record[..8].copy_from_slice(&score.to_ne_bytes());
+        record[8..HEADER].copy_from_slice(&(member.len() as u32).to_ne_bytes());
+        record[HEADER..].copy_from_slice(member);
+        self.end += size;
         self.used_bytes += size;
         ((last << OFFSET_BITS) | (start / ALIGN)) as Place
     }
 
+    /// Replaces the last page with a larger one, or else starts the next.
     fn make_room(&mut self, size: usize) {
-        if self.pages.last().is_none_or(|page| page.len() + size > PAGE) {
-            self.pages.reserve_exact(usize::from(self.pages.is_empty()));
-            self.pages.push(Vec::new());
-        }
-        let is_large = self.pages.len() > 4;
-        let Some(page) = self.pages.last_mut() else { return };
-        let needed = page.len() + size;
-        let wanted = if is_large { PAGE } else { (needed + needed / 4).min(PAGE) };
-        self.page_bytes -= page.capacity();
-        page.reserve_exact(allocated(wanted.max(needed)) - page.len());
-        self.page_bytes += page.capacity();
-    }
-}
-
-impl Clone for Records {
-    fn clone(&self) -> Self {
-        let copy = |page: &Vec<u8>| {
-            let mut copy = Vec::with_capacity(page.capacity());
-            copy.extend_from_slice(page);
-            copy
-        };
-        Self { pages: self.pages.iter().map(copy).collect(), ..*self }
+        let outgrown = self.pages.pop_if(|_| self.end + size <= PAGE);
+        let kept = outgrown.as_ref().map_or(&[][..], |page| &page[..self.end]);
+        let needed = kept.len() + size;
+        let wanted = if self.pages.len() >= 4 { PAGE } else { (needed + needed / 2).min(PAGE) };
+        let block = allocated(ARC_BYTES + wanted.max(needed));
+        let mut page: Arc<[u8]> = std::iter::repeat_n(0, block - ARC_BYTES).collect();
+        Arc::make_mut(&mut page)[..kept.len()].copy_from_slice(kept);
+        self.end = kept.len();
+        self.page_bytes += block - outgrown.map_or(0, |page| ARC_BYTES + page.len());
+        self.pages.reserve_exact(usize::from(self.pages.is_empty()));
+        self.pages.push(page);
     }
 }

@@ -168,3 +168,18 @@ fn a_general_set_gives_memory_back() {
     }
     assert!(set.heap_bytes() < full / 50, "{} of {full} bytes", set.heap_bytes());
 }
+
+#[test]
+fn a_copy_and_its_original_go_their_own_ways() {
+    let (mut rng, mut set, mut model) = (Rng::with_seed(1), ZSet::new(), Model::default());
+    // Members around the size of a page, among small ones.
+    for length in [30_000, 65_500, 65_509, 200_000, 0, 40_000] {
+        set.insert(&vec![b'x'; length], Score::or_zero(70.0));
+        model.insert(&vec![b'x'; length], 70.0);
+        let (copy, as_copied) = (set.clone(), model.0.clone());
+        (0..300).for_each(|_| write_something(&mut rng, &mut set, &mut model, true, length > 0));
+        assert!(entries(&copy, 0..usize::MAX, Order::Ascending) == as_copied);
+        assert!(as_copied.iter().all(|(score, member)| copy.score(member) == Some(*score)));
+        assert!(entries(&set, 0..usize::MAX, Order::Ascending) == model.0);
+    }
+}

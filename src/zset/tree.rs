@@ -2,7 +2,9 @@
 //! A small tree is one flat leaf.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::footprint::ARC_BYTES;
 use super::records::Place;
 use super::{Order, allocated};
 
@@ -19,7 +21,8 @@ pub(super) struct Item {
 
 enum Node {
     Leaf(Vec<Item>),
-    Branch(Box<Branch>),
+    /// Shared between copies of a tree until one of them writes below it.
+    Branch(Arc<Branch>),
 }
 
 struct Branch {
@@ -56,10 +59,10 @@ fn partition_leaf(items: &[Item], before: &impl Fn(Item) -> bool) -> usize {
 }
 
 impl Branch {
-    fn of(children: impl IntoIterator<Item = Node>) -> Box<Self> {
+    fn of(children: impl IntoIterator<Item = Node>) -> Arc<Self> {
         let children = full_width(children);
         let floors = full_width(children.iter().map(Node::floor));
-        Box::new(Self { floors, counts: full_width(children.iter().map(Node::count)), children })
+        Arc::new(Self { floors, counts: full_width(children.iter().map(Node::count)), children })
     }
 
     #[inline]
@@ -108,6 +111,20 @@ impl Branch {
     }
 }
 
+impl Clone for Branch {
+    fn clone(&self) -> Self {
+        let copy = |child: &Node| match child {
+            Node::Leaf(items) => Node::Leaf(full_width(items.iter().copied())),
+            Node::Branch(branch) => Node::Branch(branch.clone()),
+        };
+        Self {
+            floors: full_width(self.floors.iter().copied()),
+            counts: full_width(self.counts.iter().copied()),
+            children: full_width(self.children.iter().map(copy)),
+        }
+    }
+}
+
 impl Node {
     fn width(&self) -> usize {
         match self {
@@ -135,7 +152,10 @@ impl Node {
         match self {
             Self::Leaf(_) => items,
             Self::Branch(_) => {
-                allocated(size_of::<Branch>()) + items + allocated(WIDTH * 4) + allocated(WIDTH * size_of::<Self>())
+                allocated(ARC_BYTES + size_of::<Branch>())
+                    + items
+                    + allocated(WIDTH * 4)
+                    + allocated(WIDTH * size_of::<Self>())
             }
         }
     }
@@ -147,22 +167,12 @@ impl Node {
         }
     }
 
-    fn duplicate(&self) -> Self {
-        match self {
-            Self::Leaf(items) => Self::Leaf(full_width(items.iter().copied())),
-            Self::Branch(branch) => Self::Branch(Box::new(Branch {
-                floors: full_width(branch.floors.iter().copied()),
-                counts: full_width(branch.counts.iter().copied()),
-                children: full_width(branch.children.iter().map(Self::duplicate)),
-            })),
-        }
-    }
-
     /// Takes over the contents of the next node, which is of the same depth and so of the same kind.
     fn join(&mut self, floor: Item, next: Self) {
         match (self, next) {
             (Self::Leaf(items), Self::Leaf(more)) => items.extend(more),
-            (Self::Branch(branch), Self::Branch(mut more)) => {
+            (Self::Branch(branch), Self::Branch(more)) => {
+                let (branch, mut more) = (Arc::make_mut(branch), Arc::unwrap_or_clone(more));
                 more.floors[0] = floor;
                 branch.floors.append(&mut more.floors);
                 branch.counts.append(&mut more.counts);
@@ -183,13 +193,14 @@ impl Node {
                 (items.len() == WIDTH).then(|| Self::Leaf(full_width(items.drain(keep..))))?
             }
             Self::Branch(branch) => {
+                let branch = Arc::make_mut(branch);
                 let at = branch.child_for(before);
                 branch.counts[at] += 1;
                 let split = branch.children[at].insert(item, before, node_bytes)?;
                 branch.counts[at] -= split.count();
                 branch.adopt(at + 1, split);
                 (branch.children.len() == WIDTH).then(|| {
-                    Self::Branch(Box::new(Branch {
+                    Self::Branch(Arc::new(Branch {
                         floors: full_width(branch.floors.drain(WIDTH / 2..)),
                         counts: full_width(branch.counts.drain(WIDTH / 2..)),
                         children: full_width(branch.children.drain(WIDTH / 2..)),
@@ -209,6 +220,7 @@ impl Node {
                 }
             }
             Self::Branch(branch) => {
+                let branch = Arc::make_mut(branch);
                 let at = branch.child_for(through);
                 branch.counts[at] -= 1;
                 branch.children[at].remove(place, through, node_bytes);
@@ -221,6 +233,7 @@ impl Node {
         match self {
             Self::Leaf(items) => drop(items.drain(ranks)),
             Self::Branch(branch) => {
+                let branch = Arc::make_mut(branch);
                 let mut left = ranks.len();
                 while left > 0 {
                     let (at, start) = branch.child_at(ranks.start);
@@ -341,7 +354,7 @@ impl Tree {
         while let Node::Branch(branch) = &mut self.root
             && branch.children.len() <= 1
         {
-            let only = branch.children.pop().unwrap_or(Node::Leaf(Vec::new()));
+            let only = Arc::make_mut(branch).children.pop().unwrap_or(Node::Leaf(Vec::new()));
             self.node_bytes = if matches!(only, Node::Leaf(_)) { 0 } else { self.node_bytes - self.root.own_bytes() };
             self.root = only;
         }
@@ -360,7 +373,7 @@ impl Clone for Tree {
     fn clone(&self) -> Self {
         match &self.root {
             Node::Leaf(items) => Self::from_sorted(items),
-            root => Self { root: root.duplicate(), node_bytes: self.node_bytes },
+            Node::Branch(root) => Self { root: Node::Branch(root.clone()), node_bytes: self.node_bytes },
         }
     }
 }
