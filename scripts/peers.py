@@ -22,20 +22,19 @@ WEIRGATE = os.path.abspath(os.environ.get("WEIRGATE", ROOT / "target" / "debug" 
 PATIENCE_SECONDS = 60
 
 
+def install(*words: str) -> str:
+    return subprocess.check_output([ROOT / "scripts" / "install", *words], text=True).strip()
+
+
 def from_apt(program: str, package: str) -> str:
     path = os.environ["PATH"] + ":/usr/sbin"
     if not shutil.which(program, path=path):
-        apt = ["apt-get"] if os.geteuid() == 0 else ["sudo", "apt-get"]
-        subprocess.run([*apt, "update", "-qq"], check=True)
-        subprocess.run([*apt, "install", "-qqy", "--no-install-recommends", package], check=True)
+        install("apt", package)
     return shutil.which(program, path=path) or program
 
 
 def from_conda(program: str, package: str) -> str:
-    installed = TOOLS / package / "bin" / program
-    if not shutil.which(program) and not installed.exists():
-        subprocess.run(["micromamba", "create", "-qy", "-p", TOOLS / package, "-c", "conda-forge", package], check=True)
-    return shutil.which(program) or str(installed)
+    return f"{install('conda', package)}/{program}"
 
 
 def from_pip(name: str, *packages: str) -> Path:

@@ -49,7 +49,7 @@ def wrk(server: Server, row: Row, seconds: float) -> Result:
     head = "\r\n".join([f"{'POST' if row.upload else 'GET'} {row.path} HTTP/1.1", *headers, "X-Api-Key: "])
     url = f"{'https' if row.tls else 'http'}://{server.address}"
     # Handing a large body to Lua would slow the load more than the proxy; wrk then counts the errors itself.
-    arguments = [server.write("head", head), row.keys, row.upload, "tally" if row.download < MIB else "errors"]
+    arguments = [server.write("head", head), row.keys, row.upload, "tally" if row.download < MIB else "errors", server.folder / "keys"]
     script = Path(__file__).with_name("wrk.lua")
     command = ["wrk", "-t1", f"-c{row.connections}", f"-d{round(seconds)}s", "--timeout=30s", "-s", script, url, "--", *arguments]
     report = json.loads(output_of(command).splitlines()[-1])

@@ -1,8 +1,14 @@
 """Each proxy, set up to limit by X-Api-Key. The peers log nothing, add no header and keep every connection open."""
 
+import base64
+import hmac
+import json
+import random
 import subprocess
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from process import Server, free_port
@@ -66,6 +72,30 @@ def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, 
 def weirgate_1000_policies(server: Server, setup: Setup) -> None:
     policies = {f"p{n}": f"key = 'header:X-Api-Key'\nmatch.path = '/v1/service{n}/**'" for n in range(1000)}
     weirgate(server, setup, policies=policies)
+
+
+def weirgate_accounts(server: Server, setup: Setup) -> None:
+    rows = [f"key-{n},account-{n},pro\n" for n in range(1_000_000)]
+    random.Random(1).shuffle(rows)
+    server.write("keys.csv", "key,account,plan\n" + "".join(rows))
+    accounts = "accounts = { from = 'header:X-Api-Key', file = 'keys.csv' }"
+    weirgate(server, setup, accounts, {"api": "key = 'account'\non_missing_key = 'reject'"})
+
+
+def weirgate_tokens(server: Server, setup: Setup, padding: int = 0, verify: bool = True) -> None:
+    """Its load sends a token for each key: about 200 bytes, or with padding as long as an RS256 one."""
+
+    def encode(data: bytes) -> str:
+        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+    def token(number: int) -> str:
+        claims = {"sub": f"user-{number}", "iss": "https://id.example", "exp": int(time.time()) + 3600, "scope": "x" * padding}
+        message = ".".join(encode(json.dumps(part).encode()) for part in ({"alg": "HS256", "typ": "JWT"}, claims))
+        return f"{message}.{encode(hmac.digest(b'secret', message.encode(), 'sha256'))}\n"
+
+    server.write("keys", "".join(map(token, range(setup.row.keys))))
+    jwt = "jwt = { from = 'header:X-Api-Key', secret = 'secret', issuer = 'https://id.example' }"
+    weirgate(server, setup, jwt, {"api": "key = 'jwt:sub'\non_missing_key = 'reject'"} if verify else None)
 
 
 def redis(server: Server) -> int:
@@ -152,6 +182,10 @@ listen api
 PEERS: dict[str, Callable[[Server, Setup], None]] = {
     "weirgate": weirgate,
     "weirgate-1000-policies": weirgate_1000_policies,
+    "weirgate-accounts": weirgate_accounts,
+    "weirgate-jwt": weirgate_tokens,
+    "weirgate-long-jwt": partial(weirgate_tokens, padding=400),
+    "weirgate-long-key": partial(weirgate_tokens, padding=400, verify=False),
     "weirgate-shared": weirgate_shared,
     "nginx": nginx,
     "haproxy": haproxy,

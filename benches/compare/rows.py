@@ -53,6 +53,9 @@ ROWS = [
     Row("two-threads", threads=2),
     Row("decide", decide=True),
     Row("1000-policies", ("weirgate-1000-policies", "weirgate"), path="/v1/service500/items"),
+    Row("accounts", ("weirgate", "weirgate-accounts")),
+    Row("jwt", ("weirgate", "weirgate-jwt")),
+    Row("jwt-long", ("weirgate-long-key", "weirgate-long-jwt")),
     Row("shared-admit", ("weirgate-shared", "nginx+lua+redis")),
     Row("shared-refuse", ("weirgate-shared", "nginx+lua+redis"), refuse=True),
 ]

@@ -11,6 +11,11 @@ function init(args)
   local keys = tonumber(args[2])
   local tail = "\r\n\r\n" .. string.rep("x", tonumber(args[3]))
   local built = {}
+  -- A proxy may bring keys of its own, one to a line.
+  local own, number = io.open(args[5]), 0
+  if own then
+    for line in own:lines() do built[number], number = head .. line .. tail, number + 1 end
+  end
   math.randomseed(os.time())
   local key = math.random(keys)
   request = function()

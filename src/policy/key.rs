@@ -175,11 +175,16 @@ impl KeySpec {
     pub(super) fn write_address(&self, ip: IpAddr, out: &mut Name) {
         match ip {
             IpAddr::V4(ip) => {
+                // Without a branch on an octet's length, which no predictor can guess.
+                let (mut text, mut length) = ([0; 16], 0);
                 for octet in ip.octets() {
-                    out.extend_from_slice(itoa::Buffer::new().format(octet).as_bytes());
-                    out.push(b'.');
+                    let zeros = usize::from(octet < 100) + usize::from(octet < 10);
+                    let padded =
+                        u32::from_le_bytes([b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.']);
+                    text[length..length + 4].copy_from_slice(&(padded >> (8 * zeros)).to_le_bytes());
+                    length += 4 - zeros;
                 }
-                out.pop();
+                out.extend_from_slice(&text[..length - 1]);
             }
             IpAddr::V6(ip) => {
                 let mut text = Vec::with_capacity(48);

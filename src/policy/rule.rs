@@ -152,7 +152,9 @@ impl Policy {
         let mut name = Name::from_slice(LOG_PREFIX.as_bytes());
         name.extend_from_slice(self.name.as_bytes());
         name.push(b':');
-        name.extend_from_slice(client);
+        if !client.is_empty() {
+            name.extend_from_slice(client);
+        }
         name
     }
 

@@ -4,76 +4,111 @@
 //! the percentiles, and those refused most. Until that bound is reached, every figure is exact.
 
 use std::collections::VecDeque;
+use std::hint::black_box;
 
 use hashbrown::HashTable;
-use smallvec::SmallVec;
 
 use super::report::{Hit, Peaks};
 use crate::policy::{Limit, Policy, Span};
 use crate::zset::Millis;
 
 const MOST_IDLE_CLIENTS: usize = 100_000;
+const NOTES_AT_ONCE: usize = 256;
 const HARDEST_HIT: usize = 10;
 /// For a policy that has no limit yet.
 const USUAL_WINDOWS: [Span; 2] = [Span::from_secs(1), Span::from_secs(60)];
 
+/// A client's place in the vectors that describe clients.
+type Seat = u32;
+
 #[derive(Clone, Copy, Default)]
-struct Window {
-    /// How many of the client's newest moments are in it, and what they cost.
-    moments: u32,
-    cost: u32,
+struct Level {
+    now: u32,
     peak: u32,
 }
 
-struct Client {
-    hash: u64,
-    name: SmallVec<[u8; 24]>,
-    requests: u64,
-    refused: u64,
-    windows: SmallVec<[Window; 2]>,
-    /// A time and the cost asked for at it, over the longest window.
-    moments: VecDeque<(Millis, u32)>,
+/// Consecutive requests of one time and one cost.
+#[derive(Clone, Copy)]
+struct Run {
+    time: Millis,
+    cost: u32,
+    requests: u32,
 }
 
-impl Client {
-    /// The table reads the lowest and the highest bits.
-    fn is_in_sample(&self, halvings: u32) -> bool {
-        (self.hash >> 32).trailing_zeros() >= halvings
+/// One sliding window over all clients. A request raises its client's level, and lowers it again on leaving.
+struct Window {
+    span: Span,
+    /// By seat.
+    levels: Vec<Level>,
+    highest: u32,
+    runs: VecDeque<Run>,
+    seats: VecDeque<Seat>,
+}
+
+impl Window {
+    #[inline]
+    fn slide_to(&mut self, now: Millis) {
+        while let Some(run) = self.runs.pop_front_if(|run| run.time + self.span.millis() <= now) {
+            for seat in self.seats.drain(..run.requests as usize) {
+                let level = &mut self.levels[seat as usize];
+                level.now = level.now.saturating_sub(run.cost);
+            }
+        }
     }
 
     #[inline]
-    fn ask(&mut self, spans: &[Span], now: Millis, cost: u32) {
-        let is_new = self.moments.back().is_none_or(|last| last.0 != now);
-        if is_new {
-            self.moments.push_back((now, 0));
+    fn ask(&mut self, seat: Seat, time: Millis, cost: u32) {
+        self.slide_to(time);
+        match self.runs.back_mut() {
+            Some(run) if (run.time, run.cost) == (time, cost) && run.requests < u32::MAX => run.requests += 1,
+            _ => self.runs.push_back(Run { time, cost, requests: 1 }),
         }
-        if let Some(last) = self.moments.back_mut() {
-            last.1 = last.1.saturating_add(cost);
-        }
-        for (window, span) in self.windows.iter_mut().zip(spans) {
-            window.moments += u32::from(is_new);
-            while let (time, cost) = self.moments[self.moments.len() - window.moments as usize]
-                && time + span.millis() <= now
-            {
-                window.moments -= 1;
-                window.cost = window.cost.saturating_sub(cost);
-            }
-            window.cost = window.cost.saturating_add(cost);
-            window.peak = window.peak.max(window.cost);
-        }
-        let kept = self.windows.last().map_or(0, |longest| longest.moments as usize);
-        while self.moments.len() > kept {
-            self.moments.pop_front();
-        }
+        self.seats.push_back(seat);
+        let level = &mut self.levels[seat as usize];
+        level.now = level.now.saturating_add(cost);
+        level.peak = level.peak.max(level.now);
+        self.highest = self.highest.max(level.now);
     }
 }
 
+#[derive(Clone, Default)]
+struct Client {
+    requests: u64,
+    refused: u64,
+    /// Only a client that has been refused is ever named.
+    name: Box<[u8]>,
+}
+
+/// Clients are told apart by 64 bits of their name's hash, which saves reading the name for each request.
+#[derive(Clone, Copy)]
+struct Known {
+    hash: u64,
+    seat: Seat,
+}
+
+impl Known {
+    /// The table reads the lowest and the highest bits.
+    fn is_in_sample(self, halvings: u32) -> bool {
+        (self.hash >> 32).trailing_zeros() >= halvings
+    }
+}
+
+struct Note {
+    hash: u64,
+    time: Millis,
+    cost: u32,
+    seat: Seat,
+}
+
 pub(super) struct Demand {
+    noted: Vec<Note>,
     /// From the shortest to the longest.
-    spans: Vec<Span>,
-    highest: Vec<u32>,
-    clients: HashTable<Client>,
+    windows: Vec<Window>,
+    known: HashTable<Known>,
     hasher: ahash::RandomState,
+    /// By seat.
+    clients: Vec<Client>,
+    free_seats: Vec<Seat>,
     /// The sample is one client in two to the power of this.
     halvings: u32,
     /// Idle clients outside the sample are forgotten if they were refused no more often than this.
@@ -89,77 +124,108 @@ impl Demand {
         if spans.is_empty() && !policy.deny {
             spans = USUAL_WINDOWS.into();
         }
-        // Fixed seeds, so that a run can be repeated.
-        let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
+        let window =
+            |span| Window { span, levels: Vec::new(), highest: 0, runs: VecDeque::new(), seats: VecDeque::new() };
         Self {
-            highest: vec![0; spans.len()],
-            spans,
-            clients: HashTable::new(),
-            hasher,
+            windows: spans.into_iter().map(window).collect(),
+            noted: Vec::new(),
+            known: HashTable::new(),
+            // Fixed seeds, so that a run can be repeated.
+            hasher: ahash::RandomState::with_seeds(1, 2, 3, 4),
+            clients: Vec::new(),
+            free_seats: Vec::new(),
             halvings: 0,
             refusals_forgotten: 0,
         }
     }
 
     pub fn len(&self) -> usize {
-        self.clients.len()
+        self.known.len()
     }
 
     #[inline]
     pub fn note(&mut self, name: &[u8], now: Millis, cost: u32, refused: bool) {
         let hash = self.hasher.hash_one(name);
-        let client = self.clients.entry(hash, |client| *client.name == *name, |client| client.hash);
-        let client = client.or_insert_with(|| Client {
-            hash,
-            name: SmallVec::from_slice(name),
-            requests: 0,
-            refused: 0,
-            windows: SmallVec::from_elem(Window::default(), self.spans.len()),
-            moments: VecDeque::new(),
-        });
-        let client = client.into_mut();
-        client.requests += 1;
-        client.refused += u64::from(refused);
-        if cost > 0 {
-            client.ask(&self.spans, now, cost);
-            self.highest.iter_mut().zip(&client.windows).for_each(|(most, window)| *most = window.peak.max(*most));
+        if refused {
+            let seat = self.seat(hash);
+            let client = &mut self.clients[seat as usize];
+            client.refused += 1;
+            if client.refused == 1 {
+                client.name = name.into();
+            }
+        }
+        self.noted.push(Note { hash, time: now, cost, seat: 0 });
+        if self.noted.len() == NOTES_AT_ONCE {
+            self.catch_up();
         }
     }
 
-    pub fn forget_idle(&mut self, now: Millis) {
-        let longest = self.spans.last().map_or(0, |span| span.millis());
-        let mut idle = 0;
-        for client in &mut self.clients {
-            if client.moments.back().is_none_or(|last| last.0 + longest <= now) {
-                client.moments = VecDeque::new();
-                client
-                    .windows
-                    .iter_mut()
-                    .for_each(|window| *window = Window { peak: window.peak, ..Window::default() });
-                idle += 1;
-            }
+    /// Takes in what has been noted; call it before reading any figure. In short loops, cache misses overlap.
+    pub fn catch_up(&mut self) {
+        let mut notes = std::mem::take(&mut self.noted);
+        black_box(
+            notes.iter().filter_map(|note| self.known.find(note.hash, |_| true)).fold(0, |all, known| all ^ known.seat),
+        );
+        notes.iter_mut().for_each(|note| note.seat = self.seat(note.hash));
+        notes.iter().for_each(|note| self.clients[note.seat as usize].requests += 1);
+        for window in &mut self.windows {
+            black_box(notes.iter().fold(0, |all, note| all ^ window.levels[note.seat as usize].now));
+            notes.iter().filter(|note| note.cost > 0).for_each(|note| window.ask(note.seat, note.time, note.cost));
         }
-        if idle <= MOST_IDLE_CLIENTS {
+        notes.clear();
+        self.noted = notes;
+    }
+
+    #[inline]
+    fn seat(&mut self, hash: u64) -> Seat {
+        let seat = self.known.find(hash, |known| known.hash == hash).map(|known| known.seat);
+        seat.unwrap_or_else(|| self.seat_newcomer(hash))
+    }
+
+    fn seat_newcomer(&mut self, hash: u64) -> Seat {
+        let seat = self.free_seats.pop().unwrap_or_else(|| {
+            self.clients.push(Client::default());
+            self.windows.iter_mut().for_each(|window| window.levels.push(Level::default()));
+            self.clients.len() as Seat - 1
+        });
+        self.known.insert_unique(hash, Known { hash, seat }, |known| known.hash);
+        seat
+    }
+
+    pub fn forget_idle(&mut self, now: Millis) {
+        self.catch_up();
+        self.windows.iter_mut().for_each(|window| window.slide_to(now));
+        if self.known.len() <= MOST_IDLE_CLIENTS {
             return;
         }
-        let idle = || self.clients.iter().filter(|client| client.moments.is_empty());
-        while idle().filter(|client| client.is_in_sample(self.halvings)).count() > MOST_IDLE_CLIENTS / 2 {
+        let is_idle = |known: &Known| self.windows.last().is_none_or(|all| all.levels[known.seat as usize].now == 0);
+        let mut idle: Vec<Known> = self.known.iter().copied().filter(is_idle).collect();
+        if idle.len() <= MOST_IDLE_CLIENTS {
+            return;
+        }
+        while idle.iter().filter(|known| known.is_in_sample(self.halvings)).count() > MOST_IDLE_CLIENTS / 2 {
             self.halvings += 1;
         }
-        while idle().filter(|client| client.refused > self.refusals_forgotten).count() > MOST_IDLE_CLIENTS / 4 {
+        idle.retain(|known| !known.is_in_sample(self.halvings));
+        let refusals = |known: &Known| self.clients[known.seat as usize].refused;
+        while idle.iter().filter(|known| refusals(known) > self.refusals_forgotten).count() > MOST_IDLE_CLIENTS / 4 {
             self.refusals_forgotten = 2 * self.refusals_forgotten + 1;
         }
-        self.clients.retain(|client| {
-            !client.moments.is_empty() || client.is_in_sample(self.halvings) || client.refused > self.refusals_forgotten
-        });
+        idle.retain(|known| refusals(known) <= self.refusals_forgotten);
+        for Known { hash, seat } in idle {
+            let _ = self.known.find_entry(hash, |known| known.seat == seat).map(|entry| entry.remove());
+            self.clients[seat as usize] = Client::default();
+            self.windows.iter_mut().for_each(|window| window.levels[seat as usize] = Level::default());
+            self.free_seats.push(seat);
+        }
     }
 
     pub fn is_sampled(&self) -> bool {
         self.halvings > 0
     }
 
-    fn sample(&self) -> impl Iterator<Item = &Client> {
-        self.clients.iter().filter(|client| client.is_in_sample(self.halvings))
+    fn sample(&self) -> impl Iterator<Item = usize> {
+        self.known.iter().filter(|known| known.is_in_sample(self.halvings)).map(|known| known.seat as usize)
     }
 
     pub fn clients(&self) -> u64 {
@@ -169,37 +235,37 @@ impl Demand {
     pub fn clients_refused(&self) -> u64 {
         match self.refusals_forgotten {
             0 => self.clients.iter().filter(|client| client.refused > 0).count() as u64,
-            _ => (self.sample().filter(|client| client.refused > 0).count() as u64) << self.halvings,
+            _ => (self.sample().filter(|&seat| self.clients[seat].refused > 0).count() as u64) << self.halvings,
         }
     }
 
     pub fn hardest_hit(&self) -> Vec<Hit> {
-        let mut refused: Vec<&Client> = self.clients.iter().filter(|client| client.refused > 0).collect();
-        refused.sort_unstable_by(|a, b| (b.refused, &a.name).cmp(&(a.refused, &b.name)));
-        let hit = |client: &&Client| Hit {
+        let mut refused: Vec<_> = self.clients.iter().enumerate().filter(|(_, client)| client.refused > 0).collect();
+        refused.sort_unstable_by(|(_, a), (_, b)| (b.refused, &a.name).cmp(&(a.refused, &b.name)));
+        let hit = |&(seat, client): &(usize, &Client)| Hit {
             client: client.name.escape_ascii().to_string(),
             requests: client.requests,
             refused: client.refused,
-            peaks: client.windows.iter().map(|window| window.peak).collect(),
+            peaks: self.windows.iter().map(|window| window.levels[seat].peak).collect(),
         };
         refused.iter().take(HARDEST_HIT).map(hit).collect()
     }
 
     pub fn peaks(&self, limits: &[Limit]) -> Vec<Peaks> {
-        let of_window = |(at, span): (usize, &Span)| {
-            let mut peaks: Vec<u32> = self.sample().map(|client| client.windows[at].peak).collect();
+        let of_window = |window: &Window| {
+            let mut peaks: Vec<u32> = self.sample().map(|seat| window.levels[seat].peak).collect();
             peaks.sort_unstable();
             let per_mille = |share: usize| peaks.get((peaks.len() * share).div_ceil(1000).max(1) - 1).map_or(0, |p| *p);
             Peaks {
-                window: span.to_string(),
-                limit: limits.iter().find(|limit| limit.window() == *span).map(|limit| limit.count()),
+                window: window.span.to_string(),
+                limit: limits.iter().find(|limit| limit.window() == window.span).map(|limit| limit.count()),
                 p50: per_mille(500),
                 p99: per_mille(990),
                 p999: per_mille(999),
-                max: self.highest[at],
+                max: window.highest,
             }
         };
-        self.spans.iter().enumerate().map(of_window).collect()
+        self.windows.iter().map(of_window).collect()
     }
 }
 
@@ -222,6 +288,7 @@ mod tests {
                 demand.forget_idle(now);
                 demand.note(b"c", now, asked[asked.len() - 1].1, false);
             }
+            demand.catch_up();
             let ending_at =
                 |end, span| asked.iter().filter(|a| a.0 <= end && a.0 + span > end).map(|a| a.1).sum::<u32>();
             let expected = [20, 100].map(|span| asked.iter().map(|a| ending_at(a.0, span)).max().unwrap());
@@ -240,6 +307,7 @@ mod tests {
                 assert!(demand.len() <= MOST_IDLE_CLIENTS + 1001);
             }
         }
+        demand.catch_up();
         let peaks = &demand.peaks(&[])[0];
         assert!(demand.is_sampled() && demand.clients().abs_diff(400_000) < 8000);
         assert!(peaks.p50.abs_diff(50) <= 1 && peaks.max == 900);

@@ -3,19 +3,30 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 
 use super::demand::Demand;
-use super::queue::Arrival;
 use super::report::{Chart, PolicyReport, Report};
 use super::timeline::Timeline;
-use crate::keyspace::{Clock, Keyspace};
+use crate::keyspace::{Clock, Keyspace, LOG_PREFIX};
 use crate::limiter::{Decision, Limiter, Ticket};
 use crate::policy::{Charge, Policies, Policy, Source};
 use crate::zset::Millis;
 
 /// Upkeep visits every client, so it waits for at least as many requests.
-const FEWEST_BETWEEN_UPKEEPS: usize = 50_000;
+const FEWEST_BETWEEN_UPKEEPS: usize = 250_000;
+
+pub(super) struct Arrival {
+    pub time: Millis,
+    /// In milliseconds.
+    pub duration: u32,
+    pub status: Option<StatusCode>,
+    /// Whether it is turned away before the limiter sees it.
+    pub is_rejected: bool,
+    /// How many policies turn it away, or would if they were not shadows.
+    pub rejections: u8,
+    pub response: Option<Box<HeaderMap>>,
+}
 
 struct Score {
     requests: u64,
@@ -75,7 +86,8 @@ impl Judge {
         let mut note = |charge: &Charge<'_>, admitted: bool, refused: bool| {
             let score = &mut self.scores[charge.index];
             let counts = arrival.status.is_none_or(|status| charge.policy.counts(status));
-            score.demand.note(charge.client().as_bytes(), now, if counts { charge.cost } else { 0 }, refused);
+            let client = &charge.log[LOG_PREFIX.len() + charge.policy.name.len() + 1..];
+            score.demand.note(client, now, if counts { charge.cost } else { 0 }, refused);
             score.requests += 1;
             score.admitted += u64::from(admitted && !refused);
             if refused {
@@ -128,7 +140,8 @@ impl Judge {
         (report.admitted, report.refused, report.delayed) = (self.admitted, self.refused, self.delayed);
         report.requests = self.admitted + self.refused;
         (report.from, report.to) = (self.first.map(date), self.first.map(|_| date(self.now)));
-        for (policy, score) in policies.all().iter().zip(self.scores) {
+        for (policy, mut score) in policies.all().iter().zip(self.scores) {
+            score.demand.catch_up();
             let (from, step, counts) = score.refusals.finish(self.first.unwrap_or(0), self.now);
             report.policies.push(PolicyReport {
                 name: policy.name.clone(),

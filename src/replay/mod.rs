@@ -25,10 +25,10 @@ pub use report::Report;
 use crate::config::Config;
 use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy, Request};
 use crate::zset::Millis;
-use judge::Judge;
+use judge::{Arrival, Judge};
 use needs::{Field, Need, Purpose};
 use parse::{Fault, Line, Parser};
-use queue::{Arrival, DISORDER, Queue};
+use queue::{DISORDER, Queue};
 use report::Example;
 
 const LONGEST_EXAMPLE: usize = 200;
@@ -103,7 +103,7 @@ impl<'p> Replay<'p> {
 
     #[inline]
     fn decide_before(&mut self, time: Millis) {
-        self.queue.release_before(time, |arrival, charges| self.judge.decide(arrival, charges));
+        self.queue.release_before(time, &mut self.judge);
     }
 
     /// The line's time, unless it is blank. If it is the first of its kind to be left out, why, and its text.
@@ -138,10 +138,18 @@ impl<'p> Replay<'p> {
         let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
         let ip = if forwarding.trusts(line.peer) { forwarding.client_behind(line.peer, headers) } else { line.peer };
         let identities = &*self.config.identities;
-        let request = Request { method: &line.method, uri: &line.uri, headers, ip, body: Body::Whole(b""), identities };
+        let request = Request {
+            method: &self.parser.method,
+            uri: &self.parser.uri,
+            headers,
+            ip,
+            body: Body::Whole(b""),
+            identities,
+        };
         let mut bill = Bill::default();
         let rejection = self.policies.bill(request, &mut bill).err();
-        if let Some((policy, client)) = &line.client
+        let (policy, client) = &self.parser.client;
+        if !policy.is_empty()
             && let Some(charge) = bill.charges.iter_mut().find(|charge| charge.policy.name == *policy)
             && charge.client().contains('@')
             && !client.contains('@')
@@ -179,7 +187,7 @@ impl<'p> Replay<'p> {
             rejections,
             response: (!response.is_empty()).then(|| Box::new(response.clone())),
         };
-        self.queue.push(arrival, bill.charges.drain(..));
+        self.queue.push(arrival, &bill.charges);
     }
 
     fn finish(mut self) -> Report {

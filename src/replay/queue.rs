@@ -1,26 +1,24 @@
 //! Billed requests, held back until no earlier one can still be read.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
+use std::sync::Arc;
 
-use http::{HeaderMap, StatusCode};
-
-use crate::policy::Charge;
+use super::judge::{Arrival, Judge};
+use crate::policy::{Charge, Name, Policy};
 use crate::zset::Millis;
 
 /// How far out of order a log may be. Servers write a line when its request ends.
 pub(super) const DISORDER: Millis = 5 * 60 * 1000;
 const SECOND: Millis = 1000;
 
-pub(super) struct Arrival {
-    pub time: Millis,
-    /// In milliseconds.
-    pub duration: u32,
-    pub status: Option<StatusCode>,
-    /// Whether it is turned away before the limiter sees it.
-    pub is_rejected: bool,
-    /// How many policies turn it away, or would if they were not shadows.
-    pub rejections: u8,
-    pub response: Option<Box<HeaderMap>>,
+/// A charge with its log's name kept apart, in a quarter of the room.
+struct Packed<'p> {
+    policy: &'p Arc<Policy>,
+    index: u32,
+    cost: u32,
+    name_start: u32,
+    name_length: u16,
+    tier: u16,
 }
 
 /// One second's requests. Only these need sorting, and often they are sorted already.
@@ -28,40 +26,61 @@ pub(super) struct Arrival {
 struct Batch<'p> {
     /// Each with the start and the end of its charges.
     arrivals: Vec<(Arrival, u32, u32)>,
-    charges: Vec<Charge<'p>>,
+    charges: Vec<Packed<'p>>,
+    names: Vec<u8>,
 }
 
 #[derive(Default)]
 pub(super) struct Queue<'p> {
-    seconds: BTreeMap<Millis, Batch<'p>>,
-    /// The last one emptied, for its allocations.
-    spare: Batch<'p>,
+    /// In order. The five minutes that are held bound their number, and so the cost of an insertion.
+    seconds: VecDeque<(Millis, Box<Batch<'p>>)>,
+    /// Emptied, and kept for their allocations.
+    spare: VecDeque<Box<Batch<'p>>>,
+    unpacked: Vec<Charge<'p>>,
 }
 
 impl<'p> Queue<'p> {
     #[inline]
-    pub fn push(&mut self, arrival: Arrival, charges: impl Iterator<Item = Charge<'p>>) {
-        let batch = self.seconds.entry(arrival.time / SECOND).or_insert_with(|| std::mem::take(&mut self.spare));
+    pub fn push(&mut self, arrival: Arrival, charges: &[Charge<'p>]) {
+        let second = arrival.time / SECOND;
+        let at = match self.seconds.back() {
+            Some((last, _)) if *last > second => self.seconds.partition_point(|(held, _)| *held < second),
+            last => self.seconds.len() - usize::from(last.is_some_and(|(last, _)| *last == second)),
+        };
+        if self.seconds.get(at).is_none_or(|(held, _)| *held != second) {
+            self.seconds.insert(at, (second, self.spare.pop_back().unwrap_or_default()));
+        }
+        let batch = &mut *self.seconds[at].1;
         let start = batch.charges.len() as u32;
-        batch.charges.extend(charges);
+        for &Charge { policy, index, ref log, tier, cost } in charges {
+            let (name_start, name_length) = (batch.names.len() as u32, log.len().try_into().unwrap_or(u16::MAX));
+            batch.names.extend_from_slice(log);
+            batch.charges.push(Packed { policy, index: index as u32, cost, name_start, name_length, tier });
+        }
         batch.arrivals.push((arrival, start, batch.charges.len() as u32));
     }
 
     /// Hands over the whole seconds before `time`, in order. Requests of one millisecond keep the log's order.
     #[inline]
-    pub fn release_before(&mut self, time: Millis, mut decide: impl FnMut(Arrival, &[Charge<'p>])) {
-        while let Some(first) = self.seconds.first_entry().filter(|first| *first.key() < time / SECOND) {
-            let mut batch = first.remove();
-            let count = batch.charges.len();
+    pub fn release_before(&mut self, time: Millis, judge: &mut Judge) {
+        while let Some((_, mut batch)) = self.seconds.pop_front_if(|(second, _)| *second < time / SECOND) {
+            let is_roomy = batch.arrivals.capacity() > 4 * batch.arrivals.len() + 64;
             batch.arrivals.sort_by_key(|(arrival, ..)| arrival.time);
             for (arrival, start, end) in batch.arrivals.drain(..) {
-                decide(arrival, &batch.charges[start as usize..end as usize]);
+                self.unpacked.clear();
+                for packed in &batch.charges[start as usize..end as usize] {
+                    let Packed { policy, index, cost, name_start, name_length, tier } = *packed;
+                    let log = Name::from_slice(&batch.names[name_start as usize..][..name_length.into()]);
+                    self.unpacked.push(Charge { policy, index: index as usize, log, tier, cost });
+                }
+                judge.decide(arrival, &self.unpacked);
             }
-            batch.charges.clear();
             // Or every batch would in the end keep the room of the busiest second.
-            batch.charges.shrink_to(4 * count + 4);
-            batch.arrivals.shrink_to(4 * count + 4);
-            self.spare = batch;
+            if !is_roomy {
+                batch.charges.clear();
+                batch.names.clear();
+                self.spare.push_back(batch);
+            }
         }
     }
 }

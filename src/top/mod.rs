@@ -17,6 +17,7 @@ pub use port::Port;
 use screen::{Screen, Step};
 
 const REFRESH: Duration = Duration::from_secs(1);
+const NOTICE_STAYS: Duration = Duration::from_secs(3);
 /// Finding the busiest clients scans every log. Where that is slow, it is repeated only after this many times as long.
 const REST_AFTER_LOOKING: u32 = 10;
 
@@ -31,7 +32,7 @@ pub fn run(mut port: Port) -> io::Result<()> {
 
 fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -> io::Result<()> {
     let (mut counted, mut tried, mut stale) = (Instant::now(), Instant::now(), true);
-    let mut rested = Instant::now();
+    let (mut rested, mut ordered) = (Instant::now(), Instant::now());
     loop {
         if tried.elapsed() >= REFRESH {
             tried = Instant::now();
@@ -43,6 +44,7 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
                 Err(trouble) => Some(trouble),
             };
             stale |= tried >= rested;
+            screen.notice.take_if(|_| ordered.elapsed() >= NOTICE_STAYS);
         }
         // Keys that are waiting go first, so that holding one down does not queue up round trips.
         if stale && screen.trouble.is_none() && !event::poll(Duration::ZERO)? {
@@ -58,7 +60,10 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
             Event::Key(key) if key.is_press() => match screen.press(key) {
                 Step::Stay => continue,
                 Step::Look => {}
-                Step::Give(order) => screen.notice = Some(port.give(&order).unwrap_or_else(|refusal| refusal)),
+                Step::Give(order) => {
+                    screen.notice = Some(port.give(&order).unwrap_or_else(|refusal| refusal));
+                    ordered = Instant::now();
+                }
                 Step::Quit => return Ok(()),
             },
             Event::Resize(..) => {}

@@ -32,7 +32,7 @@ pub fn draw(frame: &mut Frame<'_>, screen: &Screen) {
 
 fn panel(title: String) -> Block<'static> {
     let block = Block::bordered().border_type(BorderType::Rounded).border_style(Color::DarkGray);
-    block.title(format!(" {title} ").bold().fg(Color::Reset))
+    block.title_style(Color::Reset).title(format!(" {title} ").bold())
 }
 
 fn right(text: impl Into<Span<'static>>) -> Cell<'static> {
@@ -60,7 +60,7 @@ fn draw_policies(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
         });
         Row::new([Cell::from(label(row)), Cell::from(row.totals.limits.clone())].into_iter().chain(outcomes))
     });
-    let header = ["policy".into(), "limit".into(), right("admitted/s"), Cell::default(), right("refused/s")];
+    let header = ["policy".into(), "limit".into(), right("admitted/s"), Cell::from(""), right("refused/s")];
     let table = Table::new(rows, [names, limits, 10, spark, 9, spark]).header(Row::new(header).dim());
     let table =
         table.block(panel(format!("weirgate {}", screen.address))).row_highlight_style(Style::new().bold().cyan());
@@ -91,7 +91,7 @@ fn draw_clients(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
             row.who.policy.clone().into(),
             row.tightest().map(|quota| quota_bar(quota, bar)).unwrap_or_default().into(),
             right(used(row)),
-            if row.refused == 0 { Cell::default() } else { right(Count(row.refused).to_string().red()) },
+            if row.refused == 0 { Cell::from("") } else { right(Count(row.refused).to_string().red()) },
             state(row).into(),
         ])
     });
@@ -134,9 +134,9 @@ fn draw_timeline(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
     let quotas: Vec<String> = row.quotas.iter().map(|quota| format!("{} of {}", quota.used, quota.limit)).collect();
     let highest = timeline.counts.iter().max().unwrap_or(&0);
     let block = panel(format!("rate:{}:{}  {}", row.who.policy, row.who.shown(), quotas.join(", ")))
-        .title_bottom(format!(" {} ago ", timeline.window))
-        .title_bottom(Line::from(format!(" tallest bar: {} ", Count(*highest))).centered())
-        .title_bottom(Line::from(" now ").right_aligned());
+        .title_bottom(format!(" {} ago ", timeline.window).dim())
+        .title_bottom(Line::from(format!(" tallest bar: {} ", Count(*highest))).dim().centered())
+        .title_bottom(Line::from(" now ").dim().right_aligned());
     frame.render_widget(Sparkline::default().data(&timeline.counts).cyan().block(block), area);
 }
 

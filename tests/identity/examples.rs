@@ -178,6 +178,13 @@ macro_rules! on_both_stores {
             fn embedded() {
                 super::$example(None);
             }
+
+            #[test]
+            #[ignore = "needs redis-server"]
+            fn shared() {
+                let redis = crate::common::Redis::start();
+                super::$example(Some(&redis.url()));
+            }
         }
     )*};
 }

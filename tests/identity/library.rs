@@ -4,6 +4,20 @@ use weirgate::RateLimiter;
 use super::*;
 
 #[tokio::test]
+#[ignore = "needs redis-server"]
+async fn two_services_share_a_quota_through_a_store() {
+    let redis = common::Redis::start();
+    let file = redis.folder.path().join("limits.toml");
+    fs::write(&file, format!("policy.api.limit = '1/h'\n{}", redis.section())).unwrap();
+    let [first, second] = [(); 2].map(|()| RateLimiter::from_file(&file).unwrap());
+    let (head, peer) = (Request::new(()).into_parts().0, [192, 0, 2, 1].into());
+    assert!(first.check(&head, peer, None).await.is_ok());
+    // Spawned, as a server on several threads would.
+    let refusal = tokio::spawn(async move { second.check(&head, peer, None).await.unwrap_err() });
+    assert_eq!(refusal.await.unwrap().status(), 429);
+}
+
+#[tokio::test]
 async fn a_service_of_ones_own_gets_keys_settlement_and_slots() {
     let folder = tempfile::tempdir().unwrap();
     let settings = "[policy.login]\nkey = 'form:user'\nlimit = '1/h'\ncount_status = 401\nconcurrent = 1";

@@ -2,9 +2,11 @@ use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, get_current_timestamp};
 use parking_lot::Mutex;
 use rcgen::KeyPair;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
-use super::common::eventually;
+use super::common::{Wire, eventually};
 use super::*;
 
 const POLICY: &str = "[policy.api]\nkey = 'jwt:sub'\non_missing_key = 'reject'\nlimit = '100000/h'";
@@ -116,6 +118,30 @@ fn published_keys_follow_the_provider_and_outlast_its_outage() {
         assert_eq!(refreshers(), 1);
         gate.reload("[policy.api]\nlimit = '1/s'");
         eventually("the refresher has ended", || refreshers() == 0);
+    }
+}
+
+#[test]
+fn keys_come_over_tls_only_from_a_trusted_server() {
+    let [server, stranger] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let key = PrivateKeyDer::try_from(server.signing_key.serialize_der()).unwrap();
+    let tls = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![server.cert.der().clone()], key);
+    let (tls, issuer) = (Arc::new(tls.unwrap()), issuer("a"));
+    let document = json!({ "keys": [issuer.jwk] }).to_string();
+    let provider = Origin::scripted(move |wire, _| {
+        let mut wire = Wire::over(StreamOwned::new(ServerConnection::new(tls.clone()).unwrap(), wire.0.into_inner()));
+        if wire.read().is_ok() {
+            wire.reply("200", &[], document.as_bytes());
+        }
+    });
+    let settings = format!("[jwt]\njwks_url = 'https://{}'\njwks_ca_file = 'ca.pem'\n{POLICY}", provider.address);
+    for (trusted, status) in [(server, 200), (stranger, 401)] {
+        let (gate, _origin) = start_with(&settings, &[("ca.pem", &trusted.cert.pem())]);
+        assert_eq!(gate.status("GET /", &[&issuer.authorization]), status);
     }
 }
 

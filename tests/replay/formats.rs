@@ -35,6 +35,18 @@ fn every_format_gives_the_same_request() {
 }
 
 #[test]
+fn our_own_log_replays_as_it_was_served() {
+    let policy = "[policy.api]\nmatch = { path = '/api/**' }\nkey = 'header:X-Api-Key'\nlimit = '2/h'";
+    let (mut gate, _origin) = common::start(&format!("log.access = 'access.log'\n{policy}"));
+    let passed = ["X-Api-Key: a", "X-Api-Key: b", "X-Other: c"].map(|key| gate.passes(3, "GET /api/x", &[key]));
+    assert_eq!((passed, gate.passes(3, "GET /", &[])), ([2; 3], 3));
+    gate.stop();
+    let found = report_of(policy, &[&std::fs::read(gate.path("access.log")).unwrap()]);
+    assert_eq!(outcome(&found), (9, 3));
+    assert_eq!(found["policies"][0]["warnings"], serde_json::json!([]));
+}
+
+#[test]
 fn a_redacted_credential_is_no_client() {
     let caddy =
         |ip| format!(r#"{{"ts":{START},"request":{{"remote_ip":"{ip}","headers":{{"Authorization":["REDACTED"]}}}}}}"#);

@@ -2,11 +2,14 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[path = "../common/mod.rs"]
+mod common;
+
 mod counts;
 mod formats;
 
 use std::io::Write;
-use std::process::{Command, Output, Stdio};
+use std::process::{Output, Stdio};
 
 use serde_json::Value;
 
@@ -15,8 +18,8 @@ const START: u64 = 1_709_251_200;
 
 fn run(settings: &str, files: &[&[u8]], flags: &[&str], stdin: &[u8]) -> Output {
     let folder = tempfile::tempdir().unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_weirgate"));
-    command.env_clear().current_dir(&folder).arg("replay").args(flags);
+    let mut command = common::weirgate();
+    command.current_dir(&folder).arg("replay").args(flags);
     if !settings.is_empty() {
         std::fs::write(folder.path().join("settings.toml"), settings).unwrap();
         command.args(["--config", "settings.toml"]);

@@ -3,21 +3,22 @@
 use std::borrow::Cow;
 
 use http::StatusCode;
-use memchr::{memchr, memchr2};
+use memchr::memchr2;
 
 use super::{Fault, Line, Parser, address};
 
 const FAULT: Fault = "is neither Common Log Format nor JSON";
+const USUAL_TIME: &str = "[17/May/2015:10:05:03 +0000";
 /// The quoted fields after the size. nginx's stock configuration adds the third.
 const TRAILING_HEADERS: [&str; 3] = ["referer", "user-agent", "x-forwarded-for"];
 
 #[inline]
 pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     // The user's name may hold brackets and quotes of its own.
-    let mut time_ends =
-        memchr::memchr_iter(b']', text).filter(|&at| text[at + 1..].trim_ascii_start().starts_with(b"\""));
-    let (before, rest) = text.split_at(time_ends.next().ok_or(FAULT)?);
-    let (who, time) = before.split_at(memchr::memrchr(b'[', before).ok_or(FAULT)?);
+    let is_end_of_time = |at: &usize| text[at + 1..].trim_ascii_start().starts_with(b"\"");
+    let (before, rest) = text.split_at(memchr::memchr_iter(b']', text).find(is_end_of_time).ok_or(FAULT)?);
+    let usual = before.len().checked_sub(USUAL_TIME.len()).filter(|&at| before[at] == b'[');
+    let (who, time) = before.split_at(usual.or_else(|| memchr::memrchr(b'[', before)).ok_or(FAULT)?);
     let (request, after) = quoted(rest).ok_or(FAULT)?;
     let time = parser.times.read(&time[1..])?;
 
@@ -33,18 +34,18 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     }
     // Where X-Forwarded-For is logged in place of the peer, the client comes first.
     let peer = parser.peer(peer.strip_suffix(b",").unwrap_or(peer))?;
-    let (method, uri) = parser.request_line(&unescaped(request))?;
-    let status = words(after).next().and_then(|word| StatusCode::from_bytes(word).ok());
+    parser.request_line(&request)?;
+    let status = after.trim_ascii_start().get(..3).and_then(|digits| StatusCode::from_bytes(digits).ok());
 
     if parser.request.are_wanted() {
         let mut rest = after;
         for name in TRAILING_HEADERS {
             let Some((value, after)) = quoted(rest) else { break };
-            parser.request.offer(name, &unescaped(value));
+            parser.request.offer(name, &value);
             rest = after;
         }
     }
-    Ok(Line { time, time_is_start: true, peer, method, uri, status, duration: None, client: None })
+    Ok(Line { time, time_is_start: true, peer, status, duration: None })
 }
 
 #[inline]
@@ -54,24 +55,20 @@ fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// What is in the first quotes, and what follows them.
 #[inline]
-fn quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
-    let open = memchr(b'"', text)?;
-    let mut at = open + 1;
-    loop {
-        at += memchr2(b'"', b'\\', text.get(at..)?)?;
-        if text[at] == b'"' {
-            return Some((&text[open + 1..at], &text[at + 1..]));
-        }
-        at += 2;
+fn quoted(text: &[u8]) -> Option<(Cow<'_, [u8]>, &[u8])> {
+    let text = &text[text.iter().position(|&byte| byte == b'"')? + 1..];
+    let mut end = memchr2(b'"', b'\\', text)?;
+    if text[end] == b'"' {
+        return Some((text[..end].into(), &text[end + 1..]));
     }
+    while text[end] != b'"' {
+        end += 2 + memchr2(b'"', b'\\', text.get(end + 2..)?)?;
+    }
+    Some((unescaped(&text[..end]).into(), &text[end + 1..]))
 }
 
 /// Undoes `\"`, `\\` and `\xHH`.
-#[inline]
-fn unescaped(mut text: &[u8]) -> Cow<'_, [u8]> {
-    if memchr(b'\\', text).is_none() {
-        return text.into();
-    }
+fn unescaped(mut text: &[u8]) -> Vec<u8> {
     let mut plain = Vec::with_capacity(text.len());
     loop {
         let digit = |byte: &u8| char::from(*byte).to_digit(16);
@@ -80,7 +77,7 @@ fn unescaped(mut text: &[u8]) -> Cow<'_, [u8]> {
                 ((high << 4 | low) as u8, rest)
             }
             [b'\\', byte @ (b'"' | b'\\'), rest @ ..] | [byte, rest @ ..] => (*byte, rest),
-            [] => return plain.into(),
+            [] => return plain,
         };
         plain.push(byte);
         text = rest;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use http::{Method, StatusCode, Uri};
+use http::StatusCode;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::{Fault, Headers, Line, Parser, time};
@@ -70,13 +70,6 @@ struct Fields<'a, 'p> {
 }
 
 impl Fields<'_, '_> {
-    fn text(&self, slot: Slot) -> Option<&str> {
-        match &self.slots[slot as usize] {
-            Some((Scalar::Text(text), _)) => Some(text),
-            _ => None,
-        }
-    }
-
     fn number(&self, slot: Slot) -> Option<(f64, u8)> {
         match self.slots[slot as usize].as_ref()? {
             (Scalar::Text(text), rank) => Some((text.parse().ok()?, *rank)),
@@ -98,7 +91,6 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     };
     let status = fields.number(Slot::Status).and_then(|(status, _)| StatusCode::from_u16(status as u16).ok());
     let duration = fields.number(Slot::Duration).map(|(length, unit)| length * MILLIS_PER_UNIT[usize::from(unit)]);
-    let client = fields.text(Slot::Policy).zip(fields.text(Slot::Client)).map(|both| (both.0.into(), both.1.into()));
     let parser = &mut *fields.parser;
     let (time, rank) = match fields.slots[Slot::Time as usize].as_ref().ok_or(time::FAULT)? {
         (Scalar::Text(text), rank) => (parser.times.read(text.as_bytes())?, *rank),
@@ -106,18 +98,22 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     };
     let peer = parser.peer(text(Slot::Peer).unwrap_or_default())?;
     let method = text(Slot::Method).unwrap_or(b"GET");
-    let (method, uri) = match (text(Slot::Request), text(Slot::Target), text(Slot::Query)) {
+    match (text(Slot::Request), text(Slot::Target), text(Slot::Query)) {
         (Some(line), None, _) if line.starts_with(b"/") => parser.method_and_target(method, line)?,
         (Some(line), ..) if !line.starts_with(b"/") => parser.request_line(line)?,
         (_, Some(path), Some(query)) if !path.contains(&b'?') => {
             parser.method_and_target(method, &[path, b"?", query].concat())?
         }
         (_, Some(target), _) => parser.method_and_target(method, target)?,
-        (_, None, _) => (Method::GET, Uri::default()),
-    };
+        (_, None, _) => (parser.method, parser.uri) = Default::default(),
+    }
     parser.request.offer("host", text(Slot::Host).unwrap_or_default());
+    if let [Some((Scalar::Text(policy), _)), Some((Scalar::Text(client), _))] = &fields.slots[Slot::Policy as usize..] {
+        (**policy).clone_into(&mut parser.client.0);
+        (**client).clone_into(&mut parser.client.1);
+    }
     let time_is_start = rank == START_RANKS;
-    Ok(Line { time, time_is_start, peer, method, uri, status, duration: duration.map(|d| d.ceil() as Millis), client })
+    Ok(Line { time, time_is_start, peer, status, duration: duration.map(|d| d.ceil() as Millis) })
 }
 
 #[derive(Clone, Copy)]

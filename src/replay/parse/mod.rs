@@ -23,12 +23,8 @@ pub(super) struct Line {
     /// Whether `time` is when the request began. Most servers log when it ended.
     pub time_is_start: bool,
     pub peer: IpAddr,
-    pub method: Method,
-    pub uri: Uri,
     pub status: Option<StatusCode>,
     pub duration: Option<Millis>,
-    /// From weirgate's own log: a policy, and the client that it saw.
-    pub client: Option<(String, String)>,
 }
 
 /// Keeps those of a line's headers that something reads.
@@ -79,9 +75,15 @@ impl Headers {
 
 #[derive(Default)]
 pub(super) struct Parser {
+    /// These two stay `GET /` unless something reads them.
+    pub method: Method,
+    pub uri: Uri,
+    /// From weirgate's own log: a policy, and the client that it saw. Otherwise empty.
+    pub client: (String, String),
     pub request: Headers,
     pub response: Headers,
     times: time::Times,
+    wants_target: bool,
     seen_path: bool,
     seen_query: bool,
     seen_status: bool,
@@ -94,6 +96,7 @@ impl Parser {
         match field {
             Field::Header(name) => self.request.want(name),
             Field::ResponseHeader(name) => self.response.want(name),
+            Field::Path | Field::Query => self.wants_target = true,
             _ => {}
         }
     }
@@ -111,7 +114,7 @@ impl Parser {
         }
     }
 
-    /// The line's headers are left in [`Self::request`] and [`Self::response`].
+    /// The rest of what the line says is left in the public fields.
     #[inline]
     pub fn parse(&mut self, text: &[u8]) -> Result<Line, Fault> {
         for headers in [&mut self.request.values, &mut self.response.values] {
@@ -119,8 +122,8 @@ impl Parser {
                 headers.clear();
             }
         }
+        self.client.0.clear();
         let line = if text.starts_with(b"{") { json::parse(self, text) } else { common::parse(self, text) }?;
-        self.seen_query |= line.uri.query().is_some();
         self.seen_status |= line.status.is_some();
         self.seen_duration |= line.duration.is_some();
         Ok(line)
@@ -130,6 +133,9 @@ impl Parser {
     #[inline]
     fn peer(&mut self, text: &[u8]) -> Result<IpAddr, Fault> {
         const FAULT: Fault = "has no client address";
+        if let Some(octets) = dotted_quad(text) {
+            return Ok(octets.into());
+        }
         let text = std::str::from_utf8(text).map_err(|_| FAULT)?;
         if let Some(address) = address(text) {
             return Ok(address);
@@ -145,23 +151,44 @@ impl Parser {
 
     /// `GET /path HTTP/1.1`. The version may be missing, and the target may hold spaces.
     #[inline]
-    fn request_line(&mut self, text: &[u8]) -> Result<(Method, Uri), Fault> {
+    fn request_line(&mut self, text: &[u8]) -> Result<(), Fault> {
         let (method, rest) = text.split_at(text.iter().position(|&byte| byte == b' ').ok_or(NO_REQUEST)?);
         let version = rest.iter().rposition(|&byte| byte == b' ').filter(|&at| rest[at..].starts_with(b" HTTP/"));
         self.method_and_target(method, rest[..version.unwrap_or(rest.len())].trim_ascii())
     }
 
     #[inline]
-    fn method_and_target(&mut self, method: &[u8], target: &[u8]) -> Result<(Method, Uri), Fault> {
+    fn method_and_target(&mut self, method: &[u8], target: &[u8]) -> Result<(), Fault> {
         let method = Method::from_bytes(method).map_err(|_| NO_REQUEST)?;
+        self.seen_path = true;
+        if !self.wants_target && target.starts_with(b"/") {
+            return Ok(());
+        }
         let encoded = || percent_encoding::percent_encode(target, NOT_IN_TARGETS).to_string();
         let uri = Uri::try_from(target).or_else(|_| Uri::try_from(encoded())).map_err(|_| NO_REQUEST)?;
-        self.seen_path = true;
-        Ok((method, uri))
+        if self.wants_target {
+            self.seen_query |= uri.query().is_some();
+            (self.method, self.uri) = (method, uri);
+        }
+        Ok(())
     }
 }
 
 const NO_REQUEST: Fault = "holds no HTTP request";
+
+/// The standard parser takes a twentieth of a whole replay.
+#[inline]
+fn dotted_quad(text: &[u8]) -> Option<[u8; 4]> {
+    let (mut octets, mut at, mut digits) = ([0u8; 4], 0, 0);
+    for &byte in text {
+        match byte {
+            b'0'..=b'9' => (octets[at], digits) = (octets[at].checked_mul(10)?.checked_add(byte - b'0')?, digits + 1),
+            b'.' if at < 3 && digits > 0 => (at, digits) = (at + 1, 0),
+            _ => return None,
+        }
+    }
+    (at == 3 && digits > 0).then_some(octets)
+}
 
 #[inline]
 fn address(text: &str) -> Option<IpAddr> {

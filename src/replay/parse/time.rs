@@ -13,22 +13,43 @@ const MONTHS: [&[u8; 3]; 12] =
 /// The years 1973 to 5138, in which seconds, milliseconds and finer units cannot be mistaken for each other.
 const PLAUSIBLE: std::ops::Range<f64> = 1e11..1e14;
 
-/// Remembers the last one, which most lines of a busy log repeat.
+/// Where the seconds are, in Common Log Format and in RFC 3339.
+const COMMON_SECONDS: usize = "17/May/2015:10:05:".len();
+const RFC_SECONDS: usize = "2015-05-17T10:05:".len();
+
+/// Remembers the last minute, which most lines repeat.
 #[derive(Default)]
 pub(super) struct Times {
-    text: Vec<u8>,
-    time: Option<Millis>,
+    before_seconds: Vec<u8>,
+    zone: Vec<u8>,
+    minute: Millis,
 }
 
 impl Times {
     #[inline]
     pub fn read(&mut self, text: &[u8]) -> Result<Millis, Fault> {
-        if text != self.text {
-            text.clone_into(&mut self.text);
-            self.time = if text.contains(&b'/') { common(text) } else { other(text) };
+        let is_common = text.iter().take(3).any(|&byte| byte == b'/');
+        let parse = || if is_common { common(text) } else { other(text) }.ok_or(FAULT);
+        let (before, rest) = text.split_at(text.len().min(if is_common { COMMON_SECONDS } else { RFC_SECONDS }));
+        let Some((millis, zone)) = seconds(rest).filter(|_| before.ends_with(b":")) else { return parse() };
+        if before != self.before_seconds || zone != self.zone {
+            self.minute = parse()?.checked_sub(millis).ok_or(FAULT)?;
+            before.clone_into(&mut self.before_seconds);
+            zone.clone_into(&mut self.zone);
         }
-        self.time.ok_or(FAULT)
+        Ok(self.minute + millis)
     }
+}
+
+/// `03` or `03.250999` in milliseconds, and what follows it. A leap second is the one before.
+#[inline]
+fn seconds(text: &[u8]) -> Option<(Millis, &[u8])> {
+    let (whole, rest) = text.split_at_checked(2)?;
+    let whole = number::<Millis>(whole).filter(|&whole| whole <= 60)?.min(59) * 1000;
+    let Some(rest) = rest.strip_prefix(b".") else { return Some((whole, rest)) };
+    let (digits, rest) = rest.split_at(rest.iter().take_while(|byte| byte.is_ascii_digit()).count());
+    let millis: Millis = digits.iter().zip([100, 10, 1]).map(|(digit, scale)| Millis::from(digit - b'0') * scale).sum();
+    Some((whole + millis, rest))
 }
 
 pub(super) fn unix(number: f64) -> Option<Millis> {
@@ -52,12 +73,7 @@ fn common(text: &[u8]) -> Option<Millis> {
     let (day, month) = (number(parts.next()?)?, parts.next()?);
     let month = MONTHS.iter().position(|name| name.eq_ignore_ascii_case(month))? + 1;
     let (year, hour, minute) = (number(parts.next()?)?, number(parts.next()?)?, number(parts.next()?)?);
-    let (second, fraction) = parts.next()?.split_at_checked(2)?;
-    let millis: i32 = match fraction {
-        [] => 0,
-        [b'.', digits @ ..] => number(&std::array::from_fn::<u8, 3, _>(|at| *digits.get(at).unwrap_or(&b'0')))?,
-        _ => return None,
-    };
+    let (millis, []) = seconds(parts.next()?)? else { return None };
     let east = match parts.next() {
         None => 0,
         Some(&[sign @ (b'+' | b'-'), a, b, c, d] | &[sign @ (b'+' | b'-'), a, b, b':', c, d]) => {
@@ -65,10 +81,11 @@ fn common(text: &[u8]) -> Option<Millis> {
         }
         Some(_) => return None,
     };
-    let civil = DateTime::new(year, month as i8, day, hour, minute, number::<i8>(second)?.min(59), millis * 1_000_000);
-    unix_millis(Offset::from_seconds(east).ok()?.to_timestamp(civil.ok()?).ok()?)
+    let civil = DateTime::new(year, month as i8, day, hour, minute, 0, 0).ok()?;
+    Some(unix_millis(Offset::from_seconds(east).ok()?.to_timestamp(civil).ok()?)? + millis)
 }
 
+#[inline]
 fn number<T: TryFrom<u16>>(digits: &[u8]) -> Option<T> {
     let is_number = (1..=4).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
     is_number.then(|| digits.iter().fold(0, |sum, digit| sum * 10 + u16::from(digit - b'0')))?.try_into().ok()
@@ -97,6 +114,15 @@ mod tests {
             "1431857103250400",
         ] {
             assert_eq!(Times::default().read(text.as_bytes()), Ok(1_431_857_103_250), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_remembered_minute_changes_no_result() {
+        let mut times = Times::default();
+        for rest in ["05:03.25+00:00", "05:59+00:00", "05:60+00:00", "05:03+01:00", "06:03+01:00", "06:61+01:00"] {
+            let text = format!("2015-05-17T10:{rest}");
+            assert_eq!(times.read(text.as_bytes()).ok(), other(text.as_bytes()), "{text}");
         }
     }
 
