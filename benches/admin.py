@@ -172,7 +172,9 @@ def both() -> Iterator[tuple[Server, Server]]:
 
 def measure_removal(server: Server, command: str, size: int, count: int, pipeline: int) -> float:
     copies, chance = max(1, count * 2 // size), random.Random(1)
-    server.client.run(["COPY", "lex" if "LEX" in command else "a", f"copy:{copy}", "REPLACE"] for copy in range(copies))
+    # Not COPY: weirgate would put off its cost until the removals.
+    source = "lex" if "LEX" in command else "a"
+    server.client.run(["ZRANGESTORE", f"copy:{copy}", source, 0, -1] for copy in range(copies))
     targets = [(copy, number) for copy in range(copies) for number in chance.sample(range(size), count // copies)]
     chance.shuffle(targets)
     commands = [command.format(key=f"copy:{copy}", number=n, member=f"element:{n:012}").split() for copy, n in targets]
