@@ -45,13 +45,17 @@ fn some_policies(rng: &mut Rng) -> Vec<Policy> {
         policy
     };
     let mut policies: Vec<Policy> = (0..3).map(some_policy).collect();
+    // The shared store has a shortcut for a policy as plain as this.
+    if rng.u8(..3) == 0 {
+        policies[0] = Policy { shadow: policies[0].shadow, ..policy("p0", "4/50ms") };
+    }
     policies.truncate(rng.usize(1..=3));
     policies
 }
 
 fn some_charge<'b>(rng: &mut Rng, bench: &'b Bench<'_>, index: usize) -> Charge<'b> {
     let tiers = bench.rules.policies.all()[index].tiers.len() as u16;
-    bench.charge(index, ["a", "a", "b"][rng.usize(..3)], rng.u16(..=tiers), rng.u32(1..=HIGHEST_COST))
+    bench.charge(index, ["a", "a", "b"][rng.usize(..3)], rng.u16(..=tiers), [1, 1, 2, HIGHEST_COST][rng.usize(..4)])
 }
 
 fn some_charges<'b>(rng: &mut Rng, bench: &'b Bench<'_>) -> Vec<Charge<'b>> {

@@ -11,8 +11,11 @@ use crate::keyspace::Companion;
 use crate::policy::{Charge, Limits, Name, Span};
 use crate::zset::{EntryId, Millis};
 
-pub(super) const SOURCE: &str = concat!(include_str!("rule.lua"), include_str!("ops.lua"));
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+static SOURCE: LazyLock<String> = LazyLock::new(|| {
+    include_str!("call.lua")
+        .replace("-- include rule.lua, ops.lua", concat!(include_str!("rule.lua"), include_str!("ops.lua")))
+});
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(&SOURCE));
 
 /// A log's keys, in the order in which the script expects them.
 const KEYS: [Option<Companion>; 4] = [None, Some(Companion::Ban), Some(Companion::Override), Some(Companion::Busy)];
@@ -37,6 +40,14 @@ pub(super) struct Op {
 
 fn numbers_of(limits: &Limits) -> impl Iterator<Item = u64> {
     limits.as_slice().iter().flat_map(|limit| [limit.count().into(), limit.window().millis()])
+}
+
+/// The charge's limits, if they are one limit and the script's shortcut covers all else about it.
+fn plain_limit<'a>(charge: &Charge<'a>) -> Option<&'a Limits> {
+    let (policy, limits) = (charge.policy, charge.limits());
+    let is_bare = policy.patience().is_zero() && policy.concurrent.is_none() && policy.ban.is_none();
+    let has_one_window = limits.as_slice().len() == 1 && limits.longest_window() == policy.retention();
+    (is_bare && has_one_window && charge.cost == 1).then_some(limits)
 }
 
 fn offset_of(companion: Option<Companion>) -> Option<usize> {
@@ -75,8 +86,10 @@ impl Op {
         shape.extend_from_slice(b"[\"decide\",");
         number(&mut shape, charges.len() as u64);
         shape.push(b'[');
+        let (is_alone, mut plain) = (charges.len() == 1, None);
         for charge in charges {
             let policy = charge.policy;
+            plain = plain_limit(charge).filter(|_| is_alone);
             logs.push(Name::from_slice(&charge.log));
             shape.push(b'[');
             number(&mut shape, charge.cost.into());
@@ -91,7 +104,9 @@ impl Op {
             numbers_of(charge.limits()).for_each(|each| number(&mut shape, each));
             close(&mut shape, b"]],");
         }
-        close(&mut shape, b"]]");
+        close(&mut shape, b"],");
+        plain.into_iter().flat_map(numbers_of).for_each(|each| number(&mut shape, each));
+        close(&mut shape, b"]");
         Self { logs, shape, text: SmallVec::from_slice(&id.text()[TAIL..]), lifts: false }
     }
 
@@ -179,7 +194,7 @@ pub(super) fn command(names: &Names, preamble: Preamble, ops: &[&Op], with_sourc
     let keys = ops.iter().map(|op| op.logs.len() * KEYS.len()).sum::<usize>();
     let mut command = Cmd::with_capacity(6 + keys + 2 * ops.len(), 128 + 48 * keys + 128 * ops.len());
     match with_source {
-        true => command.arg("EVAL").arg(SOURCE),
+        true => command.arg("EVAL").arg(&*SOURCE),
         false => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
     };
     command.arg(keys);
@@ -196,8 +211,10 @@ pub(super) fn command(names: &Names, preamble: Preamble, ops: &[&Op], with_sourc
         None => command.arg(""),
     };
     command.arg(preamble.deadline).arg(preamble.lease.millis());
+    let mut last: &[u8] = &[];
     for op in ops {
-        command.arg(&op.shape[..]).arg(&op.text[..]);
+        command.arg(if op.shape == last { &[] } else { &op.shape[..] }).arg(&op.text[..]);
+        last = &op.shape;
     }
     command
 }

@@ -1,5 +1,5 @@
 
--- What else is done to logs, and the loop that runs a call. `op.rs` describes each operation.
+-- What else is done to logs. `op.rs` describes each operation.
 
 local function time_of(id) return tonumber(id:sub(1, 8) .. id:sub(10, 13), 16) end
 
@@ -86,19 +86,3 @@ end
 function ops.edits(k, _, since)
   return { now, call('ZRANGEBYSCORE', KEYS[k], digits[since], '+inf', 'WITHSCORES') }
 end
-
--- ARGV: the time, if the server's is not to be used; the time after which the caller has given up; the lease of a slot;
--- then for each operation `[name, logs, arguments...]` in JSON, and a text.
-if now > tonumber(ARGV[2]) then return redis.error_reply('LATE the call came after its deadline') end
-local decoded, answers, k = memo(cjson.decode), {}, 1
-for at = 4, #ARGV, 2 do
-  local op = decoded[ARGV[at]]
-  local ok, answer = pcall(ops[op[1]], k, ARGV[at + 1], op[3], op[4], op[5], op[6])
-  if not ok then
-    -- Somebody's string under a log's name spoils that log alone.
-    local problem = type(answer) == 'table' and answer.err or tostring(answer)
-    if not problem:find('WRONGTYPE') then return redis.error_reply(problem) end
-  end
-  answers[#answers + 1], k = ok and (answer or 0), k + 4 * op[2]
-end
-return answers

@@ -1,22 +1,4 @@
-#!lua
--- The rule, as `local/decide.rs` and `local/window.rs` state it. The first line makes a replica, or a server that is
--- out of memory, turn the whole call away before any of it runs.
---
--- KEYS holds four keys for each log: the log, its ban, its override and its requests in flight.
-local call, format, pack, max, min = redis.call, string.format, struct.pack, math.max, math.min
-local now, lease = tonumber(ARGV[1]), tonumber(ARGV[3])
-if not now then
-  local time = call('TIME')
-  now = time[1] * 1000 + math.floor(time[2] / 1000)
-end
-
-local function memo(make)
-  return setmetatable({}, { __index = function(known, key) known[key] = make(key) return known[key] end })
-end
-
--- Left to itself, Redis may write a round number as 1e+8, and then refuse it.
-local digits = memo(function(number) return format('%d', number) end)
-local id_head = memo(function(time) return format('%08x-%04x', math.floor(time / 65536), time % 65536) end)
+-- The rule, as `local/decide.rs` and `local/window.rs` state it. `call.lua` includes this file.
 
 local function id_plus(id, steps)
   return steps == 0 and id or id:sub(1, 28) .. format('%08x', tonumber(id:sub(29), 16) + steps)
@@ -37,11 +19,6 @@ local function mark(key, member, ends)
   call('ZADD', key, digits[ends], member)
   call('PEXPIREAT', key, digits[ends])
 end
-
--- Few clients have a ban or an override, so one look usually settles it for the whole call.
-local marks = {}
-for k = 1, #KEYS, 4 do marks[#marks + 1], marks[#marks + 2] = KEYS[k + 1], KEYS[k + 2] end
-local any_marks = call('EXISTS', unpack(marks)) > 0
 
 local UNITS = { ms = 1, s = 1000, min = 60000, h = 3600000, d = 86400000 }
 
