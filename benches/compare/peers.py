@@ -98,14 +98,24 @@ def weirgate_tokens(server: Server, setup: Setup, padding: int = 0, verify: bool
     weirgate(server, setup, jwt, {"api": "key = 'jwt:sub'\non_missing_key = 'reject'"} if verify else None)
 
 
-def redis(server: Server) -> int:
+def redis(server: Server, *options: object) -> int:
     port = free_port()
-    server.run("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", server.folder, listens=f"127.0.0.1:{port}")
+    server.run("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", server.folder, *options, listens=f"127.0.0.1:{port}")
     return port
 
 
 def weirgate_shared(server: Server, setup: Setup) -> None:
     weirgate(server, setup, extra=f"store = {{ url = 'redis://127.0.0.1:{redis(server)}', prefix = 'bench:' }}")
+
+
+def weirgate_cluster(server: Server, setup: Setup) -> None:
+    """One primary with every slot, since the cost of a decision does not depend on how many there are."""
+    port = redis(server, "--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-announce-ip", "127.0.0.1")
+    ask = ["redis-cli", "-p", str(port), "CLUSTER"]
+    subprocess.run([*ask, "ADDSLOTSRANGE", "0", "16383"], check=True, capture_output=True)
+    while b"cluster_state:ok" not in subprocess.run([*ask, "INFO"], check=True, capture_output=True).stdout:
+        time.sleep(0.1)
+    weirgate(server, setup, extra=f"store = {{ url = 'redis+cluster://127.0.0.1:{port}', prefix = 'bench:' }}")
 
 
 def nginx_proxy(server: Server, setup: Setup, shared: str, limit: str, lua: bool = False) -> None:
@@ -187,6 +197,7 @@ PEERS: dict[str, Callable[[Server, Setup], None]] = {
     "weirgate-long-jwt": partial(weirgate_tokens, padding=400),
     "weirgate-long-key": partial(weirgate_tokens, padding=400, verify=False),
     "weirgate-shared": weirgate_shared,
+    "weirgate-cluster": weirgate_cluster,
     "nginx": nginx,
     "haproxy": haproxy,
     "nginx+lua+redis": nginx_lua_redis,

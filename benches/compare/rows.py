@@ -57,5 +57,7 @@ ROWS = [
     Row("jwt", ("weirgate", "weirgate-jwt")),
     Row("jwt-long", ("weirgate-long-key", "weirgate-long-jwt")),
     Row("shared-admit", ("weirgate-shared", "nginx+lua+redis")),
+    Row("shared-1-connection", ("weirgate-shared", "nginx+lua+redis"), connections=1),
+    Row("shared-cluster", ("weirgate-cluster", "weirgate-shared")),
     Row("shared-refuse", ("weirgate-shared", "nginx+lua+redis"), refuse=True),
 ]

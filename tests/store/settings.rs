@@ -1,6 +1,6 @@
 //! `[store]`, as `weirgate check` reads it.
 
-use crate::common::weirgate;
+use crate::common::{Gate, weirgate};
 use crate::fleet::API;
 
 fn check(store: &str) -> (Option<i32>, String) {
@@ -41,4 +41,13 @@ fn mistakes_are_named() {
         let (code, text) = check(store);
         assert!(code == Some(2) && text.contains(cause), "{store}: {text}");
     }
+}
+
+#[test]
+fn under_kubernetes_the_embedded_store_says_that_limits_are_per_replica() {
+    let mut command = weirgate();
+    command.env("KUBERNETES_SERVICE_HOST", "127.0.0.1");
+    command.args(["--listen", "127.0.0.1:0", "--upstream", "127.0.0.1:1", "--limit", "1/s"]);
+    let gate = Gate::spawn(command, tempfile::tempdir().unwrap().into());
+    assert_eq!(gate.log().matches("limits are per replica").count(), 1);
 }
