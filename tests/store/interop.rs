@@ -146,7 +146,7 @@ fn several_policies_hold_together_on_a_cluster() {
     let nodes = cluster();
     let all = "[policy.all]\nmatch = { path = \"/\" }\nkey = \"global\"\nlimit = \"70/h\"\nconcurrent = 100\n";
     let slow =
-        "[policy.slow]\nmatch = { path = \"/slow\" }\nlimit = \"1/300ms\"\nmax_wait = \"1min\"\ncount_status = 200\n";
+        "[policy.slow]\nmatch = { path = \"/slow\" }\nlimit = \"1/2s\"\nmax_wait = \"1min\"\ncount_status = 200\n";
     let fleet = cluster_fleet(&nodes, &format!("{API}count_status = 200\n{all}{slow}"));
     let [a, b, _] = &fleet.gates;
     let entries = |log: &str| a.admin::<usize>(&format!("ZCARD rate:{log}"));
@@ -174,7 +174,8 @@ fn several_policies_hold_together_on_a_cluster() {
     );
     eventually("the last is given back", || entries("api:h") == 2);
     let times: Vec<(String, u64)> = a.admin("ZRANGE rate:api:h 0 -1 WITHSCORES");
-    assert!(started.elapsed().as_millis() >= 590 && times[1].1 - times[0].1 >= 290, "{times:?}");
+    // Each node scores by when it was asked, so the entries are only roughly a window apart.
+    assert!(started.elapsed().as_millis() >= 3900 && times[1].1 - times[0].1 >= 1000, "{times:?}");
 
     a.admin::<()>("RL.BAN api a 1h");
     a.admin::<()>("RL.OVERRIDE api b 9/h 1h");
