@@ -17,6 +17,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 pub use input::Input;
@@ -65,6 +66,13 @@ fn without_rejection_for_missing_keys(policies: &Policies) -> Policies {
     Policies::new(all, policies.exempt().into(), policies.credentials().clone())
 }
 
+#[derive(Clone, Copy)]
+struct Billed {
+    ip: IpAddr,
+    is_rejected: bool,
+    rejections: u8,
+}
+
 struct Replay<'p> {
     config: &'p Config,
     policies: &'p Policies,
@@ -74,6 +82,9 @@ struct Replay<'p> {
     named_in_log: Vec<bool>,
     counts_flights: bool,
     parser: Parser,
+    /// The last line's, and what came of it if the next line may share it.
+    bill: Bill<'p>,
+    billed: Option<Billed>,
     queue: Queue<'p>,
     judge: Judge,
     report: Report,
@@ -95,6 +106,8 @@ impl<'p> Replay<'p> {
             named_in_log: vec![false; all.len()],
             counts_flights: all.iter().any(|policy| policy.concurrent.is_some()),
             parser,
+            bill: Bill::default(),
+            billed: None,
             queue: Queue::default(),
             judge: Judge::new(policies, config.settings.max_memory.0.0),
             report: Report::default(),
@@ -134,9 +147,8 @@ impl<'p> Replay<'p> {
     }
 
     #[inline]
-    fn enqueue(&mut self, line: &Line) {
-        let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
-        let ip = if forwarding.trusts(line.peer) { forwarding.client_behind(line.peer, headers) } else { line.peer };
+    fn make_bill(&mut self, ip: IpAddr) -> Billed {
+        let headers = &self.parser.request.values;
         let identities = &*self.config.identities;
         let request = Request {
             method: &self.parser.method,
@@ -146,8 +158,10 @@ impl<'p> Replay<'p> {
             body: Body::Whole(b""),
             identities,
         };
-        let mut bill = Bill::default();
-        let rejection = self.policies.bill(request, &mut bill).err();
+        let bill = &mut self.bill;
+        bill.charges.clear();
+        bill.shadow_rejections.clear();
+        let rejection = self.policies.bill(request, bill).err();
         let (policy, client) = &self.parser.client;
         if !policy.is_empty()
             && let Some(charge) = bill.charges.iter_mut().find(|charge| charge.policy.name == *policy)
@@ -174,6 +188,17 @@ impl<'p> Replay<'p> {
                 cost: 0,
             });
         }
+        Billed { ip, is_rejected: rejection.is_some(), rejections }
+    }
+
+    #[inline]
+    fn enqueue(&mut self, line: &Line) {
+        let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
+        let ip = if forwarding.trusts(line.peer) { forwarding.client_behind(line.peer, headers) } else { line.peer };
+        // A client's lines come in bursts, and where only the address is read they have the same bill.
+        let only_address = self.parser.gave_only_an_address();
+        let billed = self.billed.filter(|last| last.ip == ip && only_address).unwrap_or_else(|| self.make_bill(ip));
+        self.billed = only_address.then_some(billed);
 
         let duration = line.duration.unwrap_or(0);
         let since_start = if self.counts_flights && !line.time_is_start { duration.min(DISORDER) } else { 0 };
@@ -183,11 +208,11 @@ impl<'p> Replay<'p> {
             duration: if line.time_is_start { duration } else { since_start }.try_into().unwrap_or(u32::MAX),
             // With these, the application's own answer is unknown, and a request without one counts.
             status: line.status.filter(|status| !matches!(status.as_u16(), 429 | 499)),
-            is_rejected: rejection.is_some(),
-            rejections,
+            is_rejected: billed.is_rejected,
+            rejections: billed.rejections,
             response: (!response.is_empty()).then(|| Box::new(response.clone())),
         };
-        self.queue.push(arrival, &bill.charges);
+        self.queue.push(arrival, &self.bill.charges);
     }
 
     fn finish(mut self) -> Report {

@@ -101,6 +101,12 @@ impl Parser {
         }
     }
 
+    /// Whether the last line has nothing else that a policy reads.
+    #[inline]
+    pub fn gave_only_an_address(&self) -> bool {
+        !self.wants_target && self.request.values.is_empty() && self.client.0.is_empty()
+    }
+
     /// Whether any line so far has had the field.
     pub fn has_seen(&self, field: &Field) -> bool {
         match field {
