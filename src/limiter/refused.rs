@@ -17,8 +17,22 @@ pub struct Refusals {
     pub last_at: Millis,
 }
 
-impl Refusals {
-    fn recent_count(&self, now: Millis) -> u64 {
+/// Places are apart from names, so that finding a client reads little memory.
+#[derive(Default)]
+struct Group {
+    places: [Place; GROUP_SIZE],
+    logs: [Name; GROUP_SIZE],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    tag: u32,
+    count: u32,
+    last_at: Millis,
+}
+
+impl Place {
+    fn recent_count(self, now: Millis) -> u32 {
         if self.last_at + LATELY > now { self.count } else { 0 }
     }
 }
@@ -27,7 +41,7 @@ impl Refusals {
 /// too high.
 pub struct RefusedClients {
     hasher: ahash::RandomState,
-    groups: Box<[Mutex<[Refusals; GROUP_SIZE]>]>,
+    groups: Box<[Mutex<Group>]>,
 }
 
 impl Default for RefusedClients {
@@ -38,13 +52,14 @@ impl Default for RefusedClients {
 
 impl RefusedClients {
     pub(super) fn note(&self, log: &[u8], now: Millis) {
-        let mut group = self.groups[self.hasher.hash_one(log) as usize % GROUPS].lock();
-        if let Some(known) = group.iter_mut().find(|known| *known.log == *log) {
-            (known.count, known.last_at) = (known.recent_count(now) + 1, now);
-        } else if let Some(least) = group.iter_mut().min_by_key(|known| (known.recent_count(now), known.last_at)) {
-            least.log.clear();
-            least.log.extend_from_slice(log);
-            (least.count, least.last_at) = (1, now);
+        let hash = self.hasher.hash_one(log);
+        let (Group { places, logs }, tag) = (&mut *self.groups[hash as usize % GROUPS].lock(), (hash >> 32) as u32);
+        if let Some(known) = places.iter_mut().find(|place| place.tag == tag) {
+            *known = Place { tag, count: known.recent_count(now).saturating_add(1), last_at: now };
+        } else if let Some((least, name)) = places.iter_mut().zip(logs).min_by_key(|(place, _)| (place.recent_count(now), place.last_at)) {
+            *least = Place { tag, count: 1, last_at: now };
+            name.clear();
+            name.extend_from_slice(log);
         }
     }
 
@@ -52,7 +67,9 @@ impl RefusedClients {
     pub fn list(&self, now: Millis) -> Vec<Refusals> {
         let mut all = Vec::new();
         for group in &self.groups {
-            all.extend(group.lock().iter().filter(|known| known.recent_count(now) > 0).cloned());
+            let Group { places, logs } = &*group.lock();
+            let recent = places.iter().zip(logs).filter(|(place, _)| place.recent_count(now) > 0);
+            all.extend(recent.map(|(place, log)| Refusals { log: log.clone(), count: place.count.into(), last_at: place.last_at }));
         }
         all.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.log.cmp(&b.log)));
         all

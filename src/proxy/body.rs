@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, timeout};
 
 use super::bounds::BufferLease;
-use super::client::InFlight;
+use super::client::{Client, InFlight};
 use super::upstream::{Download, Failure};
 use crate::limiter::Ticket;
 use crate::net::Alarm;
@@ -57,12 +58,14 @@ pub(super) struct RequestBody {
     /// How long the client may pause.
     pub patience: Duration,
     stall: Stall,
+    /// A body can outlast its response.
+    _in_flight: InFlight,
 }
 
 impl RequestBody {
     /// `None` for a request without a body.
     #[inline]
-    pub fn new(incoming: Incoming, patience: Duration) -> Option<Box<Self>> {
+    pub fn new(incoming: Incoming, patience: Duration, client: &Rc<Client>) -> Option<Box<Self>> {
         (!incoming.is_end_stream()).then(|| {
             let length = incoming.size_hint().exact();
             Box::new(Self {
@@ -70,8 +73,7 @@ impl RequestBody {
                 lease: None,
                 rest: Some(incoming),
                 length,
-                patience,
-                stall: Stall::default(),
+                patience, stall: Stall::default(), _in_flight: InFlight::new(client.clone()),
             })
         })
     }
@@ -203,7 +205,7 @@ impl Body for ResponseBody {
                 return Poll::Pending;
             }
             Some(Ok(ref frame)) if let Some(trailers) = frame.trailers_ref() => this.ticket.on_trailers(trailers),
-            Some(Ok(_)) if download.remaining() != Some(0) => {
+            Some(Ok(_)) if !download.is_over() => {
                 this.in_flight.set_blocked(true);
                 return Poll::Ready(piece);
             }

@@ -17,6 +17,7 @@ use crate::net::Stream;
 
 /// Up to here, copying the parts of a write together costs less than `writev`.
 const JOINED_WRITE: usize = 4096;
+const LONGEST_KEPT_HEAD: usize = 64 * 1024;
 const KEPT_HEAD_CAPACITY: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +86,7 @@ impl Client {
             Phase::Blocked
         } else if self.requests.get() > 0 {
             Phase::Serving
-        } else if self.progress.get() == 0 || (!self.http2.get() && !self.head.borrow().is_empty()) {
+        } else if self.progress.get() == 0 || (!self.http2.get() && !self.head.borrow().trim_ascii_start().is_empty()) {
             Phase::Head
         } else {
             Phase::Idle
@@ -174,10 +175,9 @@ impl AsyncRead for Socket {
             client.advance();
         } else if client.requests.get() == 0 && !client.http2.get() {
             let mut head = client.head.borrow_mut();
-            // hyper skips blank lines before a request without counting them.
-            let read = &buffer.filled()[before..];
-            let read = if head.is_empty() { read.trim_ascii_start() } else { read };
-            head.extend_from_slice(read);
+            if head.len() < LONGEST_KEPT_HEAD {
+                head.extend_from_slice(&buffer.filled()[before..]);
+            }
         }
         Poll::Ready(Ok(()))
     }

@@ -3,10 +3,11 @@
 use std::convert::Infallible;
 use std::mem::take;
 use std::net::IpAddr;
+use std::rc::Rc;
 
 use http::header::{CONNECTION, HeaderValue};
 use http::request::Parts;
-use http::{Request, Response, Version};
+use http::{Method, Request, Response, Version};
 use hyper::body::Incoming;
 use tokio::time::Instant;
 
@@ -60,11 +61,11 @@ pub(super) async fn handle(
 
 impl<'v> Call<'v> {
     #[inline]
-    fn new(view: &'v View, client: &'v Client, request: Request<Incoming>) -> Self {
+    fn new(view: &'v View, client: &'v Rc<Client>, request: Request<Incoming>) -> Self {
         let (config, (head, body)) = (view.config(), request.into_parts());
         let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
         let asks = Asks::of(&head, client);
-        let body = RequestBody::new(body, if asks.grpc { timeouts.stream } else { timeouts.body }.duration());
+        let body = RequestBody::new(body, if asks.grpc { timeouts.stream } else { timeouts.body }.duration(), client);
         client.may_be_sending.set(body.is_some());
         let trusted = client.over_unix_socket || forwarding.trusts(client.peer);
         let ip = if trusted { forwarding.client_behind(client.peer, &head.headers) } else { client.peer };
@@ -182,6 +183,10 @@ impl<'v> Call<'v> {
                 responder.stop(stop, charges, self.verdict.as_ref())
             }
         };
+        if self.head.method == Method::HEAD && self.head.version == Version::HTTP_2 {
+            // hyper leaves the body out only in HTTP/1.
+            *response.body_mut() = Content::default();
+        }
         let headers = response.headers_mut();
         if let Some(verdict) = &self.verdict {
             quota::add(headers, &config.settings.quota_headers.0, charges, verdict, pen);

@@ -312,3 +312,17 @@ fn an_upgrade_is_one_request_that_holds_its_slot_and_h2c_is_never_passed_on() {
     drop(wire);
     crate::common::eventually("the slot is free", || gate.keys().len() == 1);
 }
+
+#[test]
+fn an_upload_that_the_upstream_accepts_at_once_still_arrives_whole() {
+    let (report, received) = std::sync::mpsc::channel();
+    let gate = before(move |mut wire, _| {
+        let head = wire.head().unwrap();
+        wire.reply("202", &[], b"queued");
+        report.send(wire.body_of(head).unwrap().body.len()).unwrap();
+    });
+    let mut wire = gate.connect();
+    assert_eq!(wire.ask("POST /", &["Content-Length: 300000"], b"").status(), 202);
+    wire.write([0; 300_000]);
+    assert_eq!(received.recv_timeout(crate::common::PATIENCE), Ok(300_000));
+}

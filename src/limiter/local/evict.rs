@@ -14,8 +14,10 @@ use crate::policy::{Limits, Policies};
 use crate::zset::Millis;
 
 /// Percentages of `max_memory`.
-const EVICT_AHEAD_FROM: usize = 98;
+const EVICT_AHEAD_FROM: usize = 96;
 const EVICT_DOWN_TO: usize = 90;
+/// While another thread evicts, requests go on up to here rather than wait for it.
+const OVERDRAFT_TO: usize = 102;
 /// How long to leave it after a pass that could not free enough.
 const REST: Millis = 1000;
 /// Loss 0 is a log that enforces nothing; the others are shares of a quota used, in steps.
@@ -26,7 +28,8 @@ impl Local {
     #[inline]
     pub(super) fn is_full(&self) -> bool {
         let over = || self.keyspace.used_memory() >= self.keyspace.max_memory();
-        over() && {
+        let may_overdraw = || self.next_eviction.is_locked() && self.keyspace.used_memory() < self.keyspace.max_memory() / 100 * OVERDRAFT_TO;
+        over() && !may_overdraw() && {
             self.evict_if_nearly_full();
             over()
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderMap, HeaderValue};
 use http::{Method, Response, StatusCode};
+use tokio::task::spawn_local;
 use tokio::time::Instant;
 
 use super::decode::Decoder;
@@ -137,25 +138,40 @@ impl Exchange {
         if self.upload.is_client_sending() && !status.is_success() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
+        let timeouts = &config.settings.timeouts;
         *response.body_mut() = if is_all_here {
             let body = self.connection.received.split_to(length.unwrap_or(0) as usize).freeze();
-            self.release(keep_alive);
+            if self.upload.progress == Progress::Done {
+                self.release(keep_alive);
+            } else if status.is_success() {
+                self.upload.on_answer(true, timeouts.body.duration());
+                self.finish_upload();
+            }
             Content::Whole(body)
         } else {
-            let timeouts = &config.settings.timeouts;
             self.patience = patience_for_body(timeouts, length);
             self.upload.on_answer(status.is_success(), self.patience);
             self.connection.stall.progress();
-            Content::Streamed(Box::new(Streaming { exchange: Some(self), decoder, keep_alive, last_piece: 0 }))
+            Content::Streamed(Box::new(Streaming { exchange: Some(self), decoder, keep_alive, agreed: status.is_success(), last_piece: 0 }))
         };
         Ok(Answer { response, tunnel: None })
     }
 
     #[inline]
     fn release(self, keep_alive: bool) {
-        if keep_alive && self.upload.progress == Progress::Done && self.connection.received.is_empty() {
+        if keep_alive && self.connection.received.is_empty() {
             self.pool.put_back(self.connection, Instant::now());
         }
+    }
+
+    /// The upstream has said yes before it had the whole body, so it still expects the rest.
+    #[cold]
+    fn finish_upload(mut self) {
+        spawn_local(poll_fn(move |cx| match self.upload.advance(cx, &mut self.connection).map(|()| self.upload.progress) {
+            Ok(Progress::WaitingForClient) => Poll::Pending,
+            Ok(Progress::WaitingForUpstream) => self.connection.stall.poll(cx, self.patience),
+            _ => Poll::Ready(()),
+        }));
     }
 }
 
@@ -164,6 +180,8 @@ struct Streaming {
     exchange: Option<Exchange>,
     decoder: Decoder,
     keep_alive: bool,
+    /// The status was a success.
+    agreed: bool,
     /// A body of unknown length earns larger reads by filling smaller ones.
     last_piece: u64,
 }
@@ -174,7 +192,11 @@ impl Download for Streaming {
             exchange.upload.advance(cx, &mut exchange.connection)?;
             let frame = self.decoder.next(&mut exchange.connection.received)?;
             if self.decoder.is_done() {
-                self.exchange.take().into_iter().for_each(|exchange| exchange.release(self.keep_alive));
+                match self.exchange.take() {
+                    Some(exchange) if exchange.upload.progress == Progress::Done => exchange.release(self.keep_alive),
+                    Some(exchange) if self.agreed => exchange.finish_upload(),
+                    _ => {}
+                }
                 return Poll::Ready(frame.map(Ok));
             }
             if let Some(frame) = frame {

@@ -15,7 +15,7 @@ use crate::proxy::forwarded::is_hop_by_hop;
 use crate::proxy::inspect::tokens;
 
 pub const LARGEST_HEAD: usize = 256 * 1024;
-const MOST_HEADERS: usize = 512;
+const MOST_HEADERS: usize = 256;
 
 pub struct Head {
     pub status: StatusCode,
