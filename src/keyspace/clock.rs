@@ -1,28 +1,33 @@
 //! Unix time that never runs backwards.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::zset::Millis;
 
 /// Runs on the monotonic clock, so setting the wall clock back neither freezes nor repeats a window.
 pub struct Clock {
-    /// `None` for a virtual clock, which moves only by [`Clock::advance_to`].
-    started: Option<Instant>,
+    /// A virtual clock moves only by [`Clock::advance_to`].
+    is_virtual: bool,
     micros_at_start: AtomicU64,
     follows_another: AtomicBool,
 }
 
 impl Clock {
     pub fn system() -> Self {
-        let clock =
-            Self { started: Some(Instant::now()), micros_at_start: AtomicU64::new(0), follows_another: false.into() };
+        let clock = Self { is_virtual: false, micros_at_start: AtomicU64::new(0), follows_another: false.into() };
         clock.follow_wall_clock();
         clock
     }
 
     pub fn virtual_at(now: Millis) -> Self {
-        Self { started: None, micros_at_start: AtomicU64::new(now.saturating_mul(1000)), follows_another: false.into() }
+        Self {
+            is_virtual: true,
+            micros_at_start: AtomicU64::new(now.saturating_mul(1000)),
+            follows_another: false.into(),
+        }
     }
 
     #[inline]
@@ -37,7 +42,7 @@ impl Clock {
 
     /// Catches up after a suspend or a forward step of the wall clock, which the monotonic clock misses.
     pub fn follow_wall_clock(&self) {
-        if let (Some(_), Ok(wall)) = (self.started, SystemTime::UNIX_EPOCH.elapsed())
+        if let (false, Ok(wall)) = (self.is_virtual, SystemTime::UNIX_EPOCH.elapsed())
             && !self.follows_another.load(Relaxed)
         {
             self.advance_to_micros(wall.as_micros() as u64);
@@ -45,7 +50,7 @@ impl Clock {
     }
 
     pub fn is_virtual(&self) -> bool {
-        self.started.is_none()
+        self.is_virtual
     }
 
     /// Keeps a shared store's time from now on, even if that is a step back. It read `time` at most `age` ago.
@@ -63,9 +68,10 @@ impl Clock {
 
     #[inline]
     fn micros_elapsed(&self) -> u64 {
-        self.started.map_or(0, |started| {
-            let elapsed = started.elapsed();
-            elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros())
-        })
+        if self.is_virtual {
+            return 0;
+        }
+        let time = clock_gettime(ClockId::Monotonic);
+        time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
     }
 }

@@ -4,29 +4,33 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::MutexGuard;
-use smallvec::SmallVec;
 
 use super::shard::{Observer, Record, Shard};
 use super::{Key, Keyspace, ShardId, Shards};
 use crate::zset::Millis;
+
+type Guard<'a> = (ShardId, MutexGuard<'a, Shard>);
 
 /// Some shards, held at one instant. Expired keys are invisible here, and an empty set does not exist.
 ///
 /// Using a key whose shard was not locked is a bug in the caller, and panics.
 pub struct Locked<'a> {
     keyspace: &'a Keyspace,
-    guards: SmallVec<[(ShardId, MutexGuard<'a, Shard>); 4]>,
+    /// Most work needs one shard, and then this is all there is to look at.
+    first: Option<Guard<'a>>,
+    others: Vec<Guard<'a>>,
     now: Millis,
 }
 
 impl<'a> Locked<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(keyspace: &'a Keyspace, shards: Shards) -> Self {
-        let mut guards = SmallVec::new();
-        for id in shards.iter() {
-            guards.push((id, keyspace.shards[id.index()].0.lock()));
+        let mut guards = shards.iter().map(|id| (id, keyspace.shards[id.index()].0.lock()));
+        let (first, mut others) = (guards.next(), Vec::new());
+        for guard in guards {
+            others.push(guard);
         }
-        Self { keyspace, guards, now: keyspace.clock.now() }
+        Self { keyspace, first, others, now: keyspace.clock.now() }
     }
 
     #[inline]
@@ -38,7 +42,7 @@ impl<'a> Locked<'a> {
         self.keyspace
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: Key<'_>) -> Option<&Record> {
         let shard = self.shard(key.shard());
         Some(shard.record(shard.position(key)?)).filter(|record| record.is_live(self.now))
@@ -52,7 +56,7 @@ impl<'a> Locked<'a> {
     }
 
     /// As [`Self::update`], for a write that may turn out to change nothing: call [`Self::touch`] if it did.
-    #[inline]
+    #[inline(always)]
     pub fn edit<R>(&mut self, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
         let now = self.now;
         self.write(key.shard(), |shard| {
@@ -75,8 +79,7 @@ impl<'a> Locked<'a> {
     /// Tells the key's observers that it changed, and marks the state as needing a save.
     #[inline]
     pub fn touch(&mut self, key: Key<'_>) {
-        let held = self.held(key.shard());
-        self.guards[held].1.announce(key.stem, key.suffix());
+        self.shard_mut(key.shard()).announce(key.stem, key.suffix());
     }
 
     /// Returns the record, so that a large one can be freed after the lock is let go.
@@ -134,23 +137,28 @@ impl<'a> Locked<'a> {
 
     /// Unlocks so that a waiting request goes next, even if this thread locks again at once.
     pub fn hand_over(self) {
-        self.guards.into_iter().for_each(|(_, guard)| MutexGuard::unlock_fair(guard));
+        self.first.into_iter().chain(self.others).for_each(|(_, guard)| MutexGuard::unlock_fair(guard));
     }
 
-    #[inline]
-    fn held(&self, id: ShardId) -> usize {
-        self.guards.iter().position(|(held, _)| *held == id).expect("the key's shard is locked")
-    }
-
-    #[inline]
+    #[inline(always)]
     fn shard(&self, id: ShardId) -> &Shard {
-        &self.guards[self.held(id)].1
+        match &self.first {
+            Some((held, shard)) if *held == id => shard,
+            _ => &self.others.iter().find(|(held, _)| *held == id).expect("the key's shard is locked").1,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn shard_mut(&mut self, id: ShardId) -> &mut Shard {
+        match &mut self.first {
+            Some((held, shard)) if *held == id => shard,
+            _ => &mut self.others.iter_mut().find(|(held, _)| *held == id).expect("the key's shard is locked").1,
+        }
+    }
+
+    #[inline(always)]
     fn write<R>(&mut self, id: ShardId, write: impl FnOnce(&mut Shard) -> R) -> R {
-        let held = self.held(id);
-        let shard = &mut *self.guards[held].1;
+        let shard = self.shard_mut(id);
         let result = write(shard);
         let growth = shard.take_growth();
         if growth != 0 {

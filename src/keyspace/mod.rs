@@ -77,7 +77,7 @@ impl Keyspace {
 
     /// Locks the shards in their fixed order, then reads the clock: a time read earlier could be older than a trim
     /// that another thread has made since.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self, shards: Shards) -> Locked<'_> {
         Locked::new(self, shards)
     }

@@ -107,7 +107,7 @@ impl Shard {
         &self.records[position]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn position(&self, key: Key<'_>) -> Option<usize> {
         self.index.find(widen(key.hash), |&at| key.is(self.records[at as usize].name())).map(|&at| at as usize)
     }
@@ -123,7 +123,7 @@ impl Shard {
         position
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn edit<R>(&mut self, position: usize, edit: impl FnOnce(&mut Record) -> R) -> R {
         let record = &mut self.records[position];
         let (entries, bytes) = (record.set.len(), record.set.heap_bytes());
@@ -179,9 +179,13 @@ impl Shard {
     pub fn announce(&mut self, stem: &[u8], suffix: &[u8]) {
         self.changes += 1;
         if !self.observers.is_empty() {
-            let name = [stem, suffix].concat();
-            self.observers.get(name.as_slice()).into_iter().flatten().for_each(|observer| observer.changed(&name));
+            self.tell_observers(&[stem, suffix].concat());
         }
+    }
+
+    #[cold]
+    fn tell_observers(&self, name: &[u8]) {
+        self.observers.get(name).into_iter().flatten().for_each(|observer| observer.changed(name));
     }
 
     pub fn observe(&mut self, name: Box<[u8]>, observer: Arc<dyn Observer>) {

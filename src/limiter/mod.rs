@@ -86,20 +86,32 @@ impl Limiter {
 
     /// Decides a request, counts the outcome, and waits as long as its policies allow. Dropping the future gives back
     /// what a waiting request had reserved.
-    #[inline]
     pub async fn admit(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>) -> (Verdict, Ticket) {
         let charges = bill.charges.as_slice();
         let verdict = match charges.iter().any(may_wait_in_line) {
             true => Box::pin(self.decide_in_line(charges)).await,
             false => self.decide(charges).await,
         };
-        self.count(rules, bill, &verdict);
-        let mut ticket = Ticket::new(self, charges, &verdict);
+        let mut ticket = self.issue(rules, bill, &verdict);
         if verdict.delay() > 0 {
             Box::pin(sleep(Duration::from_millis(verdict.delay()))).await;
             ticket.depart();
         }
         (verdict, ticket)
+    }
+
+    /// As [`Self::admit`], without the cost of a future, if nothing can make the request wait. Otherwise `verdict`
+    /// stays empty.
+    #[inline]
+    pub fn admit_at_once(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &mut Option<Verdict>) -> Ticket {
+        let charges = bill.charges.as_slice();
+        if charges.iter().all(|charge| charge.policy.patience().is_zero()) {
+            match &self.shared {
+                None => *verdict = Some(self.local.decide(charges)),
+                Some(shared) => *verdict = shared.decide_at_once(charges),
+            }
+        }
+        verdict.as_ref().map(|verdict| self.issue(rules, bill, verdict)).unwrap_or_default()
     }
 
     /// The store's verdict alone: nothing is counted, and nobody waits.
@@ -154,8 +166,9 @@ impl Limiter {
         self.decide(charges).await
     }
 
+    /// Counts the outcome, and opens what the request has yet to settle.
     #[inline]
-    fn count(&self, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) {
+    fn issue(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) -> Ticket {
         bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
         for (charge, standing) in bill.charges.iter().zip(&verdict.standings) {
             let outcome = match (standing.objection, verdict.decision) {
@@ -170,6 +183,7 @@ impl Limiter {
             };
             rules.count(charge.index, outcome);
         }
+        Ticket::new(self, &bill.charges, verdict)
     }
 }
 

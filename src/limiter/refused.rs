@@ -56,7 +56,9 @@ impl RefusedClients {
         let (Group { places, logs }, tag) = (&mut *self.groups[hash as usize % GROUPS].lock(), (hash >> 32) as u32);
         if let Some(known) = places.iter_mut().find(|place| place.tag == tag) {
             *known = Place { tag, count: known.recent_count(now).saturating_add(1), last_at: now };
-        } else if let Some((least, name)) = places.iter_mut().zip(logs).min_by_key(|(place, _)| (place.recent_count(now), place.last_at)) {
+        } else if let Some((least, name)) =
+            places.iter_mut().zip(logs).min_by_key(|(place, _)| (place.recent_count(now), place.last_at))
+        {
             *least = Place { tag, count: 1, last_at: now };
             name.clear();
             name.extend_from_slice(log);
@@ -69,7 +71,11 @@ impl RefusedClients {
         for group in &self.groups {
             let Group { places, logs } = &*group.lock();
             let recent = places.iter().zip(logs).filter(|(place, _)| place.recent_count(now) > 0);
-            all.extend(recent.map(|(place, log)| Refusals { log: log.clone(), count: place.count.into(), last_at: place.last_at }));
+            all.extend(recent.map(|(place, log)| Refusals {
+                log: log.clone(),
+                count: place.count.into(),
+                last_at: place.last_at,
+            }));
         }
         all.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.log.cmp(&b.log)));
         all

@@ -28,8 +28,12 @@ impl<'p> Charge<'p> {
 
     #[inline]
     pub fn client(&self) -> &str {
-        let client = self.log.get(LOG_PREFIX.len() + self.policy.name.len() + 1..).unwrap_or_default();
-        std::str::from_utf8(client).unwrap_or_default()
+        std::str::from_utf8(self.client_bytes()).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn client_bytes(&self) -> &[u8] {
+        self.log.get(LOG_PREFIX.len() + self.policy.name.len() + 1..).unwrap_or_default()
     }
 }
 

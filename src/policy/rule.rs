@@ -117,7 +117,7 @@ impl Policy {
     /// How long entries are kept: the longest window of any tier, so that changing tier erases no history.
     #[inline]
     pub fn retention(&self) -> Span {
-        self.all_limits().map(Limits::longest_window).max().unwrap_or_default()
+        self.tiers.iter().fold(self.limits.longest_window(), |longest, tier| longest.max(tier.limits.longest_window()))
     }
 
     pub fn highest_cost(&self) -> u32 {

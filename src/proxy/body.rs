@@ -73,7 +73,9 @@ impl RequestBody {
                 lease: None,
                 rest: Some(incoming),
                 length,
-                patience, stall: Stall::default(), _in_flight: InFlight::new(client.clone()),
+                patience,
+                stall: Stall::default(),
+                _in_flight: InFlight::new(client.clone()),
             })
         })
     }

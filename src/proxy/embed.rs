@@ -98,7 +98,14 @@ impl RateLimiter {
         let (mut scratch, mut added) = (BytesMut::new(), HeaderMap::new());
         let pen = &mut Pen::new(&mut scratch);
         if let Some(verdict) = &verdict {
-            quota::add(&mut added, &config.settings.quota_headers.0, &bill.charges, verdict, pen);
+            quota::add(
+                &mut added,
+                &config.settings.quota_headers.0,
+                &mut Default::default(),
+                &bill.charges,
+                verdict,
+                pen,
+            );
         }
         cors::add(&mut added, config, headers.get(header::ORIGIN), outcome.is_err());
         match outcome {

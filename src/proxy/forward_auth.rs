@@ -45,7 +45,7 @@ pub(super) fn approval(mut headers: HeaderMap, id: EntryId, pen: &mut Pen<'_>) -
     headers.clear();
     match own_id {
         Some(id) => _ = headers.insert(&X_REQUEST_ID, id),
-        None => pen.text(std::str::from_utf8(&id.text()).unwrap_or_default()).append_to(&mut headers, &X_REQUEST_ID),
+        None => pen.bytes(&id.text()).append_to(&mut headers, &X_REQUEST_ID),
     }
     let mut response = Response::new(Content::default());
     *response.headers_mut() = headers;

@@ -87,7 +87,9 @@ impl<'v> Call<'v> {
     #[inline]
     async fn serve(&mut self) -> Result<Response<Content>, Stop<'v>> {
         let (view, worker) = (self.view, &self.client.worker);
-        self.asks.flaw.map_or(Ok(()), |flaw| Err(Stop::Flawed(flaw)))?;
+        if let Some(flaw) = self.asks.flaw {
+            return Err(Stop::Flawed(flaw));
+        }
         let dialer = view.config().dialer.as_deref();
         if dialer.is_none() {
             self.describe_original()?;
@@ -101,9 +103,16 @@ impl<'v> Call<'v> {
             return Err(Stop::Rejected(rejection));
         }
 
-        let (verdict, ticket) = worker.proxy.limiter.admit(view.rules(), &self.bill).await;
-        let (decision, id) = (verdict.decision, verdict.id);
-        (self.verdict, self.ticket) = (Some(verdict), ticket);
+        let limiter = &worker.proxy.limiter;
+        self.ticket = limiter.admit_at_once(view.rules(), &self.bill, &mut self.verdict);
+        let &Verdict { decision, id, .. } = match &self.verdict {
+            Some(verdict) => verdict,
+            None => {
+                let (verdict, ticket) = Box::pin(limiter.admit(view.rules(), &self.bill)).await;
+                self.ticket = ticket;
+                &*self.verdict.insert(verdict)
+            }
+        };
         match (decision, dialer) {
             (Decision::Refused { retry_at }, _) => Err(Stop::Refused { retry_at }),
             (Decision::Unavailable, _) => Err(Stop::Unavailable("the rate limiter cannot reach its store")),
@@ -120,6 +129,7 @@ impl<'v> Call<'v> {
         }
     }
 
+    #[inline(never)]
     fn describe_original(&mut self) -> Result<(), Stop<'v>> {
         // To the proxy that asks, gRPC's way of refusing with a 200 would mean yes.
         self.asks.grpc = false;
@@ -189,7 +199,8 @@ impl<'v> Call<'v> {
         }
         let headers = response.headers_mut();
         if let Some(verdict) = &self.verdict {
-            quota::add(headers, &config.settings.quota_headers.0, charges, verdict, pen);
+            let listing = &mut self.view.last_listing.borrow_mut();
+            quota::add(headers, &config.settings.quota_headers.0, listing, charges, verdict, pen);
         }
         cors::add(headers, config, self.asks.origin.as_ref(), result.is_err());
         if must_close || matches!(result, Err(Stop::Flawed(_))) {

@@ -15,6 +15,13 @@ static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
 const SCRATCH: usize = 4096;
 
+/// The last `RateLimit-Policy` that a worker wrote, and the policies and tiers that it lists. The next is mostly the same.
+#[derive(Default)]
+pub(super) struct Listing {
+    tiers: Vec<(usize, u16)>,
+    value: Option<HeaderValue>,
+}
+
 /// Writes short texts one after another into a worker's scratch buffer.
 pub(super) struct Pen<'a>(&'a mut BytesMut);
 
@@ -29,7 +36,12 @@ impl<'a> Pen<'a> {
 
     #[inline]
     pub fn text(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
+        self.bytes(text.as_bytes())
+    }
+
+    #[inline]
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
         self
     }
 
@@ -67,6 +79,7 @@ impl<'a> Pen<'a> {
 pub(super) fn add(
     headers: &mut HeaderMap,
     families: &[Text<QuotaHeaders>],
+    last: &mut Listing,
     charges: &[Charge<'_>],
     verdict: &Verdict,
     pen: &mut Pen<'_>,
@@ -89,15 +102,24 @@ pub(super) fn add(
     let Some((charge, limits, usage)) = advertised().min_by_key(|(.., usage)| usage.slack()) else { return };
 
     if families.contains(&Text(QuotaHeaders::Ietf)) {
-        let mut separator = "";
-        for (charge, limits, _) in advertised() {
-            for &limit in limits.as_slice() {
-                pen.text(separator).label(charge, limits, limit).text(";q=").number(limit.count());
-                pen.text(";w=").number(limit.window().millis().div_ceil(1000));
-                separator = ", ";
+        let tiers = || advertised().map(|(charge, ..)| (charge.index, charge.tier));
+        let is_overridden = verdict.standings.iter().any(|standing| standing.overridden.is_some());
+        if is_overridden || !tiers().eq(last.tiers.iter().copied()) {
+            let mut separator = "";
+            for (charge, limits, _) in advertised() {
+                for &limit in limits.as_slice() {
+                    pen.text(separator).label(charge, limits, limit).text(";q=").number(limit.count());
+                    pen.text(";w=").number(limit.window().millis().div_ceil(1000));
+                    separator = ", ";
+                }
             }
+            last.value = HeaderValue::from_maybe_shared(pen.take()).ok();
+            last.tiers.clear();
+            last.tiers.extend(tiers().filter(|_| !is_overridden));
         }
-        pen.append_to(headers, &RATE_LIMIT_POLICY);
+        if let Some(value) = &last.value {
+            headers.append(&RATE_LIMIT_POLICY, value.clone());
+        }
         pen.label(charge, limits, usage.limit).text(";r=").number(usage.remaining());
         pen.text(";t=").number(verdict.seconds_until(usage.frees_at)).append_to(headers, &RATE_LIMIT);
     }

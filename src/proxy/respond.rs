@@ -100,10 +100,11 @@ impl Responder<'_, '_> {
         for (other, _) in objectors().filter(|(other, _)| other.index != charge.index) {
             pen.text(r#"",""#).text(&other.policy.name);
         }
-        let body = pen.text(r#""],"client":""#).text(charge.client()).text("\"}\n").take();
+        let body = pen.text(r#""],"client":""#).bytes(charge.client_bytes()).text("\"}\n").take();
         self.finish(status, PROBLEM_JSON, body)
     }
 
+    #[cold]
     fn rejection(mut self, rejection: &Rejection<'_>) -> Response<Content> {
         let (mut status, policy) = (rejection.problem.status(), rejection.policy.map(|(_, policy)| policy));
         if let (Problem::Denied, Some(policy), false) = (rejection.problem, policy, self.grpc) {
@@ -125,12 +126,14 @@ impl Responder<'_, '_> {
         self.problem(status, &detail, policy.map(|policy| policy.name.as_str()))
     }
 
+    #[cold]
     fn styled(self, status: StatusCode, style: &RefusalStyle, body: String) -> Response<Content> {
         let content_type = style.content_type.clone().unwrap_or(HeaderValue::from_static("text/plain; charset=utf-8"));
         self.finish(status, content_type, body.into())
     }
 
     /// RFC 9457.
+    #[cold]
     fn problem(self, status: StatusCode, detail: &str, policy: Option<&str>) -> Response<Content> {
         if self.grpc {
             return self.grpc_status(status, detail);
@@ -143,6 +146,7 @@ impl Responder<'_, '_> {
     }
 
     /// A gRPC client reads its status from the headers of an empty 200.
+    #[cold]
     fn grpc_status(mut self, status: StatusCode, message: &str) -> Response<Content> {
         let code = match status.as_u16() {
             400 | 415 => 3,

@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::bounds::Seat;
 use super::hints::Streak;
 use super::meters::Meters;
+use super::quota::Listing;
 use super::upstream::Pool;
 use super::{Live, Proxy, connection};
 use crate::config::Config;
@@ -74,6 +75,7 @@ impl Workers {
 pub(super) struct View {
     live: Arc<Live>,
     pub pool: Rc<Pool>,
+    pub last_listing: RefCell<Listing>,
 }
 
 impl View {
@@ -105,7 +107,11 @@ pub(super) struct Worker {
 
 impl Worker {
     fn new(proxy: Arc<Proxy>) -> Self {
-        let view = RefCell::new(Rc::new(View { live: proxy.live.load_full(), pool: Rc::default() }));
+        let view = RefCell::new(Rc::new(View {
+            live: proxy.live.load_full(),
+            pool: Rc::default(),
+            last_listing: RefCell::default(),
+        }));
         let latest = RefCell::new(Cache::new(proxy.live.clone()));
         let (meters, streak, draining, scratch, outgoing, tasks) = Default::default();
         Self { proxy, meters, streak, draining, scratch, outgoing, tasks, latest, view }
@@ -120,6 +126,7 @@ impl Worker {
             let same_upstream = new.upstream == old.upstream && new.upstream_ca_file == old.upstream_ca_file;
             *view = Rc::new(View {
                 live: live.clone(),
+                last_listing: RefCell::default(),
                 pool: if same_upstream { view.pool.clone() } else { Rc::default() },
             });
         }

@@ -142,6 +142,15 @@ impl ZSet {
         }
     }
 
+    /// `None` also for a set that is not a log.
+    #[inline]
+    pub fn id_at(&self, rank: usize) -> Option<EntryId> {
+        match &self.0 {
+            Encoding::Log(log) => log.ids().get(rank).copied(),
+            Encoding::General(_) => None,
+        }
+    }
+
     #[cold]
     fn score_by_walking(&self, rank: usize) -> Option<f64> {
         let mut found = None;

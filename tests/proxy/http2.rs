@@ -122,6 +122,7 @@ async fn a_client_that_never_opens_its_window_loses_its_slot() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_refused_head_request_has_no_body() {
     let (gate, _origin) = start("policy.all.deny = true");
-    let response = client(&gate).await.send_request(Request::head("http://a/").body(Full::default()).unwrap()).await.unwrap();
+    let response =
+        client(&gate).await.send_request(Request::head("http://a/").body(Full::default()).unwrap()).await.unwrap();
     assert_eq!((response.status().as_u16(), response.into_body().collect().await.unwrap().to_bytes().len()), (403, 0));
 }

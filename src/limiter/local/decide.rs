@@ -3,24 +3,36 @@
 use smallvec::SmallVec;
 
 use super::{Local, window};
-use crate::keyspace::{Companion, Key, Locked};
+use crate::keyspace::{Companion, Key, Locked, Shards};
 use crate::limiter::{BUSY_RETRY, Cause, Decision, Objection, Standing, Usage, Verdict, fresh_id};
 use crate::policy::Charge;
 use crate::zset::{EntryId, Millis, ZSet};
 
 impl Local {
     pub fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
-        let full = self.is_full();
-        let mut keys = SmallVec::<[Key<'_>; 4]>::new();
-        for charge in charges {
-            keys.push(self.keyspace.log_key(&charge.log));
+        // The same code twice: for the usual single charge, the compiler drops the loops.
+        match charges {
+            [only] => self.decide_all(std::slice::from_ref(only)),
+            _ => self.decide_all(charges),
         }
-        let mut locked = self.keyspace.lock(keys.iter().map(|key| key.shard()).collect());
+    }
+
+    #[inline(always)]
+    fn decide_all(&self, charges: &[Charge<'_>]) -> Verdict {
+        let full = self.is_full();
+        let (mut keys, mut shards) = (SmallVec::<[Key<'_>; 4]>::new(), Shards::NONE);
+        for charge in charges {
+            let key = self.keyspace.log_key(&charge.log);
+            shards = shards.with(key.shard());
+            keys.push(key);
+        }
+        let keys = &keys[..charges.len()];
+        let mut locked = self.keyspace.lock(shards);
         let now = locked.now();
 
         let mut standings = SmallVec::new();
         let (mut release, mut retry_at, mut no_room, mut highest_cost) = (now, None, false, 1);
-        for (charge, &key) in charges.iter().zip(&keys) {
+        for (charge, &key) in charges.iter().zip(keys) {
             let mut standing = Standing::default();
             let ready_at = check(&mut locked, key, charge, &mut standing);
             let lacks_room = full && !standing.limits(charge).is_unlimited() && locked.get(key).is_none();
@@ -40,7 +52,7 @@ impl Local {
             None => Decision::Admitted,
         };
         let id = fresh_id(if decision == Decision::Admitted { release } else { now }, highest_cost);
-        for ((charge, &key), standing) in charges.iter().zip(&keys).zip(&mut standings) {
+        for ((charge, &key), standing) in charges.iter().zip(keys).zip(&mut standings) {
             let standing: &mut Standing = standing;
             standing.recorded &= decision == Decision::Admitted;
             commit(&mut locked, key, charge, id, standing);
@@ -50,7 +62,7 @@ impl Local {
 }
 
 /// Notes the policy's objection, if it has one, and starts a ban that is due. Returns when it lets the request go.
-#[inline]
+#[inline(always)]
 fn check(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, standing: &mut Standing) -> Millis {
     let (policy, now) = (&**charge.policy, locked.now());
     standing.overridden = window::override_in(locked.get(key.companion(Companion::Override)), now).map(|found| found.0);
@@ -93,6 +105,7 @@ fn check(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, standing: &
     ready_at
 }
 
+#[cold]
 pub(super) fn start_ban(locked: &mut Locked<'_>, log: Key<'_>, until: Millis) {
     locked.update(log.companion(Companion::Ban), |ban| {
         ban.set = ZSet::new();
@@ -102,7 +115,7 @@ pub(super) fn start_ban(locked: &mut Locked<'_>, log: Key<'_>, until: Millis) {
 }
 
 /// Trims the log, adds the request if it is to be recorded, and notes what is left.
-#[inline]
+#[inline(always)]
 fn commit(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, id: EntryId, standing: &mut Standing) {
     let (policy, now, recorded) = (&**charge.policy, locked.now(), standing.recorded);
     if recorded && policy.tracks_flight() {
@@ -120,8 +133,12 @@ fn commit(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, id: EntryI
         }
         log.tier = Some(charge.tier);
         log.set_expiry(window::expiry(&log.set, retention));
-        let usages = limits.as_slice().iter().map(|&limit| window::usage(&log.set, limit, id.millis()));
-        (trimmed, usages.min_by_key(Usage::slack))
+        let mut tightest: Option<Usage> = None;
+        for &limit in limits.as_slice() {
+            let usage = window::usage(&log.set, limit, id.millis());
+            tightest = Some(tightest.filter(|tighter| tighter.slack() <= usage.slack()).unwrap_or(usage));
+        }
+        (trimmed, tightest)
     });
     if recorded || trimmed > 0 {
         locked.touch(key);

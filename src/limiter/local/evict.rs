@@ -28,7 +28,10 @@ impl Local {
     #[inline]
     pub(super) fn is_full(&self) -> bool {
         let over = || self.keyspace.used_memory() >= self.keyspace.max_memory();
-        let may_overdraw = || self.next_eviction.is_locked() && self.keyspace.used_memory() < self.keyspace.max_memory() / 100 * OVERDRAFT_TO;
+        let may_overdraw = || {
+            self.next_eviction.is_locked()
+                && self.keyspace.used_memory() < self.keyspace.max_memory() / 100 * OVERDRAFT_TO
+        };
         over() && !may_overdraw() && {
             self.evict_if_nearly_full();
             over()

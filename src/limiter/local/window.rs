@@ -8,7 +8,11 @@ use crate::zset::{EntryId, Millis, ZSet};
 /// The time of the entry that has `newer` entries after it.
 #[inline]
 pub fn time_from_end(log: &ZSet, newer: usize) -> Option<Millis> {
-    let score = log.score_at(log.len().checked_sub(newer + 1)?)?;
+    let rank = log.len().checked_sub(newer + 1)?;
+    if let Some(id) = log.id_at(rank) {
+        return Some(id.millis());
+    }
+    let score = log.score_at(rank)?;
     let whole = score.min(EntryId::MAX_MILLIS as f64) as Millis;
     Some(whole + Millis::from((whole as f64) < score))
 }
@@ -48,7 +52,12 @@ pub fn in_force_until(companion: Option<&Record>, now: Millis) -> Option<Millis>
 #[inline]
 pub fn override_in(companion: Option<&Record>, now: Millis) -> Option<(Limits, Millis)> {
     let until = in_force_until(companion, now)?;
-    let (set, mut limits) = (&companion?.set, None);
+    Some((limits_in(&companion?.set)?, until))
+}
+
+#[cold]
+fn limits_in(set: &ZSet) -> Option<Limits> {
+    let mut limits = None;
     set.for_each(set.len() - 1..set.len(), |member, _| limits = String::from_utf8_lossy(member).parse().ok());
-    Some((limits?, until))
+    limits
 }

@@ -152,7 +152,13 @@ impl Exchange {
             self.patience = patience_for_body(timeouts, length);
             self.upload.on_answer(status.is_success(), self.patience);
             self.connection.stall.progress();
-            Content::Streamed(Box::new(Streaming { exchange: Some(self), decoder, keep_alive, agreed: status.is_success(), last_piece: 0 }))
+            Content::Streamed(Box::new(Streaming {
+                exchange: Some(self),
+                decoder,
+                keep_alive,
+                agreed: status.is_success(),
+                last_piece: 0,
+            }))
         };
         Ok(Answer { response, tunnel: None })
     }
@@ -167,10 +173,12 @@ impl Exchange {
     /// The upstream has said yes before it had the whole body, so it still expects the rest.
     #[cold]
     fn finish_upload(mut self) {
-        spawn_local(poll_fn(move |cx| match self.upload.advance(cx, &mut self.connection).map(|()| self.upload.progress) {
-            Ok(Progress::WaitingForClient) => Poll::Pending,
-            Ok(Progress::WaitingForUpstream) => self.connection.stall.poll(cx, self.patience),
-            _ => Poll::Ready(()),
+        spawn_local(poll_fn(move |cx| {
+            match self.upload.advance(cx, &mut self.connection).map(|()| self.upload.progress) {
+                Ok(Progress::WaitingForClient) => Poll::Pending,
+                Ok(Progress::WaitingForUpstream) => self.connection.stall.poll(cx, self.patience),
+                _ => Poll::Ready(()),
+            }
         }));
     }
 }
