@@ -268,13 +268,18 @@ fn commit(keyspace: &Keyspace, mut detached: HashMap<&[u8], Detached>, since: Mi
         let original = original.unwrap_or_default();
         locked.update(keyspace.key(name), |record| {
             let live = &record.set;
-            let recent = live.count_scores(|score| score < since as f64)..live.count_scores(|score| score <= now);
-            live.for_each(recent, |member, score| {
-                if let (None, Some(score)) = (original.score(member), Score::new(score)) {
-                    value.expires_at = value.expires_at.max(record.expires_at());
-                    value.set.insert(member, score);
-                }
-            });
+            let future = live.count_scores(|score| score <= now);
+            let recent = live.count_scores(|score| score < since as f64)..future;
+            // A request that waits for its slot is scored in the future, after all others.
+            let waiting = future.max(live.len().saturating_sub(WORK_WHILE_HOLDING_LOGS))..live.len();
+            for ranks in [recent, waiting] {
+                live.for_each(ranks, |member, score| {
+                    if let (None, Some(score)) = (original.score(member), Score::new(score)) {
+                        value.expires_at = value.expires_at.max(record.expires_at());
+                        value.set.insert(member, score);
+                    }
+                });
+            }
             record.set_expiry(value.expires_at);
             garbage.push(std::mem::replace(&mut record.set, value.set));
         });

@@ -138,31 +138,49 @@ fn read_file(path: &Path) -> Result<Dict, String> {
     }
     let text = fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))?;
     let text = text.trim_start_matches('\u{feff}');
-    let mut dict: Dict =
-        match path.extension().map(|extension| extension.to_ascii_lowercase()).as_ref().and_then(|e| e.to_str()) {
-            Some("toml") => Toml::from_str(text).map_err(|error| toml_problem(text, &error))?,
-            Some("yaml" | "yml") => Yaml::from_str(text).map_err(|error| error.to_string())?,
-            Some("json") => serde_json::from_str(text)
-                .and_then(|UniqueKeys| serde_json::from_str(text))
-                .map_err(|e| e.to_string())?,
-            _ => return Err("its name must end in .toml, .yaml, .yml or .json".into()),
-        };
+    let parsed = match path.extension().map(|extension| extension.to_ascii_lowercase()).as_ref().and_then(|e| e.to_str()) {
+        Some("toml") => Toml::from_str(text).map_err(|error| toml_problem(text, &error)),
+        Some("yaml" | "yml") => Yaml::from_str(text).map_err(|error| error.to_string()),
+        Some("json") => serde_json::from_str(text).and_then(|UniqueKeys| serde_json::from_str(text)).map_err(|e| e.to_string()),
+        _ => return Err("its name must end in .toml, .yaml, .yml or .json".into()),
+    };
+    let mut dict: Dict = parsed.map_err(|problem| problem + &look_alike(text).unwrap_or_default())?;
     // Editors look for it in the file itself.
     dict.remove("$schema");
-    Ok(dict)
+    // Taking it as absent would widen a matcher, and could exempt every request.
+    match dict.iter().find_map(|(key, value)| key_without_value(key, value)) {
+        Some(key) => Err(format!("{key}: it has no value; give it one, or remove it")),
+        None => Ok(dict),
+    }
+}
+
+fn key_without_value(key: &str, value: &Value) -> Option<String> {
+    match value {
+        Value::Empty(..) => Some(key.into()),
+        Value::Dict(_, dict) => dict.iter().find_map(|(inner, value)| Some(format!("{key}.{}", key_without_value(inner, value)?))),
+        Value::Array(_, items) => items.iter().find_map(|item| key_without_value(key, item)),
+        _ => None,
+    }
 }
 
 /// The parser's own message quotes the line, which may hold a password.
 fn toml_problem(text: &str, error: &toml::de::Error) -> String {
     let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-    let (line, column) =
-        (before.matches('\n').count() + 1, before.chars().rev().take_while(|&c| c != '\n').count() + 1);
-    let cause = match text[before.len()..].chars().next() {
-        Some('“' | '”' | '‘' | '’') => "a curly quote must be a straight one; ",
-        Some('\u{a0}') => "a no-break space must be a plain one; ",
-        _ => "",
-    };
-    format!("line {line}, column {column}: {cause}{}", error.message().replace('\n', "; "))
+    let (line, column) = (before.matches('\n').count() + 1, before.chars().rev().take_while(|&c| c != '\n').count() + 1);
+    format!("line {line}, column {column}: {}", error.message().replace('\n', "; "))
+}
+
+/// What pasting from a page brings along, and no parser's message makes visible.
+fn look_alike(text: &str) -> Option<String> {
+    (1..).zip(text.lines()).find_map(|(number, line)| {
+        let found = line.chars().find_map(|c| match c {
+            '“' | '”' | '‘' | '’' => Some("a curly quote"),
+            '\u{a0}' => Some("a no-break space"),
+            '\r' => Some("a carriage return without a line feed"),
+            _ => None,
+        });
+        Some(format!(" (line {number} has {})", found?))
+    })
 }
 
 /// figment's own YAML support rests on a parser that is no longer kept.

@@ -82,9 +82,13 @@ impl<'a> Key<'a> {
         self.companion.map_or("", Companion::suffix).as_bytes()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is(self, name: &[u8]) -> bool {
         match self.companion {
+            // The usual names are compared as two words, with no call.
+            None if name.len() == self.stem.len() && (16..=32).contains(&name.len()) => {
+                name.first_chunk::<16>() == self.stem.first_chunk() && name.last_chunk::<16>() == self.stem.last_chunk()
+            }
             None => name == self.stem,
             Some(_) => name.strip_suffix(self.suffix()) == Some(self.stem),
         }

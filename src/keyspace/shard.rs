@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::Key;
+use super::{Key, LogName};
 use super::name::Name;
 use super::slab::Slab;
 use crate::zset::{Millis, ZSet, allocated};
@@ -79,6 +79,8 @@ pub(super) struct Shard {
     index: HashTable<u32>,
     records: Slab<Record>,
     entries: usize,
+    /// While there are none, a decision need not look for a ban or an override.
+    companions: usize,
     changes: u64,
     /// Bytes of the records' names and sets.
     record_bytes: usize,
@@ -109,13 +111,22 @@ impl Shard {
 
     #[inline(always)]
     pub fn position(&self, key: Key<'_>) -> Option<usize> {
-        self.index.find(widen(key.hash), |&at| key.is(self.records[at as usize].name())).map(|&at| at as usize)
+        if key.companion.is_some() && self.companions == 0 {
+            return None;
+        }
+        for &at in self.index.iter_hash(widen(key.hash)) {
+            if key.is(self.records[at as usize].name()) {
+                return Some(at as usize);
+            }
+        }
+        None
     }
 
     /// Adds an empty record, which the caller must fill or remove.
     pub fn insert(&mut self, key: Key<'_>) -> usize {
         let position = self.records.len();
         let name = Name::of(key);
+        self.companions += usize::from(key.companion.is_some());
         self.record_bytes += name.heap_bytes();
         self.records.push(Record { name, hash: key.hash, expires_at: None, set: ZSet::new(), tier: None });
         self.index.insert_unique(widen(key.hash), position as u32, |&at| widen(self.records[at as usize].hash));
@@ -147,6 +158,9 @@ impl Shard {
         }
         if self.index.len() <= self.index.capacity() / 8 {
             self.index.shrink_to(self.index.len() * 2, |&at| widen(self.records[at as usize].hash));
+        }
+        if self.companions > 0 && LogName::parse(record.name()).is_some_and(|name| name.companion.is_some()) {
+            self.companions -= 1;
         }
         self.entries -= record.set.len();
         self.record_bytes -= record.name.heap_bytes() + record.set.heap_bytes();

@@ -100,7 +100,7 @@ pub struct Verdict {
     /// The request's id, and the first of its entries in each log.
     pub id: EntryId,
     /// One for each charge, in order.
-    pub standings: SmallVec<[Standing; 2]>,
+    pub standings: SmallVec<[Standing; 1]>,
 }
 
 impl Verdict {

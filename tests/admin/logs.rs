@@ -31,7 +31,7 @@ fn heavy_work_on_a_copy_keeps_what_the_limiter_adds_meanwhile() {
     let admitted = thread::scope(|scope| {
         let limiter = scope.spawn(|| {
             let admit = |count: u32| {
-                port.admit("rate:api:1", (1 << 20) + u128::from(count), 1);
+                port.admit_after(u64::from(count % 2) * 500, "rate:api:1", (1 << 20) + u128::from(count), 1);
                 thread::sleep(std::time::Duration::from_micros(200));
             };
             (0..).take_while(|_| !is_done.load(Relaxed)).map(admit).count()

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Local, window};
 use crate::keyspace::{Companion, Key, Locked, Shards};
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Objection, Standing, Usage, Verdict, fresh_id};
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Objection, Standing, Verdict, fresh_id};
 use crate::policy::Charge;
 use crate::zset::{EntryId, Millis, ZSet};
 
@@ -30,7 +30,7 @@ impl Local {
         let mut locked = self.keyspace.lock(shards);
         let now = locked.now();
 
-        let mut standings = SmallVec::new();
+        let mut standings = SmallVec::with_capacity(charges.len());
         let (mut release, mut retry_at, mut no_room, mut highest_cost) = (now, None, false, 1);
         for (charge, &key) in charges.iter().zip(keys) {
             let mut standing = Standing::default();
@@ -126,22 +126,23 @@ fn commit(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, id: EntryI
         return;
     }
     let retention = standing.retention(charge);
-    let (trimmed, tightest) = locked.edit(key, |log| {
+    let (limits, tightest) = (standing.overridden.as_ref().unwrap_or(charge.limits()).as_slice(), &mut standing.tightest);
+    let trimmed = locked.edit(key, |log| {
         let trimmed = log.set.trim_through(window::start(now, retention));
         if recorded {
             log.set.record(id, charge.cost);
         }
         log.tier = Some(charge.tier);
         log.set_expiry(window::expiry(&log.set, retention));
-        let mut tightest: Option<Usage> = None;
-        for &limit in limits.as_slice() {
+        for &limit in limits {
             let usage = window::usage(&log.set, limit, id.millis());
-            tightest = Some(tightest.filter(|tighter| tighter.slack() <= usage.slack()).unwrap_or(usage));
+            if tightest.as_ref().is_none_or(|other| usage.slack() < other.slack()) {
+                *tightest = Some(usage);
+            }
         }
-        (trimmed, tightest)
+        trimmed
     });
     if recorded || trimmed > 0 {
         locked.touch(key);
     }
-    standing.tightest = tightest;
 }

@@ -30,7 +30,7 @@ pub fn start(time: Millis, window: Span) -> i64 {
     time as i64 - window.millis() as i64
 }
 
-#[inline]
+#[inline(always)]
 pub fn usage(log: &ZSet, limit: Limit, time: Millis) -> Usage {
     let used = u32::try_from(log.count_after(start(time, limit.window()))).unwrap_or(u32::MAX);
     let next_to_leave = used.min(limit.count()).checked_sub(1).and_then(|newer| time_from_end(log, newer as usize));

@@ -69,7 +69,7 @@ impl<'a> Question<'a> {
         let readers: SmallVec<[Reader<'_>; 1]> = readers.collect::<Option<_>>()?;
         let now = readers.iter().map(|reader| reader.now).max()?;
         let mut delay = readers.iter().map(|reader| reader.time - reader.now).max()?;
-        let mut standings: SmallVec<[Standing; 2]> = smallvec![Standing::default(); self.charges.len()];
+        let mut standings: SmallVec<[Standing; 1]> = smallvec![Standing::default(); self.charges.len()];
         let mut all_marks: AllMarks = smallvec![Marks::default(); self.charges.len()];
         let mut retry_at = None;
         for (part, mut reader) in self.parts.iter().zip(readers) {
