@@ -40,7 +40,7 @@ ROWS = [
     Row("browser-headers", browser=True),
     Row("down-100B", download=100),
     Row("down-16KiB", download=16 * KIB),
-    Row("down-10MiB", download=10 * MIB, connections=4),
+    Row("down-10MiB", download=10 * MIB, connections=4, keys=1),
     Row("up-100B", upload=100),
     Row("up-16KiB", upload=16 * KIB),
     Row("up-10MiB", upload=10 * MIB, connections=4, keys=1),

@@ -138,12 +138,15 @@ fn read_file(path: &Path) -> Result<Dict, String> {
     }
     let text = fs::read_to_string(path).map_err(|error| format!("cannot read it: {error}"))?;
     let text = text.trim_start_matches('\u{feff}');
-    let parsed = match path.extension().map(|extension| extension.to_ascii_lowercase()).as_ref().and_then(|e| e.to_str()) {
-        Some("toml") => Toml::from_str(text).map_err(|error| toml_problem(text, &error)),
-        Some("yaml" | "yml") => Yaml::from_str(text).map_err(|error| error.to_string()),
-        Some("json") => serde_json::from_str(text).and_then(|UniqueKeys| serde_json::from_str(text)).map_err(|e| e.to_string()),
-        _ => return Err("its name must end in .toml, .yaml, .yml or .json".into()),
-    };
+    let parsed =
+        match path.extension().map(|extension| extension.to_ascii_lowercase()).as_ref().and_then(|e| e.to_str()) {
+            Some("toml") => Toml::from_str(text).map_err(|error| toml_problem(text, &error)),
+            Some("yaml" | "yml") => Yaml::from_str(text).map_err(|error| error.to_string()),
+            Some("json") => {
+                serde_json::from_str(text).and_then(|UniqueKeys| serde_json::from_str(text)).map_err(|e| e.to_string())
+            }
+            _ => return Err("its name must end in .toml, .yaml, .yml or .json".into()),
+        };
     let mut dict: Dict = parsed.map_err(|problem| problem + &look_alike(text).unwrap_or_default())?;
     // Editors look for it in the file itself.
     dict.remove("$schema");
@@ -157,7 +160,9 @@ fn read_file(path: &Path) -> Result<Dict, String> {
 fn key_without_value(key: &str, value: &Value) -> Option<String> {
     match value {
         Value::Empty(..) => Some(key.into()),
-        Value::Dict(_, dict) => dict.iter().find_map(|(inner, value)| Some(format!("{key}.{}", key_without_value(inner, value)?))),
+        Value::Dict(_, dict) => {
+            dict.iter().find_map(|(inner, value)| Some(format!("{key}.{}", key_without_value(inner, value)?)))
+        }
         Value::Array(_, items) => items.iter().find_map(|item| key_without_value(key, item)),
         _ => None,
     }
@@ -166,7 +171,8 @@ fn key_without_value(key: &str, value: &Value) -> Option<String> {
 /// The parser's own message quotes the line, which may hold a password.
 fn toml_problem(text: &str, error: &toml::de::Error) -> String {
     let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-    let (line, column) = (before.matches('\n').count() + 1, before.chars().rev().take_while(|&c| c != '\n').count() + 1);
+    let (line, column) =
+        (before.matches('\n').count() + 1, before.chars().rev().take_while(|&c| c != '\n').count() + 1);
     format!("line {line}, column {column}: {}", error.message().replace('\n', "; "))
 }
 

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::{Key, LogName};
 use super::name::Name;
 use super::slab::Slab;
+use super::{Key, LogName};
 use crate::zset::{Millis, ZSet, allocated};
 
 /// Told of every change to a key. It is called under the shard's lock, so it may only set a flag or wake a task.

@@ -150,6 +150,22 @@ pub(super) struct Socket {
 }
 
 impl Socket {
+    /// hyper flushes on every turn, so this runs whenever a connection wakes while it waits for its response.
+    #[inline]
+    fn look_for_departure(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        let mut byte = [0];
+        let mut next = ReadBuf::new(&mut byte);
+        match Pin::new(&mut self.stream).poll_read(cx, &mut next)? {
+            Poll::Pending => {}
+            Poll::Ready(()) if next.filled().is_empty() => return Err(io::ErrorKind::ConnectionAborted.into()),
+            Poll::Ready(()) => {
+                self.unread = Bytes::copy_from_slice(next.filled());
+                cx.waker().wake_by_ref();
+            }
+        }
+        Ok(())
+    }
+
     #[inline]
     fn note_write(&self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         self.client.socket_full.set(result.is_pending());
@@ -214,6 +230,9 @@ impl AsyncWrite for Socket {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.client.requests.get() == 1 && self.unread.is_empty() && !self.client.http2.get() {
+            self.look_for_departure(cx)?;
+        }
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 

@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::time::{Instant, timeout};
 
+use super::batch::Batched;
 use super::bounds::Seat;
 use super::client::{Client, InFlight, Phase, Socket};
 use super::handle::handle;
@@ -74,6 +75,8 @@ async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Soc
     let service = service_fn(move |request| Box::pin(handle(InFlight::new(client.clone()), request)));
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
+        // The socket notices a client that leaves; hyper would allocate a buffer for each request to do so.
+        .half_close(true)
         .max_header_size(bounds.header_size.0.0)
         .max_buf_size(bounds.header_size.0.0.max(READ_BUFFER))
         .serve_connection(TokioIo::new(socket), service);
@@ -85,24 +88,29 @@ async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Soc
     });
     let ended_well = ended.await.map(|result| result.is_ok());
     let parts = connection.into_parts();
-    (Socket { unread: parts.read_buf, ..parts.io.into_inner() }, ended_well)
+    let mut socket = parts.io.into_inner();
+    socket.unread = [parts.read_buf, socket.unread].concat().into();
+    (socket, ended_well)
 }
 
 async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
     let client = socket.client.clone();
     client.http2.set(true);
     let service = service_fn(move |request| handle(InFlight::new(client.clone()), request));
+    let batched = Batched::new(socket);
     let connection = http2::Builder::new(LocalTasks)
         .max_concurrent_streams(bounds.http2_streams.get())
         .max_pending_accept_reset_streams(bounds.http2_resets.get() as usize)
         .max_header_list_size(bounds.header_size.0.0 as u32)
-        .serve_connection(TokioIo::new(socket), service);
+        .serve_connection(TokioIo::new(batched.clone()), service);
     let mut connection = pin!(connection);
     let mut poll = |cx: &mut Context<'_>, stop: bool| {
         if stop {
             connection.as_mut().graceful_shutdown();
         }
-        connection.as_mut().poll(cx)
+        let ended = connection.as_mut().poll(cx).is_ready();
+        let failed = matches!(batched.poll_send(cx), Poll::Ready(Err(_)));
+        if ended || failed { Poll::Ready(()) } else { Poll::Pending }
     };
     // The end waits for the client to answer a ping, and an idle client may not be listening.
     watch.idle_while_draining = LINGER_PAUSE / 4;

@@ -4,6 +4,7 @@
 //! connection's task from the first byte to the last. A request goes `connection` → `handle` → `upstream`.
 
 mod access;
+mod batch;
 mod body;
 mod bounds;
 mod client;

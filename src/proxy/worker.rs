@@ -97,7 +97,7 @@ pub(super) struct Worker {
     pub draining: Cell<bool>,
     /// Header values and short bodies are cut from it, which is cheaper than allocating each.
     pub scratch: RefCell<BytesMut>,
-    /// Small writes are joined here.
+    /// Writes are joined here.
     pub outgoing: RefCell<Vec<u8>>,
     /// Every connection's task, by its client's address in memory, to be woken for the drain.
     pub tasks: RefCell<AHashMap<usize, Waker>>,

@@ -126,7 +126,8 @@ fn commit(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, id: EntryI
         return;
     }
     let retention = standing.retention(charge);
-    let (limits, tightest) = (standing.overridden.as_ref().unwrap_or(charge.limits()).as_slice(), &mut standing.tightest);
+    let (limits, tightest) =
+        (standing.overridden.as_ref().unwrap_or(charge.limits()).as_slice(), &mut standing.tightest);
     let trimmed = locked.edit(key, |log| {
         let trimmed = log.set.trim_through(window::start(now, retention));
         if recorded {
