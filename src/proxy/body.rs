@@ -58,7 +58,6 @@ pub(super) struct RequestBody {
     /// How long the client may pause.
     pub patience: Duration,
     stall: Stall,
-    /// A body can outlast its response.
     _in_flight: InFlight,
 }
 
@@ -75,7 +74,7 @@ impl RequestBody {
                 length,
                 patience,
                 stall: Stall::default(),
-                _in_flight: InFlight::new(client.clone()),
+                _in_flight: InFlight::for_body(client.clone()),
             })
         })
     }

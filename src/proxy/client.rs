@@ -48,7 +48,9 @@ pub(super) struct Client {
     pub tunnelling: Cell<bool>,
     /// Goes up whenever the connection gets somewhere.
     pub progress: Cell<u64>,
+    /// Every [`InFlight`], and those of them that stand for a request's body.
     requests: Cell<u32>,
+    bodies: Cell<u32>,
     blocked_responses: Cell<u32>,
     socket_full: Cell<bool>,
     /// The bytes read since the last request ended.
@@ -58,7 +60,7 @@ pub(super) struct Client {
 impl Client {
     pub fn new(worker: Rc<Worker>, peer: IpAddr, over_unix_socket: bool, over_tls: bool) -> Rc<Self> {
         let (http2, may_be_sending, ends_by_closing, upgrade, tunnelling, progress) = Default::default();
-        let (requests, blocked_responses, socket_full, head) = Default::default();
+        let (requests, bodies, blocked_responses, socket_full, head) = Default::default();
         Rc::new(Self {
             worker,
             peer,
@@ -72,6 +74,7 @@ impl Client {
             tunnelling,
             progress,
             requests,
+            bodies,
             blocked_responses,
             socket_full,
             head,
@@ -112,6 +115,7 @@ impl Client {
 pub(super) struct InFlight {
     pub client: Rc<Client>,
     blocked: bool,
+    is_body: bool,
 }
 
 impl InFlight {
@@ -119,7 +123,15 @@ impl InFlight {
     pub fn new(client: Rc<Client>) -> Self {
         client.requests.set(client.requests.get() + 1);
         client.advance();
-        Self { client, blocked: false }
+        Self { client, blocked: false, is_body: false }
+    }
+
+    /// A request's body can outlast its response.
+    pub fn for_body(client: Rc<Client>) -> Self {
+        client.bodies.update(|bodies| bodies + 1);
+        let mut in_flight = Self::new(client);
+        in_flight.is_body = true;
+        in_flight
     }
 
     /// An HTTP/2 client can hold up a response by flow control, while its socket has room.
@@ -135,6 +147,7 @@ impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
         self.set_blocked(false);
+        self.client.bodies.update(|bodies| bodies - u32::from(self.is_body));
         self.client.requests.set(self.client.requests.get() - 1);
         let mut head = self.client.head.borrow_mut();
         head.clear();
@@ -145,7 +158,7 @@ impl Drop for InFlight {
 pub(super) struct Socket {
     pub stream: Stream,
     pub client: Rc<Client>,
-    /// Read already, by a protocol that has since handed the connection on.
+    /// Read already: ahead, or by a protocol that has since handed the connection on.
     pub unread: Bytes,
 }
 
@@ -179,13 +192,16 @@ impl Socket {
 impl AsyncRead for Socket {
     #[inline]
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if !self.unread.is_empty() {
-            let length = self.unread.len().min(buffer.remaining());
+        let (before, length) = (buffer.filled().len(), self.unread.len().min(buffer.remaining()));
+        if length == 0 {
+            ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        } else {
             buffer.put_slice(&self.unread.split_to(length));
-            return Poll::Ready(Ok(()));
+            // So that a byte read ahead does not become a piece of its own. An error will come again.
+            if buffer.remaining() > 0 {
+                let _ = Pin::new(&mut self.stream).poll_read(cx, buffer);
+            }
         }
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         let client = &self.client;
         if client.tunnelling.get() {
             client.advance();
@@ -230,7 +246,7 @@ impl AsyncWrite for Socket {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.client.requests.get() == 1 && self.unread.is_empty() && !self.client.http2.get() {
+        if self.client.requests.get() > self.client.bodies.get() && self.unread.is_empty() && !self.client.http2.get() {
             self.look_for_departure(cx)?;
         }
         Pin::new(&mut self.stream).poll_flush(cx)

@@ -162,7 +162,7 @@ fn a_waiting_request_is_released_at_its_slot_and_one_that_leaves_gives_it_back()
 
     assert_eq!(gate.status("GET /slow", &[]), 200);
     let mut waiting = gate.connect();
-    waiting.send("GET /slow", &[], b"");
+    waiting.send("POST /slow", &[], b"a body");
     eventually("it has reserved", || gate.admin::<u32>("ZCARD rate:slow:127.0.0.1") == 2);
     assert_eq!(gate.status("GET /slow", &[]), 429);
     drop(waiting);

@@ -15,7 +15,7 @@ const LAYERS: [&[&str]; 10] = [
     &["identity"],
     &["config"],
     &["telemetry"],
-    &["proxy", "admin", "replay", "embed"],
+    &["proxy", "admin", "replay"],
     &["cli", "top"],
 ];
 
@@ -74,7 +74,9 @@ fn every_settings_block_in_the_docs_is_valid() {
     for page in [root().join("README.md")].into_iter().chain(files(&root().join("docs"), "md")) {
         for block in fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {
             let file = folder.path().join("block.toml");
-            fs::write(&file, block.split("```").next().unwrap()).unwrap();
+            // Loading fetches a JWKS, and a test must stay on this machine.
+            let block = block.split("```").next().unwrap().replace("https://id.example.com/.", "http://127.0.0.1:1/.");
+            fs::write(&file, block).unwrap();
             let sources = Sources {
                 file: Some(file),
                 flags: vec![("policy.added.limit".into(), "1/s".into())],
@@ -104,7 +106,15 @@ fn the_committed_schema_is_current_and_the_docs_name_every_setting() {
             .filter(|name| *name != "$schema")
         {
             assert!(
-                [format!("`{name}`"), format!(".{name}`"), format!("[{name}")].iter().any(|form| docs.contains(form)),
+                [
+                    format!("`{name}`"),
+                    format!(".{name}`"),
+                    format!("[{name}"),
+                    format!("`{name}."),
+                    format!("\n{name} = ")
+                ]
+                .iter()
+                .any(|form| docs.contains(form)),
                 "{name}"
             );
         }

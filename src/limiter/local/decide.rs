@@ -71,6 +71,8 @@ fn check(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, standing: &
 
     let (mut fits_at, mut ready_at) = (0, now);
     if let Some(log) = locked.get(key) {
+        // Both ends will be needed, and asking now lets the two cache misses overlap.
+        std::hint::black_box((log.set.id_at(0), window::time_from_end(&log.set, 0)));
         fits_at =
             limits.as_slice().iter().map(|&limit| window::fits_at(&log.set, limit, charge.cost)).max().unwrap_or(0);
         if patience > 0 && !limits.is_unlimited() {
