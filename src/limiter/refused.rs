@@ -7,6 +7,8 @@ use crate::zset::Millis;
 
 const GROUPS: usize = 512;
 const GROUP_SIZE: usize = 4;
+/// In a flood of many clients, copying every name would cost more than the decision.
+const TAKEOVER_ONE_IN: u8 = 8;
 /// A client that has not been refused for this long is dropped, and its count starts again.
 const LATELY: Millis = 10 * 60 * 1000;
 
@@ -21,7 +23,7 @@ pub struct Refusals {
 #[derive(Default)]
 struct Group {
     places: [Place; GROUP_SIZE],
-    logs: [Name; GROUP_SIZE],
+    logs: Box<[Name; GROUP_SIZE]>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,7 +39,7 @@ impl Place {
     }
 }
 
-/// A newcomer takes the place of the least refused client in its group, so heavy offenders stay, and a count is never
+/// In a full group a newcomer soon takes the place of the least refused client, so heavy offenders stay, and a count is never
 /// too high.
 pub struct RefusedClients {
     hasher: ahash::RandomState,
@@ -57,7 +59,8 @@ impl RefusedClients {
         if let Some(known) = places.iter_mut().find(|place| place.tag == tag) {
             *known = Place { tag, count: known.recent_count(now).saturating_add(1), last_at: now };
         } else if let Some((least, name)) =
-            places.iter_mut().zip(logs).min_by_key(|(place, _)| (place.recent_count(now), place.last_at))
+            places.iter_mut().zip(logs.iter_mut()).min_by_key(|(place, _)| place.recent_count(now))
+            && (least.recent_count(now) == 0 || fastrand::u8(..).is_multiple_of(TAKEOVER_ONE_IN))
         {
             *least = Place { tag, count: 1, last_at: now };
             name.clear();
@@ -70,7 +73,7 @@ impl RefusedClients {
         let mut all = Vec::new();
         for group in &self.groups {
             let Group { places, logs } = &*group.lock();
-            let recent = places.iter().zip(logs).filter(|(place, _)| place.recent_count(now) > 0);
+            let recent = places.iter().zip(logs.iter()).filter(|(place, _)| place.recent_count(now) > 0);
             all.extend(recent.map(|(place, log)| Refusals {
                 log: log.clone(),
                 count: place.count.into(),

@@ -12,7 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::client::Socket;
 
-const BATCH: usize = 256 * 1024;
+/// Small enough for the copy to stay in the processor's cache.
+pub(super) const BATCH: usize = 128 * 1024;
 
 /// Flushing it does nothing: whoever polls the connection must call [`Self::poll_send`] afterwards.
 #[derive(Clone)]

@@ -49,7 +49,7 @@ impl Log {
     }
 
     /// Adds `count` consecutive ids.
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, first: EntryId, count: u32) {
         if count == 1 && self.0.back().is_none_or(|last| *last < first) {
             self.make_room(1);
@@ -101,7 +101,7 @@ impl Log {
         len - gallop(len, |back| from_back(back) >= start)..len - gallop(len, |back| from_back(back) > last)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn trim_through(&mut self, millis: i64) -> usize {
         let is_old = |id: &EntryId| id.millis() as i64 <= millis;
         if !self.0.front().is_some_and(is_old) {
@@ -117,7 +117,7 @@ impl Log {
         old
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count_after(&self, millis: i64) -> usize {
         let is_old = |id: &EntryId| id.millis() as i64 <= millis;
         if self.0.back().is_none_or(is_old) {

@@ -89,7 +89,7 @@ impl ZSet {
     }
 
     /// Adds `count` consecutive ids, each scored by its millisecond. Doing so twice changes nothing.
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, first: EntryId, count: u32) {
         match &mut self.0 {
             Encoding::Log(log) => log.record(first, count),
@@ -111,7 +111,7 @@ impl ZSet {
     }
 
     /// `ZREMRANGEBYSCORE -inf millis`
-    #[inline]
+    #[inline(always)]
     pub fn trim_through(&mut self, millis: i64) -> usize {
         match &mut self.0 {
             Encoding::Log(log) => log.trim_through(millis),
@@ -120,7 +120,7 @@ impl ZSet {
     }
 
     /// `ZCOUNT (millis +inf`
-    #[inline]
+    #[inline(always)]
     pub fn count_after(&self, millis: i64) -> usize {
         match &self.0 {
             Encoding::Log(log) => log.count_after(millis),
