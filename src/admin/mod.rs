@@ -46,8 +46,12 @@ use table::{Command, Flags};
 /// The version of Redis whose replies the port gives. Clients choose their commands by it.
 const REDIS_VERSION: &str = "8.8.0";
 
-#[derive(Clone, Default, PartialEq, Eq)]
+/// The account that a credential belongs to, by the accounts file in force.
+pub type AccountOf = Arc<dyn Fn(&[u8]) -> Option<String> + Send + Sync>;
+
+#[derive(Clone, Default)]
 pub struct Settings {
+    pub account_of: Option<AccountOf>,
     pub password: Option<String>,
     pub read_only: bool,
 }

@@ -14,10 +14,10 @@ pub struct AdminAccess {
 }
 
 impl AdminAccess {
-    /// Needs nothing but `[admin]`: the server's upstream and policies may have come from its command line.
+    /// Needs nothing but `[admin]`: the server's upstream and policies may have come from its command line, or be broken.
     pub fn load(sources: &Sources) -> Result<Self, ConfigError> {
         let layers = Layers::read(sources)?;
-        let mut admin = layers.settings()?.admin;
+        let mut admin = layers.admin_settings()?;
         let mut files = Files { layers: &layers, watched: &mut Watched::default() };
         files.secret("admin.password", &mut admin.password, &mut admin.password_file).map_err(|e| layers.locate(e))?;
         let is_off = || layers.locate(ConfigError::at("admin.listen", "the admin port is turned off"));

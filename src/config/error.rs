@@ -76,6 +76,7 @@ fn plainly(expected: &str) -> &str {
         "a boolean" => "true or false",
         "a map" => "a table of named entries",
         _ if expected.starts_with("a nonzero") => "a whole number above zero",
+        "struct MatchSettings" => "a matcher such as { path = \"/healthz\" }",
         _ if expected.starts_with("struct") => "a table of settings",
         _ => expected,
     }

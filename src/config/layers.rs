@@ -10,6 +10,7 @@ use figment::value::{Dict, Map, Value};
 use figment::{Figment, Metadata, Profile, Provider};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
+use super::settings::AdminSettings;
 use super::{ConfigError, Settings};
 
 const ENV_PREFIX: &str = "WEIRGATE_";
@@ -64,6 +65,15 @@ impl Layers {
     /// Lossy, so that the text `4` or `true` from a variable or a flag serves where a number or a switch is wanted.
     pub fn settings(&self) -> Result<Settings, ConfigError> {
         self.figment.extract_lossy().map_err(|error| self.locate(error.into()))
+    }
+
+    pub fn admin_settings(&self) -> Result<AdminSettings, ConfigError> {
+        #[derive(serde::Deserialize)]
+        struct OnlyAdmin {
+            #[serde(default)]
+            admin: AdminSettings,
+        }
+        self.figment.extract_lossy().map(|OnlyAdmin { admin }| admin).map_err(|error| self.locate(error.into()))
     }
 
     /// Names the source of the key in `error`, or of the nearest table above it.

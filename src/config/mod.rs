@@ -116,7 +116,19 @@ impl Config {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         settings.threads = settings.threads.or(NonZeroUsize::new(cores.min(MOST_DEFAULT_THREADS)));
         if let Some(path) = settings.log.access.0.as_mut().filter(|path| *path != Path::new("stdout")) {
+            if path == Path::new("stderr") {
+                return Err(ConfigError::at(
+                    "log.access",
+                    "standard error is for messages: write \"stdout\", or a file's path",
+                ));
+            }
             *path = files.layers.resolve("log.access", path);
+            if path
+                .parent()
+                .is_some_and(|folder| purpose == Purpose::Serve && folder != Path::new("") && !folder.is_dir())
+            {
+                return Err(ConfigError::at("log.access", format!("the folder of {} does not exist", path.display())));
+            }
         }
         let state = match &settings.state_file {
             Some(Text(Some(path))) => StateLocation::Chosen(files.layers.resolve("state_file", path)),

@@ -76,6 +76,22 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
         require(!timeout.is_zero(), &format!("timeouts.{name}"), "expected a duration above zero")?;
     }
     let admin = &settings.admin;
+    let ports = [
+        ("listen", Some(&*settings.listen)),
+        ("admin.listen", admin.listen.as_ref()),
+        ("metrics.listen", settings.metrics.listen.as_ref()),
+    ];
+    for (index, (key, address)) in ports.iter().enumerate() {
+        if let Some((other, _)) = ports[index + 1..]
+            .iter()
+            .find(|(_, other)| other == address && other.is_some_and(|other| !other.is_ephemeral()))
+        {
+            return Err(ConfigError::at(
+                *key,
+                format!("it is the same address as `{other}`: give one of them another"),
+            ));
+        }
+    }
     require(
         admin.password.as_ref().is_none_or(|password| !password.expose().is_empty()),
         "admin.password",

@@ -50,7 +50,7 @@ impl FromStr for Limit {
         let count =
             ["requests", "request", "reqs", "req"].iter().find_map(|word| count.strip_suffix(word)).unwrap_or(count);
         let count = parse_count(count.trim()).ok_or_else(|| {
-            format!("the count in {text:?} must be a whole number up to 4294967295; for half a request a second, write \"1/2s\"")
+            format!("the count in {text:?} must be a whole number, such as 1000000 or 10k; for a fraction, lengthen the window, as in \"1/2s\"")
         })?;
         let window = if window.starts_with(char::is_alphabetic) { format!("1{window}") } else { window.into() };
         let window: Span = window.parse().map_err(|error| format!("the window in {text:?} is wrong: {error}"))?;

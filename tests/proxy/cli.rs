@@ -75,3 +75,22 @@ fn explain_names_each_policys_log_and_limit_or_why_it_does_not_apply() {
     assert!(run(SETTINGS, &["explain", "/"]).1.contains("policy login: does not apply"));
     assert!(run(SETTINGS, &["explain", "/healthz"]).1.contains("exempt"));
 }
+
+#[test]
+fn admin_works_while_the_file_is_broken_and_never_takes_a_flag_or_a_credential_for_a_name() {
+    let folder = std::sync::Arc::new(tempfile::tempdir().unwrap());
+    fs::write(folder.path().join("keys.csv"), "key,account\nhunter2,acme\n").unwrap();
+    let settings = "accounts.file = 'keys.csv'\npolicy.a = { key = 'account', limit = '1/h' }\npolicy.b = { key = 'bearer', limit = '1/h' }";
+    let gate = Gate::start_in(folder, settings, "unix:/nonexistent");
+    let admin = |command: &str| {
+        run(
+            "policy.a.limt = 1",
+            &[&["admin", "--admin", &gate.admin][..], &command.split(' ').collect::<Vec<_>>()].concat(),
+        )
+    };
+    assert_eq!(admin("RL.CLIENT a hunter2"), (0, "acme\n".into()));
+    for command in ["RL.BAN a hunter2 1h", "RL.STATUS b hunter2", "RL.RESET b hunter2"] {
+        assert!(admin(command).1.contains("RL.CLIENT turns"), "{command}");
+    }
+    assert_eq!(admin("DEL x --admin 1"), (2, "error: --admin must come before the command\n".into()));
+}

@@ -139,6 +139,9 @@ fn a_wrong_setting_names_the_file_the_key_and_the_cause_but_no_secret() {
         ("w.toml", format!("a = {}", "[".repeat(100_000)), ""),
         ("w.yaml", "exempt:\n  path:\npolicy: {a: {limit: 1/s}}".into(), "exempt.path: it has no value"),
         ("w.yaml", "listen:\u{a0}80\nthreads: 1".into(), "line 1 has a no-break space"),
+        ("w.toml", top("listen = 9464"), "listen: it is the same address as `metrics.listen`"),
+        ("w.toml", top("log.access = 'stderr'"), "log.access: standard error is for messages"),
+        ("w.toml", top("exempt = ['/healthz']"), "expected a matcher such as { path"),
         ("w.ini", String::new(), "must end in .toml"),
     ] {
         let error =

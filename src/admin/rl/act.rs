@@ -22,13 +22,8 @@ fn duration(argument: &[u8]) -> Result<Span> {
     Some(parse::<Span>(argument)?).filter(|span| !span.is_zero()).ok_or("ERR expected a duration above zero".into())
 }
 
-/// A ban or an override for a raw key would answer OK, apply to nobody, and put the key in the log.
-fn possible_client(session: &Session, args: Args) -> Result<Subject> {
-    Some(Subject::read(session, args)?).filter(|who| who.policy.key.can_spell(&who.client)).ok_or(Subject::NOT_A_NAME)
-}
-
 pub fn ban(session: &Session, args: Args, protocol: Protocol) -> Result<Later> {
-    let (who, length) = (possible_client(session, args)?, duration(args[2])?);
+    let (who, length) = (Subject::read(session, args)?, duration(args[2])?);
     later(protocol, async move |reply| {
         who.limiter.ban(&who.policy, &who.client, length).await?;
         who.log_write("rl.ban", &format!("for {length}"));
@@ -50,7 +45,7 @@ pub fn reset(session: &Session, args: Args, protocol: Protocol) -> Result<Later>
 }
 
 pub fn set_override(session: &Session, args: Args, protocol: Protocol) -> Result<Later> {
-    let who = possible_client(session, args)?;
+    let who = Subject::read(session, args)?;
     let given: Option<(Limits, Span)> = match args[2..] {
         [off] if is(off, "off") => None,
         [limits, length] => Some((parse(limits)?, duration(length)?)),

@@ -14,7 +14,7 @@ use super::table::Run::{Async, Free};
 use super::table::{Command, Flags, Keys, Later, row};
 use crate::keyspace::LogName;
 use crate::limiter::{Limiter, StoreError};
-use crate::policy::{Name, Policy};
+use crate::policy::{Name, Policy, Source};
 
 /// Reads the settings again, and says what came of it. It may block.
 pub type Reload = Arc<dyn Fn() -> std::result::Result<String, String> + Send + Sync>;
@@ -63,6 +63,11 @@ fn policy_named(session: &Session, name: &[u8]) -> Result<Arc<Policy>> {
     found.ok_or_else(|| format!("ERR no policy is named '{}': RL.POLICIES lists them", excerpt(name)).into())
 }
 
+/// The account, if `value` is given for an `account` key and is one of its credentials.
+fn account_of(session: &Session, source: &Source, value: &[u8]) -> Option<String> {
+    session.server.settings.account_of.as_ref().filter(|_| *source == Source::Account)?(value)
+}
+
 /// The client that a command's first two arguments name.
 struct Subject {
     limiter: Arc<Limiter>,
@@ -74,15 +79,27 @@ struct Subject {
 impl Subject {
     fn read(session: &Session, args: Args) -> Result<Self> {
         let (policy, client) = (policy_named(session, args[0])?, Name::from_slice(args[1]));
-        let is_log = LogName::parse(&policy.log_name(&client)).is_some_and(|name| name.companion.is_none());
-        if !is_log || client.is_empty() || client.iter().any(|byte| !byte.is_ascii_graphic() || b"{}".contains(byte)) {
+        let name = policy.log_name(&client);
+        let is_log = LogName::parse(&name).is_some_and(|name| name.companion.is_none());
+        let key = session.server.keyspace.key(&name);
+        let exists = || session.server.keyspace.lock(key.shard().into()).get(key).is_some();
+        let mut parts = policy.key.sources.iter().zip(client.split(|&byte| byte == b'|'));
+        let is_credential =
+            parts.any(|(source, part)| account_of(session, source, part).is_some_and(|name| name.as_bytes() != part));
+        // For a raw key, any command would answer as if all were well, apply to nobody, and put the key in the log.
+        let is_name = (policy.key.can_spell(&client) && !is_credential) || exists();
+        if !is_log
+            || !is_name
+            || client.is_empty()
+            || client.iter().any(|byte| !byte.is_ascii_graphic() || b"{}".contains(byte))
+        {
             return Err(Self::NOT_A_NAME);
         }
         Ok(Self { limiter: session.server.limiter.clone(), policy, client, peer: session.client.peer.clone() })
     }
 
     const NOT_A_NAME: Error =
-        Error::fixed("ERR no client of this policy is named so: RL.CLIENT turns a raw key or address into a name");
+        Error::fixed("ERR no client of this policy is named so: RL.CLIENT turns one raw key or address into a name");
 
     fn log_write(&self, command: &str, detail: &str) {
         let key = self.policy.log_name(&self.client);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Subject, later, policy_named};
+use super::{Subject, account_of, later, policy_named};
 use crate::admin::args::{Args, at_least};
 use crate::admin::error::{Error, Result};
 use crate::admin::resp::{Protocol, Reply, parser};
@@ -78,7 +78,13 @@ pub fn policies(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
 }
 
 pub fn client(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
-    let name = policy_named(session, args[0])?.key.client_of(&args[1..]);
+    let (key, mut values) = (&policy_named(session, args[0])?.key, args[1..].to_vec());
+    let sources = key.sources.iter().filter(|source| **source != Source::Global);
+    let accounts: Vec<_> = sources.zip(&values).map(|(source, value)| account_of(session, source, value)).collect();
+    for (value, account) in values.iter_mut().zip(&accounts) {
+        *value = account.as_ref().map_or(*value, |account| account.as_bytes());
+    }
+    let name = key.client_of(&values);
     reply.bulk(name.map_err(|problem| format!("ERR {problem}"))?);
     Ok(())
 }

@@ -84,7 +84,7 @@ async fn serve(
 
     let (reloads, reload_requests) = mpsc::channel(16);
     if let Some(port) = admin_port {
-        start_admin(port, &config, &limiter, reloads)?;
+        start_admin(port, &proxy, &limiter, reloads)?;
     }
     let workers = Workers::start(&proxy, proxy_port, settings.threads.map_or(1, usize::from))?;
     let endpoint = Arc::new(Endpoint { metrics: metrics.clone(), limiter: limiter.clone(), ready: true.into() });
@@ -154,14 +154,16 @@ fn start_limiter(config: &Config, keyspace: Arc<Keyspace>) -> Result<Arc<Limiter
 
 fn start_admin(
     port: Bound,
-    config: &Config,
+    proxy: &Arc<Proxy>,
     limiter: &Arc<Limiter>,
     reloads: mpsc::Sender<config::ReloadRequest>,
 ) -> io::Result<()> {
+    let (config, proxy) = (proxy.config(), proxy.clone());
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
         read_only: written.read_only,
+        account_of: Some(Arc::new(move |credential| Some(proxy.config().identities.account(credential)?.name.into()))),
     };
     let reload: admin::Reload = Arc::new(move || {
         let (asker, answer) = oneshot::channel();
