@@ -206,7 +206,9 @@ impl Body for ResponseBody {
                 return Poll::Pending;
             }
             Some(Ok(ref frame)) if let Some(trailers) = frame.trailers_ref() => this.ticket.on_trailers(trailers),
-            Some(Ok(_)) if !download.is_over() => {
+            Some(Ok(ref frame)) if !download.is_over() => {
+                let client = &this.in_flight.client;
+                frame.data_ref().filter(|_| client.http2.get()).inspect(|data| client.pieces.remember(data));
                 this.in_flight.set_blocked(true);
                 return Poll::Ready(piece);
             }

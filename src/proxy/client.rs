@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::batch::Pieces;
 use super::upstream::Tunnel;
 use super::worker::Worker;
 use crate::limiter::Ticket;
@@ -39,6 +40,7 @@ pub(super) struct Client {
     pub over_unix_socket: bool,
     pub over_tls: bool,
     pub http2: Cell<bool>,
+    pub pieces: Pieces,
     /// The last request had a body, which may still be on its way.
     pub may_be_sending: Cell<bool>,
     /// The last response's only end is the connection's.
@@ -59,7 +61,7 @@ pub(super) struct Client {
 
 impl Client {
     pub fn new(worker: Rc<Worker>, peer: IpAddr, over_unix_socket: bool, over_tls: bool) -> Rc<Self> {
-        let (http2, may_be_sending, ends_by_closing, upgrade, tunnelling, progress) = Default::default();
+        let (http2, pieces, may_be_sending, ends_by_closing, upgrade, tunnelling, progress) = Default::default();
         let (requests, bodies, blocked_responses, socket_full, head) = Default::default();
         Rc::new(Self {
             worker,
@@ -68,6 +70,7 @@ impl Client {
             over_unix_socket,
             over_tls,
             http2,
+            pieces,
             may_be_sending,
             ends_by_closing,
             upgrade,
@@ -149,6 +152,9 @@ impl Drop for InFlight {
         self.set_blocked(false);
         self.client.bodies.update(|bodies| bodies - u32::from(self.is_body));
         self.client.requests.set(self.client.requests.get() - 1);
+        if self.client.http2.get() && self.client.requests.get() == 0 {
+            return self.client.pieces.clear();
+        }
         let mut head = self.client.head.borrow_mut();
         head.clear();
         head.shrink_to(KEPT_HEAD_CAPACITY);

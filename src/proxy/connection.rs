@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::time::{Instant, timeout};
 
-use super::batch::{BATCH, Batched};
+use super::batch::Batched;
 use super::bounds::Seat;
 use super::client::{Client, InFlight, Phase, Socket};
 use super::handle::handle;
@@ -99,7 +99,6 @@ async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
     let service = service_fn(move |request| handle(InFlight::new(client.clone()), request));
     let batched = Batched::new(socket);
     let connection = http2::Builder::new(LocalTasks)
-        .max_send_buf_size(BATCH)
         .max_concurrent_streams(bounds.http2_streams.get())
         .max_pending_accept_reset_streams(bounds.http2_resets.get() as usize)
         .max_header_list_size(bounds.header_size.0.0 as u32)

@@ -97,8 +97,9 @@ pub(super) struct Worker {
     pub draining: Cell<bool>,
     /// Header values and short bodies are cut from it, which is cheaper than allocating each.
     pub scratch: RefCell<BytesMut>,
-    /// Writes are joined here.
+    /// Small writes are joined here.
     pub outgoing: RefCell<Vec<u8>>,
+    pub spare_batch: Cell<BytesMut>,
     /// Every connection's task, by its client's address in memory, to be woken for the drain.
     pub tasks: RefCell<AHashMap<usize, Waker>>,
     latest: RefCell<Cache<Arc<ArcSwap<Live>>, Arc<Live>>>,
@@ -113,8 +114,8 @@ impl Worker {
             last_listing: RefCell::default(),
         }));
         let latest = RefCell::new(Cache::new(proxy.live.clone()));
-        let (meters, streak, draining, scratch, outgoing, tasks) = Default::default();
-        Self { proxy, meters, streak, draining, scratch, outgoing, tasks, latest, view }
+        let (meters, streak, draining, scratch, outgoing, spare_batch, tasks) = Default::default();
+        Self { proxy, meters, streak, draining, scratch, outgoing, spare_batch, tasks, latest, view }
     }
 
     #[inline]

@@ -60,7 +60,7 @@ async fn h2c_origin() -> String {
 async fn an_http1_upstream_gets_one_host_and_one_cookie_line() {
     let (gate, origin) = start("policy.api = { key = 'cookie:b', limit = '1/h' }");
     let mut sender = client(&gate).await;
-    let body = Bytes::from(vec![7; 3 << 20]);
+    let body = Bytes::from_iter((0..3 << 20).map(|n: u32| (n % 251) as u8));
     let request = || {
         Request::post("http://shop.test/a?b")
             .header("cookie", "a=1")

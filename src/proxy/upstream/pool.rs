@@ -24,7 +24,7 @@ const UNCHECKED_IDLE: Duration = Duration::from_millis(2);
 /// Connections to a name are replaced this often, so that traffic follows the name.
 const NAMED_LIFETIME: Duration = Duration::from_secs(10);
 const SMALL_READ: usize = 32 * 1024;
-const LARGE_READ: usize = 128 * 1024;
+const LARGE_READ: usize = 256 * 1024;
 
 pub struct Connection {
     pub stream: Stream,
