@@ -55,12 +55,8 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let words: Vec<_> = args.command.iter().map(|word| word.as_encoded_bytes()).collect();
     // Such a flag would be sent as an argument, and the command would go to the default port.
-    let is_flag = |word: &&&[u8]| {
-        matches!(
-            word.split(|&byte| byte == b'=').next(),
-            Some(b"--admin" | b"--config" | b"-c" | b"--raw" | b"--no-raw")
-        )
-    };
+    let is_flag =
+        |word: &&&[u8]| matches!(word.split(|&byte| byte == b'=').next(), Some(b"--admin" | b"--config" | b"-c"));
     if let Some(flag) = words.iter().find(is_flag) {
         return Err(Error::Usage(format!("{} must come before the command", flag.escape_ascii())));
     }
