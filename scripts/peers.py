@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import http.client
 import http.server
+import itertools
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -46,9 +48,17 @@ def from_pip(name: str, *packages: str) -> Path:
     return folder
 
 
+# Each is handed out once, and all lie below the range that outgoing connections take their ports from.
+PORTS = iter(random.sample(range(21000, 32000), 11000))
+
+
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    def is_free(port: int) -> bool:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+        return False
+
+    return list(itertools.islice(filter(is_free, PORTS), count))
 
 
 def until(what: str, holds: Callable[[], object]) -> None:

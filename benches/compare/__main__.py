@@ -54,7 +54,8 @@ def compare(row: Row, binary: Path, rounds: int, seconds: float) -> None:
         upstream = new_server(LOAD_CORE)
         origin(upstream, row)
         servers = {name: new_server(*(SUBJECT_CORE, LOAD_CORE)[: row.threads]) for name in row.peers}
-        for name, server in servers.items():
+        # weirgate last: a long warm-up of the others would outlast its window, and leave it with no logs.
+        for name, server in reversed(servers.items()):
             PEERS[name](server, Setup(row, upstream.address, binary))
             # Until every key has been seen, so that no round pays for first requests.
             warm_up = 1

@@ -1,6 +1,7 @@
 """Starting servers on chosen cores, and reading what they use. Linux only."""
 
 import os
+import random
 import socket
 import subprocess
 import time
@@ -11,10 +12,12 @@ from pathlib import Path
 SUBJECT_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
 
 
+# Each is handed out once, and is low enough for a Cluster's bus, which takes the port plus 10,000.
+PORTS = iter(random.sample(range(11000, 21000), 10000))
+
+
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return next(port for port in PORTS if not answers(f"127.0.0.1:{port}"))
 
 
 def pinned(command: list[str], *cores: int) -> list[str]:

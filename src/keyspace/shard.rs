@@ -3,6 +3,7 @@
 //! Records sit in a dense array under a hash index. A removal moves the last record into the gap, so a scan from the
 //! end towards the start never misses one, whatever is written between its steps.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -78,6 +79,8 @@ impl Totals {
 pub(super) struct Shard {
     index: HashTable<u32>,
     records: Slab<Record>,
+    /// A hash and a position, perhaps stale: a decision looks its log up to check it, and again to add to it.
+    last_found: Cell<(u32, u32)>,
     entries: usize,
     /// While there are none, a decision need not look for a ban or an override.
     companions: usize,
@@ -114,8 +117,13 @@ impl Shard {
         if key.companion.is_some() && self.companions == 0 {
             return None;
         }
+        let (hash, at) = self.last_found.get();
+        if hash == key.hash && (at as usize) < self.records.len() && key.is(self.records[at as usize].name()) {
+            return Some(at as usize);
+        }
         for &at in self.index.iter_hash(widen(key.hash)) {
             if key.is(self.records[at as usize].name()) {
+                self.last_found.set((key.hash, at));
                 return Some(at as usize);
             }
         }
