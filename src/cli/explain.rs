@@ -48,7 +48,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let headers: HeaderMap = args.headers.iter().cloned().collect();
     let method = &args.method.clone().unwrap_or(if args.data.is_some() { Method::POST } else { Method::GET });
     let peer = args.ip.to_canonical();
-    let ip = if config.forwarding.trusts(peer) { config.forwarding.client_behind(peer, &headers) } else { peer };
+    let ip = config.forwarding.client_of(peer, &headers);
     let body = Body::Whole(args.data.as_deref().unwrap_or_default().as_bytes());
     let request = Request { method, uri: &args.target, headers: &headers, ip, body, identities: &*config.identities };
 

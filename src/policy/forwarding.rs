@@ -29,6 +29,12 @@ impl Forwarding {
         self.trusted_proxies.iter().any(|net| net.contains(&ip))
     }
 
+    /// The client of a request from any peer.
+    #[inline]
+    pub fn client_of(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
+        if self.trusts(peer) { self.client_behind(peer, headers) } else { peer }
+    }
+
     /// The client of a request that came from the trusted proxy `peer`.
     ///
     /// Each proxy appends its own peer, so the list is believed from the right, up to the first stranger. If it ends

@@ -73,7 +73,7 @@ impl RateLimiter {
     /// keys, which refuse a request without it. It must run on a Tokio runtime with timers.
     pub async fn check(&self, head: &Parts, peer: IpAddr, body: Option<&[u8]>) -> Result<Admission, Response<Bytes>> {
         let (config, headers, peer) = (&*self.config, &head.headers, peer.to_canonical());
-        let ip = if config.forwarding.trusts(peer) { config.forwarding.client_behind(peer, headers) } else { peer };
+        let ip = config.forwarding.client_of(peer, headers);
         let (method, uri, body) = (&head.method, &head.uri, body.map_or(Body::Unread, Body::Whole));
         let mut bill = Bill::default();
         let billed = self

@@ -194,7 +194,7 @@ impl<'p> Replay<'p> {
     #[inline]
     fn enqueue(&mut self, line: &Line) {
         let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
-        let ip = if forwarding.trusts(line.peer) { forwarding.client_behind(line.peer, headers) } else { line.peer };
+        let ip = forwarding.client_of(line.peer, headers);
         // A client's lines come in bursts, and where only the address is read they have the same bill.
         let only_address = self.parser.gave_only_an_address();
         let billed = self.billed.filter(|last| last.ip == ip && only_address).unwrap_or_else(|| self.make_bill(ip));

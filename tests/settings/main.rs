@@ -34,7 +34,7 @@ fn bill(config: &Config, peer: &str, request: &str, headers: &[&str]) -> Vec<Str
     };
     let headers = &HeaderMap::from_iter(headers.iter().map::<(HeaderName, HeaderValue), _>(field));
     let peer = peer.parse::<std::net::IpAddr>().unwrap().to_canonical();
-    let ip = if config.forwarding.trusts(peer) { config.forwarding.client_behind(peer, headers) } else { peer };
+    let ip = config.forwarding.client_of(peer, headers);
     let (method, uri, mut bill) = (&method.parse().unwrap(), &target.parse().unwrap(), Bill::default());
     match config.policies.bill(Request { method, uri, headers, ip, body: Body::Whole(b""), identities: &() }, &mut bill)
     {
