@@ -1,14 +1,19 @@
 """Sending load: wrk where it can, and h2load for HTTP/2, Unix sockets and a fixed rate."""
 
 import json
+import signal
 import subprocess
+import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from process import LOAD_CORE, Server, pinned
+from harness.processes import PATIENCE_SECONDS, pinned
 from rows import MIB, Row
+from server import LOAD_CORE, Server
 
+TURN_SECONDS = 0.05
 BROWSER_HEADERS = [
     "User-Agent: Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
     "Accept: application/json, text/plain, */*",
@@ -34,15 +39,50 @@ class Result:
     p99_ms: float
 
 
-def send(server: Server, row: Row, seconds: float, rate: float = 0) -> Result:
+@dataclass(frozen=True)
+class Load:
+    """A load generator that has started, and how to read its output."""
+
+    process: subprocess.Popen[str]
+    read: Callable[[str], Result]
+
+    def finish(self) -> Result:
+        output, _ = self.process.communicate(timeout=PATIENCE_SECONDS)
+        if self.process.returncode:
+            raise RuntimeError(f"the load failed: {output}")
+        return self.read(output)
+
+
+def start(server: Server, row: Row, seconds: int, rate: float = 0) -> Load:
     return h2load(server, row, seconds, rate) if row.http2 or row.unix or rate else wrk(server, row, seconds)
 
 
-def output_of(command: list[object]) -> str:
-    return subprocess.run(pinned(list(map(str, command)), LOAD_CORE), check=True, capture_output=True, text=True, timeout=120).stdout
+def send_in_turns(servers: Sequence[Server], row: Row, seconds: int) -> list[Result]:
+    """Loads one server at a time, in short turns, so that the machine's moods touch all alike. Latencies are void."""
+
+    def give_turn(load: Load) -> Load:
+        load.process.send_signal(signal.SIGCONT)
+        time.sleep(TURN_SECONDS)
+        load.process.send_signal(signal.SIGSTOP)
+        return load
+
+    loads: list[Load] = []
+    try:
+        loads.extend(give_turn(start(server, row, seconds * len(servers))) for server in servers)
+        while unfinished := [load for load in loads if load.process.poll() is None]:
+            for load in unfinished:
+                give_turn(load)
+    finally:
+        for load in loads:
+            load.process.kill()
+    return [load.finish() for load in loads]
 
 
-def wrk(server: Server, row: Row, seconds: float) -> Result:
+def spawn(command: Sequence[object]) -> subprocess.Popen[str]:
+    return subprocess.Popen(pinned(command, [LOAD_CORE]), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def wrk(server: Server, row: Row, seconds: int) -> Load:
     headers = ["Host: api.example.com", *(BROWSER_HEADERS if row.browser else [])]
     headers += ["Connection: close"] if row.close else []
     headers += [f"Content-Length: {row.upload}"] if row.upload else []
@@ -51,13 +91,16 @@ def wrk(server: Server, row: Row, seconds: float) -> Result:
     # Handing a large body to Lua would slow the load more than the proxy; wrk then counts the errors itself.
     arguments = [server.write("head", head), row.keys, row.upload, "tally" if row.download < MIB else "errors", server.folder / "keys"]
     script = Path(__file__).with_name("wrk.lua")
-    command = ["wrk", "-t1", f"-c{row.connections}", f"-d{round(seconds)}s", "--timeout=30s", "-s", script, url, "--", *arguments]
-    report = json.loads(output_of(command).splitlines()[-1])
-    statuses = Counter({int(status): count for status, count in report.pop("statuses").items()})
-    return Result(+statuses, **report)
+    command = ["wrk", "-t1", f"-c{row.connections}", f"-d{seconds}s", "--timeout=30s", "-s", script, url, "--", *arguments]
+
+    def read(output: str) -> Result:
+        report = json.loads(output.splitlines()[-1])
+        return Result(+Counter({int(status): count for status, count in report.pop("statuses").items()}), **report)
+
+    return Load(spawn(command), read)
 
 
-def h2load(server: Server, row: Row, seconds: float, rate: float) -> Result:
+def h2load(server: Server, row: Row, seconds: int, rate: float) -> Load:
     log = server.folder / "requests.log"
     log.unlink(missing_ok=True)
     streams = 4 if row.http2 else 1
@@ -66,7 +109,10 @@ def h2load(server: Server, row: Row, seconds: float, rate: float) -> Result:
     command += [] if row.http2 else ["--h1"]
     command += [f"--rps={rate / connections}"] if rate else []
     command += [f"--base-uri={server.address}", "http://localhost/"] if row.unix else [f"http://{server.address}/"]
-    output_of(command)
-    lines = [line.split("\t") for line in log.read_text().splitlines()]
-    micros = sorted(int(line[2]) for line in lines)
-    return Result(Counter(int(line[1]) for line in lines), 0, seconds, micros[len(micros) // 2] / 1000, micros[len(micros) * 99 // 100] / 1000)
+
+    def read(_: str) -> Result:
+        lines = [line.split("\t") for line in log.read_text().splitlines()]
+        millis = sorted(int(line[2]) / 1000 for line in lines)
+        return Result(Counter(int(line[1]) for line in lines), 0, seconds, millis[len(millis) // 2], millis[len(millis) * 99 // 100])
+
+    return Load(spawn(command), read)

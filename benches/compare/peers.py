@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from process import Server, free_port
+from harness.processes import until
+from harness.resp import SLIDING_WINDOW, Client
+from harness.tools import from_apt
 from rows import KIB, Row
+from server import Server, free_port
 
 ADMIT_PER_MINUTE = 10_000_000
 LUA_MODULES = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in ("ndk_http", "ngx_http_lua"))
@@ -32,7 +35,7 @@ def run_nginx(server: Server, http: str, workers: int = 1, lua: bool = False) ->
         events {{ worker_connections 8192; }}
         http {{ access_log off; keepalive_requests 1000000000; keepalive_timeout 600; client_max_body_size 0;
                 {temporary} {http} }}"""
-    server.run("nginx", "-e", "stderr", "-p", server.folder, "-c", server.write("nginx.conf", text))
+    server.run(from_apt("nginx", "nginx"), "-e", "stderr", "-p", server.folder, "-c", server.write("nginx.conf", text))
 
 
 def origin(server: Server, row: Row) -> None:
@@ -100,7 +103,7 @@ def weirgate_tokens(server: Server, setup: Setup, padding: int = 0, verify: bool
 
 def redis(server: Server, *options: object) -> int:
     port = free_port()
-    server.run("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", server.folder, *options, listens=f"127.0.0.1:{port}")
+    server.run("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", server.folder, *options, listens=port)
     return port
 
 
@@ -111,10 +114,8 @@ def weirgate_shared(server: Server, setup: Setup) -> None:
 def weirgate_cluster(server: Server, setup: Setup) -> None:
     """One primary with every slot, since the cost of a decision does not depend on how many there are."""
     port = redis(server, "--cluster-enabled", "yes", "--cluster-port", free_port(), "--cluster-announce-ip", "127.0.0.1")
-    ask = ["redis-cli", "-p", str(port), "CLUSTER"]
-    subprocess.run([*ask, "ADDSLOTSRANGE", "0", "16383"], check=True, capture_output=True)
-    while b"cluster_state:ok" not in subprocess.run([*ask, "INFO"], check=True, capture_output=True).stdout:
-        time.sleep(0.1)
+    Client(port).run([["CLUSTER", "ADDSLOTSRANGE", 0, 16383]])
+    until("the Cluster is up", lambda: "cluster_state:ok" in Client(port).call("CLUSTER", "INFO"))
     weirgate(server, setup, extra=f"store = {{ url = 'redis+cluster://127.0.0.1:{port}', prefix = 'bench:' }}")
 
 
@@ -139,18 +140,9 @@ def nginx(server: Server, setup: Setup) -> None:
     nginx_proxy(server, setup, zone, f"limit_req zone=api {burst};")
 
 
-SLIDING_WINDOW = """
-    redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', ARGV[1] - ARGV[2])
-    if redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[3]) then return 0 end
-    redis.call('ZADD', KEYS[1], ARGV[1], ARGV[4])
-    redis.call('PEXPIRE', KEYS[1], ARGV[2])
-    return 1"""
-
-
 def nginx_lua_redis(server: Server, setup: Setup) -> None:
     port = redis(server)
-    load = ["redis-cli", "-p", str(port), "SCRIPT", "LOAD", SLIDING_WINDOW]
-    digest = subprocess.run(load, check=True, capture_output=True, text=True).stdout.strip()
+    digest = Client(port).call("SCRIPT", "LOAD", SLIDING_WINDOW)
     window, count = (3_600_000, 1) if setup.row.refuse else (60_000, ADMIT_PER_MINUTE)
     check = f"""access_by_lua_block {{
         local redis = require("nginx.redis"):new()
@@ -186,7 +178,7 @@ listen api
     {"http-request return status 200" if row.decide else ""}
     server origin {setup.upstream.replace("unix:", "unix@")}
 """
-    server.run("haproxy", "-db", "-f", server.write("haproxy.cfg", text))
+    server.run(from_apt("haproxy", "haproxy"), "-db", "-f", server.write("haproxy.cfg", text))
 
 
 PEERS: dict[str, Callable[[Server, Setup], None]] = {

@@ -25,18 +25,22 @@ class Row:
     tls: bool = False
     unix: bool = False
     decide: bool = False
+    # Whether to measure throughput and latency too.
+    timed: bool = False
     # Requests a second, as a share of nginx's peak; 0 is as fast as they go.
     pace: float = 0
     path: str = "/"
 
 
 ROWS = [
-    Row("admit", ALL),
-    Row("refuse", ALL, refuse=True),
-    Row("half-rate", ("weirgate", "nginx"), pace=0.5, keys=1),
+    Row("admit", ALL, timed=True),
+    Row("refuse", ALL, refuse=True, timed=True),
+    Row("half-rate", ("weirgate", "nginx"), timed=True, pace=0.5, keys=1),
     Row("1-connection", connections=1),
     Row("2000-connections", connections=2000),
     Row("new-connections", close=True),
+    Row("new-connections-refused", close=True, refuse=True),
+    Row("new-connections-two-threads", close=True, threads=2),
     Row("browser-headers", browser=True),
     Row("down-100B", download=100),
     Row("down-16KiB", download=16 * KIB),

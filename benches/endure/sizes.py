@@ -7,7 +7,9 @@ import threading
 import time
 from collections import Counter
 
-from gate import Run, ask, command, expect, free_ports, until
+from gate import Run
+from harness.processes import expect, free_ports, until
+from harness.web import ask
 
 SETTINGS = "policy.api.limit = '1000000/s'"
 HUGE = 5 << 30
@@ -47,7 +49,7 @@ def flood(run: Run) -> None:
                 while replies.readline().strip():
                     pass
         peak = gate.mib()
-        until("the logs have expired", lambda: command(gate.admin, "DBSIZE") == ":0")
+        until("the logs have expired", lambda: gate.command("DBSIZE") == ":0")
         time.sleep(5)
         print(f"flood: {before:.0f} MiB before, {peak:.0f} MiB at its height, {gate.mib():.0f} MiB once the logs have expired")
 
@@ -75,7 +77,7 @@ def reloads(run: Run) -> None:
         for number in range(1000):
             (run.folder / "new").write_text(settings(number + 2))
             (run.folder / "new").rename(run.folder / "weirgate.toml")
-            expect("a reload", command(gate.admin, "RL.RELOAD")[:3], "+OK")
+            expect("a reload", gate.command("RL.RELOAD")[:3], "+OK")
             memory.append(round(gate.mib(), 1))
         expect("every client still connected", all(thread.is_alive() for thread in threads), True)
         done.set()

@@ -11,7 +11,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from gate import Run, expect, free_ports
+from gate import Run
+from harness.processes import expect, free_ports
 
 LIMITS = {1000: 10, 30_000: 200}
 SETTINGS = "timeouts = { header = '2s', body = '2s' }\npolicy.api = { key = 'header:Key', limit = ['10/s', '200/30s'], concurrent = 8 }"

@@ -1,0 +1,1 @@
+"""What the checks in interop.d and the benchmarks share."""
