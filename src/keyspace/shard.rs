@@ -121,6 +121,10 @@ impl Shard {
         if hash == key.hash && (at as usize) < self.records.len() && key.is(self.records[at as usize].name()) {
             return Some(at as usize);
         }
+        // The slot is on another cache line than its tag. Reading its likeliest place now overlaps the two misses.
+        std::hint::black_box(
+            self.index.get_bucket(key.hash as usize & self.index.num_buckets().wrapping_sub(1)).copied(),
+        );
         for &at in self.index.iter_hash(widen(key.hash)) {
             if key.is(self.records[at as usize].name()) {
                 self.last_found.set((key.hash, at));

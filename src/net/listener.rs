@@ -1,45 +1,23 @@
 //! Binding a port and accepting from it.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::Duration;
-use std::{fmt, fs, io};
+use std::{fs, io};
 
+use mio::net::{TcpListener, UnixListener};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
 
-use super::{Address, Stream, TlsSlot};
+use super::{Address, Incoming, Peer, TlsSlot};
 
 const BACKLOG: i32 = 4096;
 /// Finds a peer that vanished from a quiet stream, which no timeout of ours would for a long time.
 pub(super) const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peer {
-    Tcp(SocketAddr),
-    Unix,
-}
-
-impl Peer {
-    pub fn ip(self) -> IpAddr {
-        match self {
-            Self::Tcp(address) => address.ip().to_canonical(),
-            Self::Unix => Ipv4Addr::LOCALHOST.into(),
-        }
-    }
-}
-
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(f),
-            Self::Unix => f.write_str("unix"),
-        }
-    }
-}
 
 /// A bound port that belongs to no thread yet, so that every port is known to work before any serves.
 pub struct Bound {
@@ -78,11 +56,13 @@ impl Bound {
 
     /// Hands the port to the current runtime.
     pub fn listen(self) -> io::Result<Listener> {
+        let readiness = UnixStream::from_std(self.socket.try_clone()?.into())?;
+        let socket = OwnedFd::from(self.socket);
         let socket = match self.address {
-            Address::Tcp(_) => Accepting::Tcp(TcpListener::from_std(self.socket.into())?),
-            Address::Unix(_) => Accepting::Unix(UnixListener::from_std(OwnedFd::from(self.socket).into())?),
+            Address::Tcp(_) => Accepting::Tcp(socket.into()),
+            Address::Unix(_) => Accepting::Unix(socket.into()),
         };
-        Ok(Listener { socket, address: self.address, tls: self.tls })
+        Ok(Listener { socket, readiness, address: self.address, tls: self.tls })
     }
 }
 
@@ -94,13 +74,25 @@ fn remove_if_stale(path: &Path) -> io::Result<()> {
     if is_socket && refuses() { fs::remove_file(path) } else { Ok(()) }
 }
 
+/// mio's listeners, because tokio's would tie each connection to the accepting thread's runtime.
 enum Accepting {
     Tcp(TcpListener),
     Unix(UnixListener),
 }
 
+impl Accepting {
+    fn accept(&self) -> io::Result<(OwnedFd, Peer)> {
+        match self {
+            Self::Tcp(socket) => socket.accept().map(|(stream, peer)| (stream.into(), Peer::Tcp(peer))),
+            Self::Unix(socket) => socket.accept().map(|(stream, _)| (stream.into(), Peer::Unix)),
+        }
+    }
+}
+
 pub struct Listener {
     socket: Accepting,
+    /// A second handle on the socket, only so that the runtime says when a connection waits.
+    readiness: UnixStream,
     address: Address,
     tls: TlsSlot,
 }
@@ -114,14 +106,8 @@ impl Listener {
     pub async fn accept(&self) -> Incoming {
         let mut reported = false;
         loop {
-            let accepted = match &self.socket {
-                Accepting::Tcp(socket) => {
-                    socket.accept().await.map(|(stream, peer)| (Stream::Tcp(stream), Peer::Tcp(peer)))
-                }
-                Accepting::Unix(socket) => socket.accept().await.map(|(stream, _)| (Stream::Unix(stream), Peer::Unix)),
-            };
-            match accepted {
-                Ok((stream, peer)) => return Incoming { stream, peer, tls: self.tls.clone() },
+            match self.readiness.async_io(Interest::READABLE, || self.take_waiting()).await {
+                Ok((socket, peer)) => return Incoming { socket, peer, tls: self.tls.clone() },
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     if !std::mem::replace(&mut reported, true) {
@@ -132,6 +118,14 @@ impl Listener {
             }
         }
     }
+
+    fn take_waiting(&self) -> io::Result<(OwnedFd, Peer)> {
+        // An accept that finds nobody has made and freed a whole socket, which costs several times as much as asking.
+        match poll(&mut [PollFd::new(&self.readiness, PollFlags::IN)], Some(&Timespec::default())) {
+            Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
+            _ => self.socket.accept(),
+        }
+    }
 }
 
 impl Drop for Listener {
@@ -139,47 +133,5 @@ impl Drop for Listener {
         if let Address::Unix(path) = &self.address {
             let _ = fs::remove_file(path);
         }
-    }
-}
-
-/// An accepted connection, before any TLS handshake: that belongs in the connection's own task, under a timeout.
-pub struct Incoming {
-    pub(super) stream: Stream,
-    pub peer: Peer,
-    tls: TlsSlot,
-}
-
-impl Incoming {
-    pub async fn handshake(self) -> io::Result<Stream> {
-        match self.tls.acceptor() {
-            Some(acceptor) => Ok(Stream::Tls(Box::new(Box::pin(acceptor.accept(self.stream)).await?.into()))),
-            None => Ok(self.stream),
-        }
-    }
-
-    /// Takes the connection from this thread's runtime, to give it to another's.
-    pub fn pack(self) -> io::Result<Parcel> {
-        let socket = match self.stream {
-            Stream::Tcp(stream) => stream.into_std()?.into(),
-            Stream::Unix(stream) => stream.into_std()?.into(),
-            Stream::Tls(_) => return Err(io::ErrorKind::Unsupported.into()),
-        };
-        Ok(Parcel { socket, peer: self.peer, tls: self.tls })
-    }
-}
-
-pub struct Parcel {
-    socket: OwnedFd,
-    peer: Peer,
-    tls: TlsSlot,
-}
-
-impl Parcel {
-    pub fn unpack(self) -> io::Result<Incoming> {
-        let stream = match self.peer {
-            Peer::Tcp(_) => Stream::Tcp(TcpStream::from_std(self.socket.into())?),
-            Peer::Unix => Stream::Unix(UnixStream::from_std(self.socket.into())?),
-        };
-        Ok(Incoming { stream, peer: self.peer, tls: self.tls })
     }
 }

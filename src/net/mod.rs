@@ -2,6 +2,7 @@
 
 mod address;
 mod alarm;
+mod incoming;
 mod listener;
 mod pinned;
 mod proxy_protocol;
@@ -11,10 +12,10 @@ mod tls;
 mod upstream;
 
 pub use address::Address;
-pub use alarm::Alarm;
-pub use listener::{Bound, Incoming, Listener, Parcel, Peer};
+pub use alarm::{Alarm, Stall};
+pub use incoming::{Incoming, Peer};
+pub use listener::{Bound, Listener};
 pub use pinned::pinned_tls;
-pub use proxy_protocol::read_proxy_header;
 pub use runtime::spawn_runtime;
 pub use stream::Stream;
 pub use tls::{Alpn, ServerTls, TlsSlot};

@@ -6,14 +6,13 @@ use std::net::IpAddr;
 use ppp::{v1, v2};
 use tokio::io::AsyncReadExt;
 
-use super::Incoming;
+use super::Stream;
 
 const V2_FIXED_PART: usize = 16;
 const V1_LONGEST: usize = 107;
 
 /// Reads the header and not a byte more. `None` is a balancer's own health check, which names nobody.
-pub async fn read_proxy_header(incoming: &mut Incoming) -> io::Result<Option<IpAddr>> {
-    let stream = &mut incoming.stream;
+pub(super) async fn read_header(stream: &mut Stream) -> io::Result<Option<IpAddr>> {
     let invalid = || io::Error::new(io::ErrorKind::InvalidData, "expected a PROXY protocol header");
     // The shortest header of either version is "PROXY UNKNOWN\r\n".
     let mut header = vec![0; V2_FIXED_PART - 1];

@@ -7,6 +7,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
@@ -43,9 +45,18 @@ impl Stream {
         peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    /// Closes with a reset, which the peer cannot take for a clean end.
-    pub fn abort(self) {
-        let _ = SockRef::from(&self).set_linger(Some(Duration::ZERO));
+    /// Makes the close a reset, which the peer cannot take for a clean end.
+    pub fn reset_on_close(&self) {
+        let _ = SockRef::from(self).set_linger(Some(Duration::ZERO));
+    }
+
+    /// Offers the last bytes before a shutdown, to go in one packet with it. Returns how many were taken, if any.
+    pub fn write_last(&self, bytes: &[u8]) -> usize {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Tcp(stream) => send(stream, bytes, SendFlags::MORE).unwrap_or(0),
+            _ => 0,
+        }
     }
 }
 
@@ -69,6 +80,13 @@ impl AsyncRead for Stream {
 impl AsyncWrite for Stream {
     #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        // There is nearly always room, so the runtime's record of it is read only once the kernel says otherwise.
+        if !self.is_tls() {
+            match send(&*self, bytes, SendFlags::empty()) {
+                Err(Errno::AGAIN) => {}
+                result => return Poll::Ready(Ok(result?)),
+            }
+        }
         on_inner!(self, inner => Pin::new(inner).poll_write(cx, bytes))
     }
 

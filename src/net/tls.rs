@@ -1,5 +1,6 @@
 //! Certificates, for listeners and for checking upstreams.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +10,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
+
+use super::Stream;
 
 /// The protocols that a handshake offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,8 +69,9 @@ impl TlsSlot {
         }
     }
 
-    pub(super) fn acceptor(&self) -> Option<TlsAcceptor> {
-        self.0.load_full().map(TlsAcceptor::from)
+    pub(super) async fn secure(&self, stream: Stream) -> io::Result<Stream> {
+        let Some(config) = self.0.load_full() else { return Ok(stream) };
+        Ok(Stream::Tls(Box::new(Box::pin(TlsAcceptor::from(config).accept(stream)).await?.into())))
     }
 }
 

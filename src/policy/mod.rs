@@ -113,7 +113,7 @@ impl Policies {
         Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| self.apply(index, &facts), Outcome::Exempt)).collect())
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Outcome<'p> {
         let policy = &self.all[index];
         let Some(matcher) = policy.matchers.iter().find(|matcher| matcher.fits(facts, Reading::Any)) else {

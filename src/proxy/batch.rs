@@ -15,7 +15,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::client::Socket;
+use super::socket::Socket;
 
 const BATCH: usize = 512 * 1024;
 const MOST_PARTS: usize = 128;

@@ -1,23 +1,14 @@
-//! One client connection: what its requests share, and its socket, which reports what the connection is waiting for.
+//! What the requests of one client connection share, and what the connection is waiting for.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, IoSlice};
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
-
-use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::batch::Pieces;
 use super::upstream::Tunnel;
 use super::worker::Worker;
 use crate::limiter::Ticket;
-use crate::net::Stream;
 
-/// Up to here, copying the parts of a write together costs less than `writev`.
-const JOINED_WRITE: usize = 4096;
 const LONGEST_KEPT_HEAD: usize = 64 * 1024;
 const KEPT_HEAD_CAPACITY: usize = 2048;
 
@@ -48,13 +39,13 @@ pub(super) struct Client {
     /// Set by a 101 response, and taken once hyper has written it.
     pub upgrade: Cell<Option<Box<(Tunnel, Ticket)>>>,
     pub tunnelling: Cell<bool>,
+    pub socket_full: Cell<bool>,
     /// Goes up whenever the connection gets somewhere.
     pub progress: Cell<u64>,
     /// Every [`InFlight`], and those of them that stand for a request's body.
     requests: Cell<u32>,
     bodies: Cell<u32>,
     blocked_responses: Cell<u32>,
-    socket_full: Cell<bool>,
     /// The bytes read since the last request ended.
     head: RefCell<Vec<u8>>,
 }
@@ -108,8 +99,26 @@ impl Client {
         lines.any(|line| line.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"content-length:")))
     }
 
+    /// Whether an HTTP/1 request waits for its response with no body still to come, so that nothing reads the socket.
     #[inline]
-    fn advance(&self) {
+    pub fn is_only_waiting(&self) -> bool {
+        self.requests.get() > self.bodies.get() && !self.http2.get()
+    }
+
+    #[inline]
+    pub fn note_read(&self, bytes: &[u8]) {
+        if self.tunnelling.get() {
+            self.advance();
+        } else if self.requests.get() == 0 && !self.http2.get() {
+            let mut head = self.head.borrow_mut();
+            if head.len() < LONGEST_KEPT_HEAD {
+                head.extend_from_slice(bytes);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn advance(&self) {
         self.progress.set(self.progress.get() + 1);
     }
 }
@@ -158,107 +167,5 @@ impl Drop for InFlight {
         let mut head = self.client.head.borrow_mut();
         head.clear();
         head.shrink_to(KEPT_HEAD_CAPACITY);
-    }
-}
-
-pub(super) struct Socket {
-    pub stream: Stream,
-    pub client: Rc<Client>,
-    /// Read already: ahead, or by a protocol that has since handed the connection on.
-    pub unread: Bytes,
-}
-
-impl Socket {
-    /// hyper flushes on every turn, so this runs whenever a connection wakes while it waits for its response.
-    #[inline]
-    fn look_for_departure(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        let mut byte = [0];
-        let mut next = ReadBuf::new(&mut byte);
-        match Pin::new(&mut self.stream).poll_read(cx, &mut next)? {
-            Poll::Pending => {}
-            Poll::Ready(()) if next.filled().is_empty() => return Err(io::ErrorKind::ConnectionAborted.into()),
-            Poll::Ready(()) => {
-                self.unread = Bytes::copy_from_slice(next.filled());
-                cx.waker().wake_by_ref();
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn note_write(&self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        self.client.socket_full.set(result.is_pending());
-        if result.is_ready() {
-            self.client.advance();
-        }
-        result
-    }
-}
-
-impl AsyncRead for Socket {
-    #[inline]
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (before, length) = (buffer.filled().len(), self.unread.len().min(buffer.remaining()));
-        if length == 0 {
-            ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        } else {
-            buffer.put_slice(&self.unread.split_to(length));
-            // So that a byte read ahead does not become a piece of its own. An error will come again.
-            if buffer.remaining() > 0 {
-                let _ = Pin::new(&mut self.stream).poll_read(cx, buffer);
-            }
-        }
-        let client = &self.client;
-        if client.tunnelling.get() {
-            client.advance();
-        } else if client.requests.get() == 0 && !client.http2.get() {
-            let mut head = client.head.borrow_mut();
-            if head.len() < LONGEST_KEPT_HEAD {
-                head.extend_from_slice(&buffer.filled()[before..]);
-            }
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Socket {
-    #[inline]
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let result = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        self.note_write(result)
-    }
-
-    #[inline]
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let Self { stream, client, .. } = &mut *self;
-        let result = if parts.iter().map(|part| part.len()).sum::<usize>() <= JOINED_WRITE {
-            let mut joined = client.worker.outgoing.borrow_mut();
-            joined.clear();
-            parts.iter().for_each(|part| joined.extend_from_slice(part));
-            Pin::new(stream).poll_write(cx, &joined)
-        } else {
-            Pin::new(stream).poll_write_vectored(cx, parts)
-        };
-        self.note_write(result)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    #[inline]
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.client.requests.get() > self.client.bodies.get() && self.unread.is_empty() && !self.client.http2.get() {
-            self.look_for_departure(cx)?;
-        }
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -10,17 +11,20 @@ use std::time::Duration;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
-use tokio::time::{Instant, timeout};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
+use tokio::time::timeout;
 
 use super::batch::Batched;
 use super::bounds::Seat;
-use super::client::{Client, InFlight, Phase, Socket};
+use super::client::Client;
 use super::handle::handle;
+use super::outlet::Outlet;
+use super::socket::Socket;
 use super::upstream::{LocalTasks, Tunnel};
+use super::watch::Watch;
 use super::worker::Worker;
-use crate::config::{Bounds, Config, Timeouts};
-use crate::net::{Alarm, Incoming, Peer, Stream, read_proxy_header};
+use crate::config::{Bounds, Config};
+use crate::net::{Incoming, Peer, Stream};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 const READ_BUFFER: usize = 256 * 1024;
@@ -40,7 +44,7 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
     let client = Client::new(worker, peer, over_unix_socket, stream.is_tls());
     let mut watch = Watch::new(client.clone(), timeouts).await;
     let negotiated_http2 = stream.negotiated_http2();
-    let mut socket = Socket { stream, client: client.clone(), unread: Default::default() };
+    let mut socket = Socket { stream: Outlet::new(stream), client: client.clone(), unread: Default::default() };
     if !negotiated_http2 {
         let ended_well;
         (socket, ended_well) = serve_http1(socket, &mut watch, &bounds).await;
@@ -51,20 +55,17 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
             (None, _) => return,
             (Some(ended_well), _) => {
                 let may_be_sending = client.may_be_sending.get() || !ended_well || !socket.unread.is_empty();
-                if may_be_sending || client.over_tls {
-                    let _ = Box::pin(timeout(LINGER, close_gently(socket.stream, may_be_sending))).await;
-                }
-                return;
+                return close(socket, &mut watch, may_be_sending).await;
             }
         }
     }
     Box::pin(serve_http2(socket, &mut watch, &bounds)).await;
 }
 
-async fn open(mut incoming: Incoming, config: &Config) -> io::Result<(Stream, std::net::IpAddr)> {
-    let mut peer = incoming.peer.ip();
+async fn open(incoming: Incoming, config: &Config) -> io::Result<(Stream, IpAddr)> {
+    let peer = incoming.peer.ip();
     if config.settings.proxy_protocol && (incoming.peer == Peer::Unix || config.forwarding.trusts(peer)) {
-        peer = Box::pin(read_proxy_header(&mut incoming)).await?.unwrap_or(peer);
+        return Box::pin(incoming.handshake_behind_balancer()).await;
     }
     Ok((incoming.handshake().await?, peer))
 }
@@ -72,7 +73,7 @@ async fn open(mut incoming: Incoming, config: &Config) -> io::Result<(Stream, st
 /// Returns the socket, and whether the connection ended without an error; `None` after a timeout.
 async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Socket, Option<bool>) {
     let client = socket.client.clone();
-    let service = service_fn(move |request| Box::pin(handle(InFlight::new(client.clone()), request)));
+    let service = service_fn(move |request| handle(&client, request));
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
         // The socket notices a client that leaves; hyper would allocate a buffer for each request to do so.
@@ -96,7 +97,7 @@ async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Soc
 async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
     let client = socket.client.clone();
     client.http2.set(true);
-    let service = service_fn(move |request| handle(InFlight::new(client.clone()), request));
+    let service = service_fn(move |request| handle(&client, request));
     let batched = Batched::new(socket);
     let connection = http2::Builder::new(LocalTasks)
         .max_concurrent_streams(bounds.http2_streams.get())
@@ -130,69 +131,20 @@ async fn tunnel(mut socket: Socket, mut upstream: Tunnel, watch: &mut Watch) {
     watch.over(|cx, _| copying.as_mut().poll(cx)).await;
 }
 
-/// Closing a socket with unread data resets the connection, and a client that is still writing would lose our answer.
-async fn close_gently(mut stream: Stream, may_be_sending: bool) -> io::Result<()> {
-    stream.shutdown().await?;
-    let mut discarded = Vec::with_capacity(if may_be_sending { 64 * 1024 } else { 0 });
-    while may_be_sending && timeout(LINGER_PAUSE, stream.read_buf(&mut discarded)).await?? > 0 {
-        discarded.clear();
-    }
-    Ok(())
-}
-
-/// The timeouts of the client's side, on one timer, and the signal to drain.
-struct Watch {
-    client: Rc<Client>,
-    timeouts: Timeouts,
-    idle_while_draining: Duration,
-    alarm: Alarm,
-}
-
-impl Watch {
-    async fn new(client: Rc<Client>, timeouts: Timeouts) -> Self {
-        let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        client.worker.tasks.borrow_mut().insert(Rc::as_ptr(&client).addr(), task);
-        Self { client, timeouts, idle_while_draining: LINGER_PAUSE, alarm: Alarm::default() }
-    }
-
-    /// Polls until done, or `None` if the client takes too long. `poll` is told once when the worker starts to drain.
-    async fn over<T>(&mut self, mut poll: impl FnMut(&mut Context<'_>, bool) -> Poll<T>) -> Option<T> {
-        let (mut drained, mut waiting_in, mut deadline) = (false, None, Instant::now());
-        poll_fn(|cx| {
-            let drain = self.client.worker.draining.get() && !std::mem::replace(&mut drained, true);
-            if let Poll::Ready(result) = poll(cx, drain) {
-                return Poll::Ready(Some(result));
-            }
-            let phase = self.client.phase();
-            let state = Some((phase, self.client.progress.get()));
-            if (std::mem::replace(&mut waiting_in, state) != state || drain) && phase != Phase::Serving {
-                deadline = Instant::now() + self.patience(phase, drained);
-            }
-            while self.alarm.poll(cx, deadline).is_ready() {
-                if phase != Phase::Serving {
-                    return Poll::Ready(None);
-                }
-                deadline = Instant::now() + self.patience(phase, drained);
-            }
-            Poll::Pending
-        })
-        .await
-    }
-
-    fn patience(&self, phase: Phase, draining: bool) -> Duration {
-        match phase {
-            Phase::Head | Phase::Idle if draining => self.idle_while_draining,
-            Phase::Head => self.timeouts.header.duration(),
-            Phase::Idle => self.timeouts.idle.duration(),
-            // While serving it is only the time to the next look: an HTTP/2 stream can change phase without waking us.
-            Phase::Serving | Phase::Blocked => self.timeouts.body.duration(),
-            Phase::Tunnel => self.timeouts.stream.duration(),
+async fn close(mut socket: Socket, watch: &mut Watch, may_be_sending: bool) {
+    if may_be_sending || socket.client.over_tls || socket.stream.has_unsent() {
+        let is_shut = matches!(watch.over(|cx, _| Pin::new(&mut socket).poll_shutdown(cx)).await, Some(Ok(())));
+        if is_shut && may_be_sending {
+            let _ = Box::pin(timeout(LINGER, discard_input(socket.stream))).await;
         }
     }
 }
 
-impl Drop for Watch {
-    fn drop(&mut self) {
-        self.client.worker.tasks.borrow_mut().remove(&Rc::as_ptr(&self.client).addr());
+/// Closing a socket with unread data resets the connection, and a client that is still writing would lose our answer.
+async fn discard_input(mut stream: Outlet) -> io::Result<()> {
+    let mut discarded = Vec::with_capacity(64 * 1024);
+    while timeout(LINGER_PAUSE, stream.read_buf(&mut discarded)).await?? > 0 {
+        discarded.clear();
     }
+    Ok(())
 }

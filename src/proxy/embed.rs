@@ -11,12 +11,13 @@ use http::request::Parts;
 use http::{HeaderMap, Response, header};
 
 use super::body::Content;
-use super::cors;
-use super::quota::{self, Pen};
+use super::inspect::is_grpc;
+use super::pen::Pen;
 use super::respond::{Responder, Stop};
+use super::{cors, quota};
 use crate::config::{Config, Purpose, Sources, Watched};
 use crate::keyspace::{Clock, Keyspace};
-use crate::limiter::{Decision, Limiter, Rules, Ticket};
+use crate::limiter::{Limiter, Rules, Ticket};
 use crate::policy::{Bill, Body, Request};
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
@@ -84,13 +85,7 @@ impl RateLimiter {
             Err(rejection) => (None, Err(Stop::Rejected(rejection))),
             Ok(()) => {
                 let (verdict, ticket) = self.limiter.admit(&self.rules, &bill).await;
-                let outcome = match verdict.decision {
-                    Decision::Admitted => Ok(ticket),
-                    Decision::Refused { retry_at } => Err(Stop::Refused { retry_at }),
-                    Decision::NoRoom | Decision::Unavailable => {
-                        Err(Stop::Unavailable("the rate limiter cannot decide"))
-                    }
-                };
+                let outcome = Stop::unless_admitted(verdict.decision).map(|()| ticket);
                 (Some(verdict), outcome)
             }
         };
@@ -111,9 +106,7 @@ impl RateLimiter {
         match outcome {
             Ok(ticket) => Ok(Admission { ticket, quota: added }),
             Err(stop) => {
-                let grpc = headers
-                    .get(header::CONTENT_TYPE)
-                    .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+                let grpc = headers.get(header::CONTENT_TYPE).is_some_and(is_grpc);
                 let mut response =
                     Responder { headers: HeaderMap::new(), grpc, pen }.stop(&stop, &bill.charges, verdict.as_ref());
                 response.headers_mut().extend(added);

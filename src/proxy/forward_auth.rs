@@ -6,7 +6,7 @@ use http::{Method, Response, Uri};
 
 use super::body::Content;
 use super::forwarded::{X_FORWARDED_HOST, X_REQUEST_ID};
-use super::quota::Pen;
+use super::pen::Pen;
 use crate::zset::EntryId;
 
 static METHOD: [HeaderName; 2] =

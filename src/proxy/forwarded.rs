@@ -41,6 +41,11 @@ pub(super) struct Outbound<'a> {
 }
 
 impl Outbound<'_> {
+    #[inline]
+    pub fn is_replayable(&self, has_body: bool) -> bool {
+        !has_body && self.head.method.is_idempotent()
+    }
+
     /// Always in origin form, so that an upstream which is itself a proxy goes nowhere else.
     #[inline]
     pub fn target(&self) -> [&str; 2] {

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::mem::take;
 use std::net::IpAddr;
+use std::pin::Pin;
 use std::rc::Rc;
 
 use http::header::{CONNECTION, HeaderValue};
@@ -15,14 +16,16 @@ use super::body::{Content, RequestBody, ResponseBody};
 use super::client::{Client, InFlight};
 use super::forwarded::Outbound;
 use super::inspect::Asks;
-use super::quota::{self, Pen};
+use super::pen::Pen;
 use super::respond::{Responder, Stop};
 use super::worker::View;
-use super::{access, cors, forward_auth, hints, upstream};
-use crate::limiter::{Decision, Outcome, Ticket, Verdict};
+use super::{access, cors, forward_auth, hints, quota, upstream};
+use crate::limiter::{Outcome, Ticket, Verdict};
 use crate::net::Dialer;
 use crate::policy::{self, Bill, Body, Problem, Rejection};
 use crate::zset::EntryId;
+
+type Answered = Result<Response<ResponseBody>, Infallible>;
 
 /// A request, and what has been learnt about it so far.
 pub(super) struct Call<'v> {
@@ -38,10 +41,16 @@ pub(super) struct Call<'v> {
     ticket: Ticket,
 }
 
-pub(super) async fn handle(
-    in_flight: InFlight,
+/// The future is large and mostly unused at first. Allocating before it is made spares copying it.
+#[inline]
+pub(super) fn handle(
+    client: &Rc<Client>,
     request: Request<Incoming>,
-) -> Result<Response<ResponseBody>, Infallible> {
+) -> Pin<Box<impl Future<Output = Answered> + use<>>> {
+    Box::into_pin(Box::write(Box::new_uninit(), answer(InFlight::new(client.clone()), request)))
+}
+
+async fn answer(in_flight: InFlight, request: Request<Incoming>) -> Answered {
     let view = in_flight.client.worker.view();
     let arrived = view.config().settings.log.access.is_some().then(Instant::now);
     let mut call = Call::new(&view, &in_flight.client, request);
@@ -113,15 +122,13 @@ impl<'v> Call<'v> {
                 &*self.verdict.insert(verdict)
             }
         };
-        match (decision, dialer) {
-            (Decision::Refused { retry_at }, _) => Err(Stop::Refused { retry_at }),
-            (Decision::Unavailable, _) => Err(Stop::Unavailable("the rate limiter cannot reach its store")),
-            (Decision::NoRoom, _) => Err(Stop::Unavailable("the rate limiter has no room for a new client")),
-            (Decision::Admitted, Some(dialer)) => self.forward(id, dialer).await.map_err(|failure| {
+        Stop::unless_admitted(decision)?;
+        match dialer {
+            Some(dialer) => self.forward(id, dialer).await.map_err(|failure| {
                 worker.meters.failed(&failure);
                 Stop::Failed(failure)
             }),
-            (Decision::Admitted, None) => Ok(forward_auth::approval(
+            None => Ok(forward_auth::approval(
                 take(&mut self.head.headers),
                 id,
                 &mut Pen::new(&mut worker.scratch.borrow_mut()),
@@ -170,7 +177,7 @@ impl<'v> Call<'v> {
         let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await?;
         let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
         let response = answer.response;
-        client.worker.meters.answered(response.status(), started.elapsed());
+        client.worker.meters.answered(response.status(), answer.at - started);
         self.ticket.on_response(response.status(), response.headers());
         if let Some(tunnel) = answer.tunnel {
             client.upgrade.set(Some(Box::new((*tunnel, take(&mut self.ticket)))));

@@ -31,6 +31,11 @@ pub(super) fn has_token(value: &[u8], wanted: &str) -> bool {
     tokens(value).any(|token| token.eq_ignore_ascii_case(wanted.as_bytes()))
 }
 
+#[inline]
+pub(super) fn is_grpc(content_type: &HeaderValue) -> bool {
+    content_type.as_bytes().starts_with(b"application/grpc")
+}
+
 impl Asks {
     #[inline]
     pub fn of(head: &Parts, client: &Client) -> Self {
@@ -55,7 +60,7 @@ impl Asks {
                     }
                 }
                 header::CONTENT_LENGTH => asks.has_content_length = true,
-                header::CONTENT_TYPE => asks.grpc = bytes.starts_with(b"application/grpc"),
+                header::CONTENT_TYPE => asks.grpc = is_grpc(value),
                 header::EXPECT => {
                     asks.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue")
                 }

@@ -17,9 +17,13 @@ mod handle;
 mod hints;
 mod inspect;
 mod meters;
+mod outlet;
+mod pen;
 mod quota;
 mod respond;
+mod socket;
 mod upstream;
+mod watch;
 mod worker;
 
 use std::sync::Arc;

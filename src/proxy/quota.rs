@@ -1,8 +1,8 @@
 //! Telling a client its quota, in the syntax of draft-ietf-httpapi-ratelimit-headers-10 or as `X-RateLimit-*`.
 
-use bytes::BytesMut;
 use http::header::{HeaderMap, HeaderName, HeaderValue};
 
+use super::pen::Pen;
 use crate::config::{QuotaHeaders, Text};
 use crate::limiter::{Cause, Objection, Usage, Verdict};
 use crate::policy::{Charge, Limit, Limits};
@@ -13,8 +13,6 @@ static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
-const SCRATCH: usize = 4096;
-
 /// The last `RateLimit-Policy` that a worker wrote, and the policies and tiers that it lists. The next is mostly the same.
 #[derive(Default)]
 pub(super) struct Listing {
@@ -22,57 +20,15 @@ pub(super) struct Listing {
     value: Option<HeaderValue>,
 }
 
-/// Writes short texts one after another into a worker's scratch buffer.
-pub(super) struct Pen<'a>(&'a mut BytesMut);
-
-impl<'a> Pen<'a> {
-    #[inline]
-    pub fn new(scratch: &'a mut BytesMut) -> Self {
-        if scratch.capacity() < SCRATCH / 8 {
-            scratch.reserve(SCRATCH);
-        }
-        Self(scratch)
+/// `"api-1s"`, or `"api"` for a policy with one limit.
+#[inline]
+fn label<'p, 'b>(pen: &'p mut Pen<'b>, charge: &Charge<'_>, limits: &Limits, limit: Limit) -> &'p mut Pen<'b> {
+    pen.text("\"").text(&charge.policy.name);
+    if limits.as_slice().len() > 1 {
+        let (number, unit) = limit.window().parts();
+        pen.text("-").number(number).text(unit);
     }
-
-    #[inline]
-    pub fn text(&mut self, text: &str) -> &mut Self {
-        self.bytes(text.as_bytes())
-    }
-
-    #[inline]
-    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        self.0.extend_from_slice(bytes);
-        self
-    }
-
-    #[inline]
-    pub fn number(&mut self, number: impl itoa::Integer) -> &mut Self {
-        self.text(itoa::Buffer::new().format(number))
-    }
-
-    #[inline]
-    pub fn take(&mut self) -> bytes::Bytes {
-        self.0.split().freeze()
-    }
-
-    /// Adds what has been written as a header. Names and numbers are all that is ever written, and those are valid.
-    #[inline]
-    pub fn append_to(&mut self, headers: &mut HeaderMap, name: &HeaderName) {
-        if let Ok(value) = HeaderValue::from_maybe_shared(self.take()) {
-            headers.append(name, value);
-        }
-    }
-
-    /// `"api-1s"`, or `"api"` for a policy with one limit.
-    #[inline]
-    fn label(&mut self, charge: &Charge<'_>, limits: &Limits, limit: Limit) -> &mut Self {
-        self.text("\"").text(&charge.policy.name);
-        if limits.as_slice().len() > 1 {
-            let (number, unit) = limit.window().parts();
-            self.text("-").number(number).text(unit);
-        }
-        self.text("\"")
-    }
+    pen.text("\"")
 }
 
 #[inline]
@@ -108,7 +64,7 @@ pub(super) fn add(
             let mut separator = "";
             for (charge, limits, _) in advertised() {
                 for &limit in limits.as_slice() {
-                    pen.text(separator).label(charge, limits, limit).text(";q=").number(limit.count());
+                    label(pen.text(separator), charge, limits, limit).text(";q=").number(limit.count());
                     pen.text(";w=").number(limit.window().millis().div_ceil(1000));
                     separator = ", ";
                 }
@@ -120,7 +76,7 @@ pub(super) fn add(
         if let Some(value) = &last.value {
             headers.append(&RATE_LIMIT_POLICY, value.clone());
         }
-        pen.label(charge, limits, usage.limit).text(";r=").number(usage.remaining());
+        label(pen, charge, limits, usage.limit).text(";r=").number(usage.remaining());
         pen.text(";t=").number(verdict.seconds_until(usage.frees_at)).append_to(headers, &RATE_LIMIT);
     }
     // Unlike the draft's, these are not lists, so they cannot stand beside the upstream's own.

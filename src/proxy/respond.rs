@@ -7,9 +7,9 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
 use super::body::Content;
-use super::quota::Pen;
+use super::pen::Pen;
 use super::upstream::Failure;
-use crate::limiter::{Cause, Verdict};
+use crate::limiter::{Cause, Decision, Verdict};
 use crate::policy::{Charge, Problem, RefusalStyle, Rejection, Source};
 use crate::zset::Millis;
 
@@ -26,6 +26,18 @@ pub(super) enum Stop<'p> {
     Untrusted,
     Unavailable(&'static str),
     Failed(Failure),
+}
+
+impl Stop<'_> {
+    #[inline]
+    pub fn unless_admitted(decision: Decision) -> Result<(), Self> {
+        match decision {
+            Decision::Admitted => Ok(()),
+            Decision::Refused { retry_at } => Err(Self::Refused { retry_at }),
+            Decision::Unavailable => Err(Self::Unavailable("the rate limiter cannot reach its store")),
+            Decision::NoRoom => Err(Self::Unavailable("the rate limiter has no room for a new client")),
+        }
+    }
 }
 
 /// Builds a response on a header map that is done with, in the form that the client reads.

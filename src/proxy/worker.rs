@@ -21,16 +21,16 @@ use super::hints::Streak;
 use super::meters::Meters;
 use super::quota::Listing;
 use super::upstream::Pool;
-use super::{Live, Proxy, connection};
+use super::{Live, Proxy, connection, outlet};
 use crate::config::Config;
 use crate::limiter::Rules;
-use crate::net::{Bound, Listener, Parcel, spawn_runtime};
+use crate::net::{Bound, Incoming, Listener, spawn_runtime};
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 const DRAIN_CHECK_EVERY: Duration = Duration::from_millis(10);
 
 enum Message {
-    Connection(Parcel, Seat),
+    Connection(Incoming, Seat),
     Drain(Duration),
 }
 
@@ -95,10 +95,8 @@ pub(super) struct Worker {
     pub meters: Meters,
     pub streak: RefCell<Streak>,
     pub draining: Cell<bool>,
-    /// Header values and short bodies are cut from it, which is cheaper than allocating each.
+    /// For a [`super::pen::Pen`].
     pub scratch: RefCell<BytesMut>,
-    /// Small writes are joined here.
-    pub outgoing: RefCell<Vec<u8>>,
     pub spare_batch: Cell<BytesMut>,
     /// Every connection's task, by its client's address in memory, to be woken for the drain.
     pub tasks: RefCell<AHashMap<usize, Waker>>,
@@ -114,8 +112,8 @@ impl Worker {
             last_listing: RefCell::default(),
         }));
         let latest = RefCell::new(Cache::new(proxy.live.clone()));
-        let (meters, streak, draining, scratch, outgoing, spare_batch, tasks) = Default::default();
-        Self { proxy, meters, streak, draining, scratch, outgoing, spare_batch, tasks, latest, view }
+        let (meters, streak, draining, scratch, spare_batch, tasks) = Default::default();
+        Self { proxy, meters, streak, draining, scratch, spare_batch, tasks, latest, view }
     }
 
     #[inline]
@@ -144,12 +142,11 @@ impl Worker {
         let load = mailboxes[index].load.clone();
         let accepting = listener.map(|listener| spawn_local(self.clone().accept(listener, mailboxes)));
         spawn_local(self.clone().upkeep());
+        spawn_local(outlet::carry());
         let patience = loop {
             match inbox.recv().await {
-                Some(Message::Connection(parcel, seat)) => {
-                    if let Ok(incoming) = parcel.unpack() {
-                        spawn_local(connection::serve(self.clone(), incoming, seat));
-                    }
+                Some(Message::Connection(incoming, seat)) => {
+                    _ = spawn_local(connection::serve(self.clone(), incoming, seat))
                 }
                 Some(Message::Drain(patience)) => break patience,
                 None => break Duration::ZERO,
@@ -176,7 +173,7 @@ impl Worker {
             let Some((index, mailbox)) = least_loaded else { return };
             match Seat::take(&self.proxy, self.view().config(), incoming.peer, &mailbox.load) {
                 Ok(seat) if index == 0 => _ = spawn_local(connection::serve(self.clone(), incoming, seat)),
-                Ok(seat) => _ = incoming.pack().map(|parcel| mailbox.sender.send(Message::Connection(parcel, seat))),
+                Ok(seat) => _ = mailbox.sender.send(Message::Connection(incoming, seat)),
                 Err(bound) => self.meters.connection_refused(bound),
             }
         }

@@ -90,13 +90,17 @@ impl Drop for Inbox {
 }
 
 async fn serve(mut inbox: Inbox) {
-    let (Inbox { owner, queue, jobs }, mut own) = (&mut inbox, None);
+    let (Inbox { owner, queue, jobs }, mut own, mut is_busy) = (&mut inbox, None, false);
     while queue.recv_many(jobs, usize::MAX).await > 0 {
         // The requests that have arrived meanwhile share the call, whose fixed cost is that of several decisions.
-        tokio::task::yield_now().await;
-        jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()));
+        // Looking for them takes a system call, which a quiet thread spares.
+        if is_busy {
+            tokio::task::yield_now().await;
+            jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()));
+        }
         let Some(shared) = owner.upgrade() else { return };
         let mut answers = send(&shared, &mut own, jobs).await.map(Vec::into_iter);
+        is_busy = jobs.len() + queue.len() > 1;
         for job in jobs.drain(..) {
             let answer = answers.as_mut().map(|answers| answers.next().unwrap_or_default()).map_err(|failure| *failure);
             match job.waiter {

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::names::Names;
 use crate::keyspace::Companion;
-use crate::policy::{Charge, Limits, Name, Span};
+use crate::policy::{Charge, Limit, Limits, Name, Span};
 use crate::zset::{EntryId, Millis};
 
 static SOURCE: LazyLock<String> = LazyLock::new(|| {
@@ -31,7 +31,7 @@ const EDITS_LAST: Span = Span::from_secs(24 * 3600);
 pub(super) struct Op {
     /// All in one slot.
     logs: SmallVec<[Name; 1]>,
-    /// JSON: the name, the number of logs, and the arguments. The script parses equal ones once.
+    /// A [`plain_part`], then in JSON the name, the number of logs, and the arguments. Equal ones are parsed once.
     shape: Vec<u8>,
     text: SmallVec<[u8; 40]>,
     /// Whether refusals on the log are to be checked again once it has run.
@@ -42,12 +42,19 @@ fn numbers_of(limits: &Limits) -> impl Iterator<Item = u64> {
     limits.as_slice().iter().flat_map(|limit| [limit.count().into(), limit.window().millis()])
 }
 
-/// The charge's limits, if they are one limit and the script's shortcut covers all else about it.
-fn plain_limit<'a>(charge: &Charge<'a>) -> Option<&'a Limits> {
-    let (policy, limits) = (charge.policy, charge.limits());
+/// The charge's limit, if it has one and the script's shortcut covers all else about it.
+fn plain_limit(charge: &Charge<'_>) -> Option<Limit> {
+    let (policy, &[limit]) = (charge.policy, charge.limits().as_slice()) else { return None };
     let is_bare = policy.patience().is_zero() && policy.concurrent.is_none() && policy.ban.is_none();
-    let has_one_window = limits.as_slice().len() == 1 && limits.longest_window() == policy.retention();
-    (is_bare && has_one_window && charge.cost == 1).then_some(limits)
+    (is_bare && limit.window() == policy.retention() && charge.cost == 1).then_some(limit)
+}
+
+/// The start of a shape, from which the script takes its shortcut without parsing the rest.
+fn plain_part(limit: Option<Limit>) -> Vec<u8> {
+    let mut shape = Vec::with_capacity(128);
+    let numbers = limit.map_or([0.0; 2], |limit| [limit.count().into(), limit.window().millis() as f64]);
+    shape.extend_from_slice(numbers.map(f64::to_le_bytes).as_flattened());
+    shape
 }
 
 fn offset_of(companion: Option<Companion>) -> Option<usize> {
@@ -62,7 +69,7 @@ impl Op {
     fn on(log: &[u8], text: &[u8], shape: serde_json::Value) -> Self {
         Self {
             logs: smallvec![Name::from_slice(log)],
-            shape: shape.to_string().into_bytes(),
+            shape: [plain_part(None), shape.to_string().into_bytes()].concat(),
             text: text.into(),
             lifts: false,
         }
@@ -73,7 +80,7 @@ impl Op {
     }
 
     /// Decides a request, and records it under `id` with the store's millisecond in place of its own.
-    pub fn decide<'a>(charges: impl ExactSizeIterator<Item = &'a Charge<'a>>, id: EntryId) -> Self {
+    pub fn decide<'a>(charges: impl ExactSizeIterator<Item = &'a Charge<'a>> + Clone, id: EntryId) -> Self {
         fn number(shape: &mut Vec<u8>, number: u64) {
             shape.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
             shape.push(b',');
@@ -82,14 +89,13 @@ impl Op {
             shape.pop_if(|last| *last == b',');
             shape.extend_from_slice(ending);
         }
-        let (mut logs, mut shape) = (SmallVec::new(), Vec::with_capacity(128));
+        let plain = charges.clone().next().filter(|_| charges.len() == 1).and_then(plain_limit);
+        let (mut logs, mut shape) = (SmallVec::new(), plain_part(plain));
         shape.extend_from_slice(b"[\"decide\",");
         number(&mut shape, charges.len() as u64);
         shape.push(b'[');
-        let (is_alone, mut plain) = (charges.len() == 1, None);
         for charge in charges {
             let policy = charge.policy;
-            plain = plain_limit(charge).filter(|_| is_alone);
             logs.push(Name::from_slice(&charge.log));
             shape.push(b'[');
             number(&mut shape, charge.cost.into());
@@ -104,9 +110,7 @@ impl Op {
             numbers_of(charge.limits()).for_each(|each| number(&mut shape, each));
             close(&mut shape, b"]],");
         }
-        close(&mut shape, b"],");
-        plain.into_iter().flat_map(numbers_of).for_each(|each| number(&mut shape, each));
-        close(&mut shape, b"]");
+        close(&mut shape, b"]]");
         Self { logs, shape, text: SmallVec::from_slice(&id.text()[TAIL..]), lifts: false }
     }
 

@@ -26,7 +26,6 @@ pub struct Exchange {
     upload: Upload,
     pool: Rc<Pool>,
     patience: Duration,
-    replayable: bool,
     to_head_request: bool,
     may_upgrade: bool,
     /// Whether the upstream has sent anything.
@@ -46,7 +45,6 @@ impl Exchange {
         let patience = patience_for_head(&request.config.settings.timeouts, request.asks.grpc);
         connection.stall.start_at(now, patience);
         Self {
-            replayable: body.is_none() && request.head.method.is_idempotent(),
             upload: Upload::new(request, body, dialer, &mut connection.outgoing),
             connection,
             pool,
@@ -79,7 +77,7 @@ impl Exchange {
             Ok(head) => head.status == StatusCode::REQUEST_TIMEOUT && !head.keep_alive,
             Err(failure) => matches!(failure, Failure::Closed) && !self.heard,
         };
-        is_closed && self.connection.idle_since.is_some() && (self.replayable || !self.upload.started)
+        is_closed && self.connection.idle_since.is_some() && self.upload.may_repeat()
     }
 
     #[inline]
@@ -119,7 +117,7 @@ impl Exchange {
 
     #[inline]
     fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
-        let Head { status, reason, decoder, keep_alive } = head;
+        let (Head { status, reason, decoder, keep_alive }, at) = (head, Instant::now());
         let mut response = Response::new(Content::default());
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         if let Some(reason) = reason {
@@ -131,7 +129,7 @@ impl Exchange {
             }
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
             let Connection { stream, received, .. } = *self.connection;
-            return Ok(Answer { response, tunnel: Some(Box::new(Tunnel { stream, unread: received.freeze() })) });
+            return Ok(Answer { response, at, tunnel: Some(Box::new(Tunnel { stream, unread: received.freeze() })) });
         }
         let length = if let Decoder::Length(length) = decoder { Some(length) } else { None };
         let is_all_here = length.is_some_and(|length| length <= self.connection.received.len() as u64);
@@ -142,7 +140,7 @@ impl Exchange {
         *response.body_mut() = if is_all_here {
             let body = self.connection.received.split_to(length.unwrap_or(0) as usize).freeze();
             if self.upload.progress == Progress::Done {
-                self.release(keep_alive);
+                self.release(keep_alive, at);
             } else if status.is_success() {
                 self.upload.on_answer(true, timeouts.body.duration());
                 self.finish_upload();
@@ -160,13 +158,13 @@ impl Exchange {
                 last_piece: 0,
             }))
         };
-        Ok(Answer { response, tunnel: None })
+        Ok(Answer { response, at, tunnel: None })
     }
 
     #[inline]
-    fn release(self, keep_alive: bool) {
-        if keep_alive && self.connection.received.is_empty() {
-            self.pool.put_back(self.connection, Instant::now());
+    fn release(self, keep_alive: bool, now: Instant) {
+        if keep_alive && self.connection.received.is_empty() && !self.connection.stream.has_unsent() {
+            self.pool.put_back(self.connection, now);
         }
     }
 
@@ -201,7 +199,9 @@ impl Download for Streaming {
             let frame = self.decoder.next(&mut exchange.connection.received)?;
             if self.decoder.is_done() {
                 match self.exchange.take() {
-                    Some(exchange) if exchange.upload.progress == Progress::Done => exchange.release(self.keep_alive),
+                    Some(exchange) if exchange.upload.progress == Progress::Done => {
+                        exchange.release(self.keep_alive, Instant::now())
+                    }
                     Some(exchange) if self.agreed => exchange.finish_upload(),
                     _ => {}
                 }

@@ -19,8 +19,8 @@ use tokio::time::Instant;
 use super::pool::{Opened, Pool};
 use super::{Answer, Download, Failure, patience_for_body, patience_for_head};
 use crate::config::Config;
-use crate::net::{Alarm, Dialer, Protocol, Stream};
-use crate::proxy::body::{Content, Piece, RequestBody, Stall};
+use crate::net::{Alarm, Dialer, Protocol, Stall, Stream};
+use crate::proxy::body::{Content, Piece, RequestBody};
 use crate::proxy::forwarded::Outbound;
 
 /// Servers allow at least this many streams as a rule. Past it another connection is opened, so that long streams
@@ -202,7 +202,7 @@ impl Exchange {
                 Content::Streamed(Box::new(Streaming { body, patience, stall: Stall::default(), _lease: lease }))
             }
         };
-        Ok(Answer { response: Response::from_parts(head, content), tunnel: None })
+        Ok(Answer { response: Response::from_parts(head, content), at: Instant::now(), tunnel: None })
     }
 }
 

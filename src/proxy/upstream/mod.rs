@@ -24,6 +24,7 @@ pub(super) use pool::Pool;
 
 use super::body::{Content, Piece, RequestBody};
 use super::forwarded::Outbound;
+use super::outlet::Outlet;
 use crate::config::{Config, Timeouts};
 use crate::net::{Alpn, Dialer, Protocol, Stream};
 
@@ -62,12 +63,14 @@ pub(super) trait Download {
 
 /// The upstream's side of a connection that has switched protocols.
 pub(super) struct Tunnel {
-    pub stream: Stream,
+    pub stream: Outlet,
     pub unread: Bytes,
 }
 
 pub(super) struct Answer {
     pub response: Response<Content>,
+    /// When its head was read.
+    pub at: Instant,
     pub tunnel: Option<Box<Tunnel>>,
 }
 
@@ -86,7 +89,7 @@ pub(super) async fn prepare(
     pool: &Rc<Pool>,
     now: Instant,
 ) -> Result<Prepared, Failure> {
-    let replayable = body.is_none() && request.head.method.is_idempotent();
+    let replayable = request.is_replayable(body.is_some());
     let protocol = dialer.upstream().protocol;
     // Only HTTP/1 can switch protocols.
     let may_use_http2 = protocol != Protocol::Http1 && request.asks.upgrade.is_none();

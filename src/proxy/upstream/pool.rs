@@ -12,8 +12,8 @@ use tokio::time::{Instant, timeout};
 use super::http2::{Lease, Multiplexed};
 use super::{Failure, connect};
 use crate::config::Config;
-use crate::net::{Alpn, Dialer, Protocol, Stream};
-use crate::proxy::body::Stall;
+use crate::net::{Alpn, Dialer, Protocol, Stall, Stream};
+use crate::proxy::outlet::Outlet;
 
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// A request that cannot be sent twice takes only a connection that was in use this recently. Servers close idle
@@ -27,7 +27,7 @@ const SMALL_READ: usize = 32 * 1024;
 const LARGE_READ: usize = 256 * 1024;
 
 pub struct Connection {
-    pub stream: Stream,
+    pub stream: Outlet,
     pub received: BytesMut,
     pub outgoing: Vec<u8>,
     pub stall: Stall,
@@ -43,7 +43,14 @@ pub(super) fn retirement(dialer: &Dialer) -> Option<Instant> {
 impl Connection {
     pub fn new(stream: Stream, dialer: &Dialer) -> Box<Self> {
         let (received, outgoing, stall) = Default::default();
-        Box::new(Self { stream, received, outgoing, stall, idle_since: None, retire_at: retirement(dialer) })
+        Box::new(Self {
+            stream: Outlet::new(stream),
+            received,
+            outgoing,
+            stall,
+            idle_since: None,
+            retire_at: retirement(dialer),
+        })
     }
 
     /// Reads more into `received`; false at the end of the stream. `expected` is how much is known to be coming.

@@ -41,7 +41,9 @@ pub struct Upload {
     /// While it runs the body is not asked for, so the client gets no `100 Continue` from us.
     awaiting_continue: Option<Pin<Box<Sleep>>>,
     /// Whether any byte may have reached the upstream.
-    pub started: bool,
+    started: bool,
+    /// Whether sending it twice can do no harm.
+    replayable: bool,
     pub progress: Progress,
 }
 
@@ -92,12 +94,18 @@ impl Upload {
         Self {
             written: 0,
             piece: Bytes::new(),
+            replayable: request.is_replayable(body.is_some()),
             body,
             chunked: length.is_none(),
             awaiting_continue: awaits_continue.then(|| Box::pin(sleep(CONTINUE_PATIENCE))),
             started: false,
             progress: Progress::WaitingForUpstream,
         }
+    }
+
+    #[inline]
+    pub fn may_repeat(&self) -> bool {
+        self.replayable || !self.started
     }
 
     /// Starts again, on a new connection that has been given the old one's `outgoing`.
@@ -142,6 +150,8 @@ impl Upload {
                     };
                     break;
                 }
+                // Of any other request, we must learn at once whether it was written.
+                (false, true) if self.replayable => stream.get_mut().poll_post(cx, &[IoSlice::new(pending)]),
                 (false, true) => stream.poll_write(cx, pending),
                 (_, false) => stream.poll_write_vectored(cx, &[IoSlice::new(pending), IoSlice::new(&self.piece)]),
             };

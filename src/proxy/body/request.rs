@@ -1,4 +1,4 @@
-//! Bodies on their way through, a piece at a time.
+//! A request's body: passed on as it comes, held for a key, or dropped.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,46 +9,19 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
-use super::bounds::BufferLease;
-use super::client::{Client, InFlight};
-use super::upstream::{Download, Failure};
-use crate::limiter::Ticket;
-use crate::net::Alarm;
+use super::Piece;
+use crate::net::Stall;
+use crate::proxy::bounds::BufferLease;
+use crate::proxy::client::{Client, InFlight};
+use crate::proxy::upstream::Failure;
 
 /// A refused request's body is read and dropped if it is this small and comes this soon, to save the connection.
 const DISCARDED_BYTES: u64 = 64 * 1024;
 const DISCARD_PATIENCE: Duration = Duration::from_millis(100);
 
-pub(super) type Piece = Option<Result<Frame<Bytes>, Failure>>;
-
-/// A timeout on a wait that starts afresh with each piece of progress. It reads the clock only when it has to wait.
-#[derive(Default)]
-pub(super) struct Stall {
-    alarm: Alarm,
-    deadline: Option<Instant>,
-}
-
-impl Stall {
-    #[inline]
-    pub fn progress(&mut self) {
-        self.deadline = None;
-    }
-
-    #[inline]
-    pub fn start_at(&mut self, now: Instant, patience: Duration) {
-        self.deadline = Some(now + patience);
-    }
-
-    /// Ready once there has been no progress for `patience`.
-    #[inline]
-    pub fn poll(&mut self, cx: &mut Context<'_>, patience: Duration) -> Poll<()> {
-        self.alarm.poll(cx, *self.deadline.get_or_insert_with(|| Instant::now() + patience))
-    }
-}
-
-pub(super) struct RequestBody {
+pub(in crate::proxy) struct RequestBody {
     /// Pieces that were read for a key, and go first.
     held: VecDeque<Frame<Bytes>>,
     lease: Option<BufferLease>,
@@ -150,88 +123,5 @@ impl Body for RequestBody {
 
     fn size_hint(&self) -> SizeHint {
         self.length.map_or_else(SizeHint::default, SizeHint::with_exact)
-    }
-}
-
-pub(super) enum Content {
-    Whole(Bytes),
-    Streamed(Box<dyn Download>),
-}
-
-impl Default for Content {
-    fn default() -> Self {
-        Self::Whole(Bytes::new())
-    }
-}
-
-pub(super) struct ResponseBody {
-    content: Content,
-    ticket: Ticket,
-    in_flight: InFlight,
-    failure: Option<Box<Failure>>,
-}
-
-impl ResponseBody {
-    /// The ticket is dropped before the last piece is sent, so a client that has its answer also has its slot back.
-    #[inline]
-    pub fn new(content: Content, ticket: Ticket, in_flight: InFlight) -> Self {
-        let ticket = if matches!(content, Content::Streamed(_)) { ticket } else { Ticket::default() };
-        Self { content, ticket, in_flight, failure: None }
-    }
-}
-
-impl Body for ResponseBody {
-    type Data = Bytes;
-    type Error = Failure;
-
-    #[inline]
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Piece> {
-        let this = self.get_mut();
-        let download = match &mut this.content {
-            Content::Whole(bytes) if bytes.is_empty() => return Poll::Ready(None),
-            Content::Whole(bytes) => return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
-            Content::Streamed(download) => download,
-        };
-        if let Some(failure) = this.failure.take() {
-            return Poll::Ready(Some(Err(*failure)));
-        }
-        this.in_flight.set_blocked(false);
-        let piece = ready!(download.poll_piece(cx));
-        match piece {
-            Some(Err(failure)) => {
-                // hyper drops what it has not yet written when a body fails, so it gets a turn to write first.
-                this.in_flight.client.worker.meters.failed(&failure);
-                this.failure = Some(Box::new(failure));
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-            Some(Ok(ref frame)) if let Some(trailers) = frame.trailers_ref() => this.ticket.on_trailers(trailers),
-            Some(Ok(ref frame)) if !download.is_over() => {
-                let client = &this.in_flight.client;
-                frame.data_ref().filter(|_| client.http2.get()).inspect(|data| client.pieces.remember(data));
-                this.in_flight.set_blocked(true);
-                return Poll::Ready(piece);
-            }
-            _ => {}
-        }
-        this.ticket = Ticket::default();
-        this.in_flight.client.ends_by_closing.set(false);
-        Poll::Ready(piece)
-    }
-
-    #[inline]
-    fn is_end_stream(&self) -> bool {
-        match &self.content {
-            Content::Whole(bytes) => bytes.is_empty(),
-            Content::Streamed(download) => download.is_over(),
-        }
-    }
-
-    #[inline]
-    fn size_hint(&self) -> SizeHint {
-        match &self.content {
-            Content::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Content::Streamed(download) => download.remaining().map_or_else(SizeHint::default, SizeHint::with_exact),
-        }
     }
 }

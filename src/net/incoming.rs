@@ -1,0 +1,61 @@
+//! An accepted connection, and its opening.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::{fmt, io};
+
+use tokio::net::{TcpStream, UnixStream};
+
+use super::proxy_protocol::read_header;
+use super::{Stream, TlsSlot};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    Tcp(SocketAddr),
+    Unix,
+}
+
+impl Peer {
+    pub fn ip(self) -> IpAddr {
+        match self {
+            Self::Tcp(address) => address.ip().to_canonical(),
+            Self::Unix => Ipv4Addr::LOCALHOST.into(),
+        }
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix => f.write_str("unix"),
+        }
+    }
+}
+
+/// It belongs to no runtime yet, so any thread can take it. The handshake belongs in its own task, under a timeout.
+pub struct Incoming {
+    pub(super) socket: OwnedFd,
+    pub peer: Peer,
+    pub(super) tls: TlsSlot,
+}
+
+impl Incoming {
+    pub async fn handshake(self) -> io::Result<Stream> {
+        self.tls.secure(register(self.socket, self.peer)?).await
+    }
+
+    /// Reads a PROXY protocol header first, and also returns the client that it names.
+    pub async fn handshake_behind_balancer(self) -> io::Result<(Stream, IpAddr)> {
+        let mut stream = register(self.socket, self.peer)?;
+        let client = read_header(&mut stream).await?.unwrap_or(self.peer.ip());
+        Ok((self.tls.secure(stream).await?, client))
+    }
+}
+
+fn register(socket: OwnedFd, peer: Peer) -> io::Result<Stream> {
+    match peer {
+        Peer::Tcp(_) => TcpStream::from_std(socket.into()).map(Stream::Tcp),
+        Peer::Unix => UnixStream::from_std(socket.into()).map(Stream::Unix),
+    }
+}

@@ -1,0 +1,95 @@
+//! A response's body, which keeps its request in flight until the last piece.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, SizeHint};
+
+use super::Piece;
+use crate::limiter::Ticket;
+use crate::proxy::client::InFlight;
+use crate::proxy::upstream::{Download, Failure};
+
+pub(in crate::proxy) enum Content {
+    Whole(Bytes),
+    Streamed(Box<dyn Download>),
+}
+
+impl Default for Content {
+    fn default() -> Self {
+        Self::Whole(Bytes::new())
+    }
+}
+
+pub(in crate::proxy) struct ResponseBody {
+    content: Content,
+    ticket: Ticket,
+    in_flight: InFlight,
+    failure: Option<Box<Failure>>,
+}
+
+impl ResponseBody {
+    /// The ticket is dropped before the last piece is sent, so a client that has its answer also has its slot back.
+    #[inline]
+    pub fn new(content: Content, ticket: Ticket, in_flight: InFlight) -> Self {
+        let ticket = if matches!(content, Content::Streamed(_)) { ticket } else { Ticket::default() };
+        Self { content, ticket, in_flight, failure: None }
+    }
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = Failure;
+
+    #[inline]
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Piece> {
+        let this = self.get_mut();
+        let download = match &mut this.content {
+            Content::Whole(bytes) if bytes.is_empty() => return Poll::Ready(None),
+            Content::Whole(bytes) => return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
+            Content::Streamed(download) => download,
+        };
+        if let Some(failure) = this.failure.take() {
+            return Poll::Ready(Some(Err(*failure)));
+        }
+        this.in_flight.set_blocked(false);
+        let piece = ready!(download.poll_piece(cx));
+        match piece {
+            Some(Err(failure)) => {
+                // hyper drops what it has not yet written when a body fails, so it gets a turn to write first.
+                this.in_flight.client.worker.meters.failed(&failure);
+                this.failure = Some(Box::new(failure));
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            Some(Ok(ref frame)) if let Some(trailers) = frame.trailers_ref() => this.ticket.on_trailers(trailers),
+            Some(Ok(ref frame)) if !download.is_over() => {
+                let client = &this.in_flight.client;
+                frame.data_ref().filter(|_| client.http2.get()).inspect(|data| client.pieces.remember(data));
+                this.in_flight.set_blocked(true);
+                return Poll::Ready(piece);
+            }
+            _ => {}
+        }
+        this.ticket = Ticket::default();
+        this.in_flight.client.ends_by_closing.set(false);
+        Poll::Ready(piece)
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        match &self.content {
+            Content::Whole(bytes) => bytes.is_empty(),
+            Content::Streamed(download) => download.is_over(),
+        }
+    }
+
+    #[inline]
+    fn size_hint(&self) -> SizeHint {
+        match &self.content {
+            Content::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Content::Streamed(download) => download.remaining().map_or_else(SizeHint::default, SizeHint::with_exact),
+        }
+    }
+}
