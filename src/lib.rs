@@ -22,6 +22,13 @@
 //!
 //! `examples/service.rs` is a whole server.
 
+mod identity;
+mod proxy;
+mod replay;
+mod telemetry;
+mod text_file;
+mod top;
+
 pub use proxy::embed::{Admission, Error, RateLimiter};
 
 // Public only for the binary, the tests and the benchmarks. They may change in any release.
@@ -32,8 +39,6 @@ pub mod cli;
 #[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
-pub mod identity;
-#[doc(hidden)]
 pub mod keyspace;
 #[doc(hidden)]
 pub mod limiter;
@@ -41,13 +46,5 @@ pub mod limiter;
 pub mod net;
 #[doc(hidden)]
 pub mod policy;
-#[doc(hidden)]
-pub mod proxy;
-#[doc(hidden)]
-pub mod replay;
-#[doc(hidden)]
-pub mod telemetry;
-#[doc(hidden)]
-pub mod top;
 #[doc(hidden)]
 pub mod zset;

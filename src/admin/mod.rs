@@ -18,9 +18,11 @@ mod resp;
 mod rl;
 mod script;
 mod session;
+pub mod shown;
 mod table;
 mod transaction;
 mod wire;
+mod words;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;

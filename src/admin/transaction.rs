@@ -12,6 +12,7 @@ use super::limits::MAX_INPUT;
 use super::resp::Reply;
 use super::session::Session;
 use super::table::{Command, Flags, Run};
+use super::words::Words;
 use crate::keyspace::{Keyspace, Observer};
 
 /// What keeping an argument or a watched key costs beyond its bytes.
@@ -21,9 +22,7 @@ const OVERHEAD: usize = 32;
 pub struct Queue {
     /// Each with its number of arguments.
     commands: Vec<(&'static Command, usize)>,
-    /// All their arguments end to end, and where each ends.
-    bytes: Vec<u8>,
-    ends: Vec<usize>,
+    arguments: Words,
     is_spoiled: bool,
 }
 
@@ -98,10 +97,10 @@ pub fn spoil(session: &mut Session, words: Args, error: Error) -> Error {
 
 pub fn enqueue(session: &mut Session, command: &'static Command, args: Args, reply: &mut Reply) -> Result {
     let queue = session.queue.get_or_insert_default();
-    let size = args.iter().map(|arg| arg.len()).sum::<usize>() + queue.bytes.len();
+    let size = args.iter().map(|arg| arg.len()).sum::<usize>() + queue.arguments.total_bytes();
     let result = if matches!(command.run, Run::Async(_)) {
         Err("ERR Command not allowed inside a transaction".into())
-    } else if size + (queue.ends.len() + args.len() + queue.commands.len()) * OVERHEAD > MAX_INPUT {
+    } else if size + (queue.arguments.count() + args.len() + queue.commands.len()) * OVERHEAD > MAX_INPUT {
         Err(format!("ERR a transaction may queue {} MiB", MAX_INPUT >> 20).into())
     } else if command.flags.has(Flags::GROW) && !has_room(&session.server.keyspace, args[0], 0) {
         Err(Error::OUT_OF_MEMORY)
@@ -111,10 +110,7 @@ pub fn enqueue(session: &mut Session, command: &'static Command, args: Args, rep
     queue.is_spoiled |= result.is_err();
     if !queue.is_spoiled {
         queue.commands.push((command, args.len()));
-        for arg in args {
-            queue.bytes.extend_from_slice(arg);
-            queue.ends.push(queue.bytes.len());
-        }
+        args.iter().for_each(|arg| queue.arguments.push(arg));
     }
     result.map(|()| reply.status("QUEUED"))
 }
@@ -162,8 +158,7 @@ pub fn exec(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
 /// No other connection runs in between, since they share this thread. The limiter is kept out by holding the keys
 /// of the whole transaction, which are let go only around a command that takes locks of its own.
 fn run(session: &mut Session, queue: &Queue, watch: Option<&Watch>, reply: &mut Reply) {
-    let ends = queue.ends.iter();
-    let words: Vec<_> = ends.scan(0, |start, end| Some(&queue.bytes[std::mem::replace(start, *end)..*end])).collect();
+    let words: Vec<_> = queue.arguments.iter().collect();
     let mut rest = &words[..];
     let with_args = |(command, count): &(&'static Command, usize)| (*command, rest.split_off(..*count).unwrap_or(&[]));
     let commands: Vec<_> = queue.commands.iter().map(with_args).collect();

@@ -9,6 +9,7 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::Error;
 use super::flags::PolicyFlags;
+use crate::config::Spelled;
 use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Request};
 
 #[derive(clap::Args)]
@@ -93,21 +94,16 @@ fn describe(out: &mut impl Write, written: &Policy, charge: &Charge<'_>) -> io::
         _ => "the request fits its `match`",
     };
     writeln!(out, "applies: {reason}")?;
-    let sources: Vec<String> = policy.key.sources.iter().map(ToString::to_string).collect();
     let missing = if charge.client().split('|').any(|part| part.starts_with('@')) {
         "; the address stands in for what is missing"
     } else {
         ""
     };
     let tier = policy.tier(charge.tier).map(|tier| format!(" ({})", tier.name.escape_debug())).unwrap_or_default();
-    let statuses = policy.count_status.as_ref().map(|ranges| {
-        let spelled = ranges
-            .iter()
-            .map(|r| if r.start() == r.end() { r.start().to_string() } else { format!("{}-{}", r.start(), r.end()) });
-        spelled.collect::<Vec<_>>().join(", ")
-    });
+    let statuses =
+        policy.count_status.as_ref().map(|ranges| ranges.iter().map(Spelled::spell).collect::<Vec<_>>().join(", "));
     let rows = [
-        ("key", Some(format!("{}{missing}", sources.join(", ")))),
+        ("key", Some(format!("{}{missing}", policy.key.describe(", ")))),
         ("log", Some(String::from_utf8_lossy(&charge.log).into())),
         ("limit", Some(format!("{}{tier}", charge.limits()))),
         ("cost", Some(charge.cost.to_string())),

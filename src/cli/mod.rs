@@ -12,7 +12,9 @@ mod top;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{ConfigError, Settings};
 use flags::SettingsFlags;
@@ -32,7 +34,7 @@ Flags override the environment (WEIRGATE_ADMIN__PASSWORD), which overrides the f
 
 /// A rate-limiting reverse proxy with an exact sliding window.
 #[derive(Parser)]
-#[command(version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+#[command(version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -77,8 +79,20 @@ impl From<ConfigError> for Error {
     }
 }
 
+fn parse() -> Cli {
+    let mut command = Cli::command();
+    let matches = command.get_matches_mut();
+    let is_given = |flag: &&Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let misplaced = command.get_arguments().filter(|flag| flag.get_action().takes_values()).find(is_given);
+    if let Some((name, flag)) = matches.subcommand_name().zip(misplaced.and_then(Arg::get_long)) {
+        let advice = format!("flags go after the subcommand, as in `weirgate {name} --{flag} ...`");
+        command.error(ErrorKind::ArgumentConflict, advice).exit();
+    }
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
 pub fn main() -> ExitCode {
-    let Cli { command, settings } = Cli::parse();
+    let Cli { command, settings } = parse();
     let result = match command {
         None if settings.sources().is_empty() => Err(Error::Usage(format!("nothing to serve yet\n\n{EXAMPLES}"))),
         None => serve::run(settings.sources(), |_| {}),

@@ -17,6 +17,11 @@ impl ConfigError {
         Self { origin: None, key: Some(key.into()), problem: problem.into() }
     }
 
+    /// For a problem that no one key has, or that names its place itself.
+    pub(super) fn of_all(problem: impl Into<String>) -> Self {
+        Self { origin: None, key: None, problem: problem.into() }
+    }
+
     pub(super) fn in_source(origin: impl fmt::Display, problem: impl fmt::Display) -> Self {
         Self { origin: Some(origin.to_string()), key: None, problem: problem.to_string() }
     }
@@ -82,10 +87,11 @@ fn plainly(expected: &str) -> &str {
     }
 }
 
-/// "; did you mean `x`?", or nothing if no word is near.
+/// "; did you mean `x`?", or nothing if no word is near. What follows a colon in a known word is not compared.
 pub(super) fn closest(found: &str, known: &[&str]) -> String {
     let found = found.to_ascii_lowercase().replace('-', "_");
     let likeness = |word: &str| {
+        let word = word.split(':').next().unwrap_or(word);
         let by_edits = if strsim::damerau_levenshtein(&found, word) <= 1 { 0.95 } else { 0.0 };
         let by_part = if found.len() > 3 && word.len() > 3 && (found.contains(word) || word.contains(&found)) {
             0.85

@@ -13,6 +13,7 @@ use super::watch::{Stamp, stamp};
 use super::{ConfigError, Files, Mode, Settings};
 use crate::identity::{Accounts, Directory, Expectations, JwksUrl, KeySet, Keys, RemoteKeys, Verifier};
 use crate::policy::{Credentials, Policies, Source, Span};
+use crate::text_file::{self, LARGEST};
 
 /// Maps credentials to accounts.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -66,18 +67,6 @@ const JWKS_REFRESH: Span = Span::from_secs(300);
 
 fn bearer() -> Text<Source> {
     Text(Source::Bearer)
-}
-
-impl Spelled for JwksUrl {
-    const EXPECTED: &'static str = "a URL such as \"https://id.example.com/.well-known/jwks.json\"";
-
-    fn read(text: &str) -> Result<Self, String> {
-        text.parse()
-    }
-
-    fn spell(&self) -> String {
-        self.to_string()
-    }
 }
 
 impl Spelled for Algorithm {
@@ -193,8 +182,7 @@ impl JwtSettings {
 }
 
 fn read_keys(path: &Path, parse: fn(&str) -> Result<KeySet, String>) -> Result<KeySet, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    parse(&text).map_err(|problem| format!("{}: {problem}", path.display()))
+    parse(&text_file::read(path, LARGEST)?).map_err(|problem| format!("{}: {problem}", path.display()))
 }
 
 /// What settings in force have loaded, by where it came from. A reload shares it rather than read a million rows

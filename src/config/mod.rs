@@ -2,6 +2,8 @@
 
 mod admin_access;
 mod error;
+mod files;
+mod formats;
 mod identity;
 mod layers;
 mod lint;
@@ -9,30 +11,29 @@ mod matcher;
 mod policy;
 mod settings;
 mod spelled;
+mod state;
 mod store;
 mod validate;
 mod value;
 mod watch;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use sha2::{Digest, Sha256};
 
 pub use admin_access::AdminAccess;
 pub use error::ConfigError;
 pub use layers::Sources;
 pub use lint::warnings;
 pub use settings::{Bounds, LogFormat, LogLevel, LogSettings, Mode, QuotaHeaders, Settings, Timeouts};
-pub use value::{Secret, Text};
+pub use state::StateLocation;
+pub use value::{Secret, Spelled, Text};
 pub use watch::Watched;
 
 use crate::limiter::StoreSettings;
 use crate::net::{Alpn, Dialer, ServerTls};
 use crate::policy::{Forwarding, Identities, Policies, Span};
+use files::Files;
 use layers::Layers;
-use settings::TlsSettings;
 
 const MOST_DEFAULT_THREADS: usize = 4;
 const KUBERNETES_DELAY: Span = Span::from_secs(5);
@@ -47,14 +48,6 @@ pub enum Purpose {
     Serve,
     /// Only the policies are wanted, so no upstream is needed.
     Inspect,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum StateLocation {
-    Nowhere,
-    Chosen(PathBuf),
-    /// Serving goes on even if this one cannot be written. `None`: the user has no state directory.
-    Default(Option<PathBuf>),
 }
 
 /// One version of the settings, with all that they name loaded and checked.
@@ -89,9 +82,6 @@ impl Config {
         purpose: Purpose,
         files: &mut Files<'_>,
     ) -> Result<Self, ConfigError> {
-        let variable =
-            |name: &str| sources.environment.iter().find(|(found, value)| found == name && !value.is_empty());
-        let variable = |name: &str| variable(name).map(|(_, value)| value.as_str());
         let admin = &mut settings.admin;
         files.secret("admin.password", &mut admin.password, &mut admin.password_file)?;
         validate::settings(&settings, purpose)?;
@@ -111,31 +101,14 @@ impl Config {
         });
         let dialer = dialer.transpose()?.map(Arc::new);
 
-        let under_kubernetes = variable("KUBERNETES_SERVICE_HOST").is_some();
+        let under_kubernetes = sources.variable("KUBERNETES_SERVICE_HOST").is_some();
         settings.shutdown.delay.get_or_insert(Text(if under_kubernetes { KUBERNETES_DELAY } else { Span::ZERO }));
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         settings.threads = settings.threads.or(NonZeroUsize::new(cores.min(MOST_DEFAULT_THREADS)));
-        if let Some(path) = settings.log.access.0.as_mut().filter(|path| *path != Path::new("stdout")) {
-            if path == Path::new("stderr") {
-                return Err(ConfigError::at(
-                    "log.access",
-                    "standard error is for messages: write \"stdout\", or a file's path",
-                ));
-            }
-            *path = files.layers.resolve("log.access", path);
-            if path
-                .parent()
-                .is_some_and(|folder| purpose == Purpose::Serve && folder != Path::new("") && !folder.is_dir())
-            {
-                return Err(ConfigError::at("log.access", format!("the folder of {} does not exist", path.display())));
-            }
-        }
-        let state = match &settings.state_file {
-            Some(Text(Some(path))) => StateLocation::Chosen(files.layers.resolve("state_file", path)),
-            None if !settings.listen.is_ephemeral() => StateLocation::Default(default_state_file(&settings, variable)),
-            _ => StateLocation::Nowhere,
-        };
+        files.access_log(&mut settings.log, purpose)?;
+
         Ok(Self {
+            state: StateLocation::of(&settings, sources, files.layers),
             store: settings.store.as_mut().map(|store| store.build(files)).transpose()?,
             tls: files.tls("tls", &mut settings.tls, Alpn::Http1And2)?,
             admin_tls: files.tls("admin.tls", &mut settings.admin.tls, Alpn::None)?,
@@ -148,7 +121,6 @@ impl Config {
             policies,
             identities,
             dialer,
-            state,
             under_kubernetes,
         })
     }
@@ -182,64 +154,5 @@ impl Config {
             ("log", new.log != old.log),
         ];
         changes.into_iter().filter_map(|(key, changed)| changed.then_some(key)).collect()
-    }
-}
-
-/// Named after the listen address and the upstream, so that two sidecars of one user never share it.
-fn default_state_file<'a>(settings: &Settings, variable: impl Fn(&str) -> Option<&'a str>) -> Option<PathBuf> {
-    let folder = (variable("STATE_DIRECTORY").and_then(|list| list.split(':').next()).map(PathBuf::from))
-        .or_else(|| variable("XDG_STATE_HOME").map(|home| Path::new(home).join("weirgate")))
-        .or_else(|| variable("HOME").map(|home| Path::new(home).join(".local/state/weirgate")))?;
-    let upstream = settings.upstream.as_ref().map_or_else(|| "decide".into(), |upstream| upstream.to_string());
-    let both = format!("{} {upstream}", *settings.listen);
-    let readable: String =
-        both.chars().map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '_' }).take(100).collect();
-    let [a, b, c, d, ..]: [u8; 32] = Sha256::digest(&both).into();
-    Some(folder.join(format!("{readable}-{:08x}.state", u32::from_be_bytes([a, b, c, d]))))
-}
-
-/// Reads the files that settings name.
-struct Files<'a> {
-    layers: &'a Layers,
-    watched: &'a mut Watched,
-}
-
-impl Files<'_> {
-    /// Resolves the path in place, and watches the file.
-    fn input<'p>(&mut self, key: &str, path: &'p mut Text<PathBuf>) -> &'p Path {
-        path.0 = self.layers.resolve(key, path);
-        self.watched.add(path);
-        path
-    }
-
-    /// Fills `secret` from `<key>_file`, less the line ending that editors and `echo` add.
-    fn secret(
-        &mut self,
-        key: &str,
-        secret: &mut Option<Secret>,
-        file: &mut Option<Text<PathBuf>>,
-    ) -> Result<(), ConfigError> {
-        let Some(file) = file else { return Ok(()) };
-        let file_key = format!("{key}_file");
-        if secret.is_some() {
-            return Err(ConfigError::at(file_key, format!("`{key}` is set too: keep one")));
-        }
-        let path = self.input(&file_key, file);
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| ConfigError::at(&file_key, format!("cannot read {}: {error}", path.display())))?;
-        *secret = Some(Secret::new(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into()));
-        Ok(())
-    }
-
-    fn tls(
-        &mut self,
-        key: &str,
-        settings: &mut Option<TlsSettings>,
-        alpn: Alpn,
-    ) -> Result<Option<ServerTls>, ConfigError> {
-        let Some(TlsSettings { cert_file, key_file }) = settings else { return Ok(None) };
-        let cert_file = self.input(&format!("{key}.cert_file"), cert_file);
-        let key_file = self.input(&format!("{key}.key_file"), key_file);
-        ServerTls::load(cert_file, key_file, alpn).map(Some).map_err(|problem| ConfigError::at(key, problem))
     }
 }

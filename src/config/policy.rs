@@ -16,7 +16,7 @@ use crate::policy::{
     ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Source, Span, Tier,
 };
 
-words!(Missing { Address = "ip", Skip = "skip", Reject = "reject" });
+words!(OnMissingKey { Address = "ip", Skip = "skip", Reject = "reject" });
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -32,7 +32,7 @@ pub struct PolicySettings {
     /// Whether a value's letter case is ignored. By default only a body field's is.
     fold_case: Option<bool>,
     /// For a request without the key: limit it by its address, skip the policy, or answer 401.
-    on_missing_key: Text<Missing>,
+    on_missing_key: Text<OnMissingKey>,
     /// How many leading bits of an IPv6 address name a client.
     ipv6_prefix: u8,
     /// Only these upstream statuses spend quota.
@@ -221,11 +221,7 @@ impl PolicySettings {
             sources: self.key.values(),
             hash: self.hash_key,
             fold_case: self.fold_case,
-            on_missing: match *self.on_missing_key {
-                Missing::Address => OnMissingKey::Address,
-                Missing::Skip => OnMissingKey::Skip,
-                Missing::Reject => OnMissingKey::Reject,
-            },
+            on_missing: *self.on_missing_key,
             ipv6_prefix: self.ipv6_prefix,
         }
     }

@@ -19,10 +19,10 @@ use super::value::{List, Secret, Text};
 use crate::net::{Address, Upstream};
 use crate::policy::{Span, X_FORWARDED_FOR};
 
-words!(Mode { Proxy = "proxy", Decide = "decide" });
-words!(QuotaHeaders { Ietf = "ietf", XRateLimit = "x-ratelimit" });
-words!(LogFormat { Text = "text", Json = "json" });
-words!(LogLevel { Info = "info", Error = "error", Warn = "warn", Debug = "debug" });
+words!(new Mode { Proxy = "proxy", Decide = "decide" });
+words!(new QuotaHeaders { Ietf = "ietf", XRateLimit = "x-ratelimit" });
+words!(new LogFormat { Text = "text", Json = "json" });
+words!(new LogLevel { Info = "info", Error = "error", Warn = "warn", Debug = "debug" });
 
 fn loopback(port: u16) -> Address {
     Address::Tcp(SocketAddr::from(([127, 0, 0, 1], port)))

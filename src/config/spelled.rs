@@ -10,6 +10,8 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::error::closest;
 use super::value::Spelled;
+use crate::identity::JwksUrl;
+use crate::limiter::StoreUrl;
 use crate::net::{Address, Upstream};
 use crate::policy::{Limits, PathPattern, Source, Span};
 
@@ -35,7 +37,8 @@ spelled_by_from_str! {
     Limits => "a limit such as \"100/min\", or \"unlimited\"",
     Span => "a duration such as \"30s\" or \"1h\"",
     PathPattern => "a path such as \"/api/**\"",
-    Source => "a key source such as \"ip\" or \"header:X-Api-Key\"",
+    StoreUrl => "a URL with redis://, rediss://, redis+sentinel:// or redis+cluster://",
+    JwksUrl => "a URL such as \"https://id.example.com/.well-known/jwks.json\"",
 }
 
 /// Implements [`Spelled`] from a reader that returns an `Option`, and a writer.
@@ -90,6 +93,22 @@ fn read_statuses(text: &str) -> Option<RangeInclusive<u16>> {
     let lower = text.to_ascii_lowercase();
     let (first, last) = (lower.replace("xx", "00").parse().ok()?, lower.replace("xx", "99").parse().ok()?);
     (first >= 100 && last < 600 && last - first < 100).then_some(first..=last)
+}
+
+impl Spelled for Source {
+    const EXPECTED: &'static str = "a key source such as \"ip\" or \"header:X-Api-Key\"";
+
+    fn read(text: &str) -> Result<Self, String> {
+        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+        Self::parse(kind.trim(), name.trim()).unwrap_or_else(|| {
+            let forms: Vec<&str> = Self::forms().collect();
+            Err(format!("expected one of {}, found {text:?}{}", forms.join(", "), closest(kind.trim(), &forms)))
+        })
+    }
+
+    fn spell(&self) -> String {
+        self.to_string()
+    }
 }
 
 impl Spelled for Method {
@@ -163,10 +182,9 @@ fn read_origin(text: &str) -> Option<Origin> {
     (is_origin || lower == "*").then(|| Origin(lower.strip_suffix(default_port).unwrap_or(&lower).into()))
 }
 
-/// Declares an enum whose values are spelled as fixed words.
+/// Spells an enum as fixed words. With `new`, it declares it too, and the first word is its default.
 macro_rules! words {
-    ($(#[$doc:meta])* $name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
-        $(#[$doc])*
+    (new $name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub enum $name {
             #[default]
@@ -174,17 +192,18 @@ macro_rules! words {
             $($variant),*
         }
 
+        words!($name { $first = $first_word $(, $variant = $word)* });
+    };
+    ($name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
         impl $crate::config::value::Spelled for $name {
             const EXPECTED: &'static str = concat!("one of \"", $first_word, "\"" $(, ", \"", $word, "\"")*);
-
             fn read(text: &str) -> Result<Self, String> {
                 let words = [$first_word $(, $word)*];
                 let at = $crate::config::spelled::find_word(text, &words, Self::EXPECTED)?;
                 Ok([Self::$first $(, Self::$variant)*][at])
             }
-
             fn spell(&self) -> String {
-                [$first_word $(, $word)*][*self as usize].into()
+                match self { Self::$first => $first_word, $(Self::$variant => $word),* }.into()
             }
         }
     };

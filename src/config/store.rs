@@ -7,27 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::spelled::words;
 use super::validate::require;
-use super::value::{Secret, Spelled, Text};
+use super::value::{Secret, Text};
 use super::{ConfigError, Files};
-use crate::limiter::{self, Login, StoreSettings, StoreUrl, Topology};
+use crate::limiter::{Login, OnFailure, StoreSettings, StoreUrl, Topology};
 use crate::policy::Span;
 
 /// Renewals come on the store's half-second beat.
 const SHORTEST_LEASE: Span = Span::from_secs(2);
 
 words!(OnFailure { Local = "local", Allow = "allow", Deny = "deny" });
-
-impl Spelled for StoreUrl {
-    const EXPECTED: &'static str = "a URL with redis://, rediss://, redis+sentinel:// or redis+cluster://";
-
-    fn read(text: &str) -> Result<Self, String> {
-        text.parse()
-    }
-
-    fn spell(&self) -> String {
-        self.to_string()
-    }
-}
 
 /// A Redis or Valkey that holds the logs, so that the limits hold across replicas.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -123,21 +111,15 @@ impl StoreSection {
         let mut read = |key: &str, file: &mut Option<Text<PathBuf>>| -> Result<_, ConfigError> {
             let Some(file) = file else { return Ok(None) };
             require(store.url.tls, key, "it needs a URL that starts with rediss")?;
-            let path = files.input(key, file);
-            let text = std::fs::read_to_string(path)
-                .map_err(|error| ConfigError::at(key, format!("cannot read {}: {error}", path.display())))?;
+            let text = files.text(key, file)?;
             require(text.contains("-----BEGIN "), key, "the file holds nothing in PEM")?;
-            Ok(Some(text.trim_start_matches('\u{feff}').as_bytes().to_vec()))
+            Ok(Some(text.into_bytes()))
         };
         store.authorities = read("store.ca_file", &mut self.ca_file)?;
         let (cert, key) = (read("store.cert_file", &mut self.cert_file)?, read("store.key_file", &mut self.key_file)?);
         require(cert.is_some() == key.is_some(), "store.cert_file", "it goes with `key_file`: set both or neither")?;
         (store.identity, store.timeout, store.lease) = (cert.zip(key), *self.timeout, *self.lease);
-        store.on_failure = match *self.on_failure {
-            OnFailure::Local => limiter::OnFailure::Local,
-            OnFailure::Allow => limiter::OnFailure::Allow,
-            OnFailure::Deny => limiter::OnFailure::Deny,
-        };
+        store.on_failure = *self.on_failure;
         // The parser's own message could quote a line of the key.
         require(store.check().is_ok(), "store", "the certificates or the key cannot be used")?;
         Ok(store)

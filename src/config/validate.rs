@@ -108,8 +108,7 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
     if policy.name.is_empty()
         || !policy.name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'))
     {
-        let problem = "a policy's name may hold only a-z, 0-9, `_` and `-`".into();
-        return Err(ConfigError { origin: None, key: None, problem });
+        return Err(ConfigError::of_all("a policy's name may hold only a-z, 0-9, `_` and `-`"));
     }
     let key = &policy.key;
     require(!key.sources.is_empty(), "key", "expected at least one source, such as \"ip\"")?;

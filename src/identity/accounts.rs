@@ -3,15 +3,17 @@
 use std::path::Path;
 
 use ahash::AHashMap;
+use bytesize::ByteSize;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use sha2::{Digest, Sha256};
 
 use super::sheet::{Row, Sheet};
 use crate::policy::Account;
+use crate::text_file;
 
 /// About ten million rows. It also keeps every offset within 32 bits.
-const LARGEST_FILE: u64 = 1 << 30;
+const LARGEST_FILE: ByteSize = ByteSize::gib(1);
 
 /// The first half of a SHA-256.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,11 +57,7 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn load(path: &Path) -> Result<Self, String> {
-        if path.metadata().is_ok_and(|found| found.len() > LARGEST_FILE) {
-            return Err(format!("{} is over the 1 GiB that an accounts file may be", path.display()));
-        }
-        let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        Self::parse(&text).map_err(|problem| format!("{}: {problem}", path.display()))
+        Self::parse(&text_file::read(path, LARGEST_FILE)?).map_err(|problem| format!("{}: {problem}", path.display()))
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
@@ -143,7 +141,7 @@ mod tests {
     fn reads_the_same_however_a_spreadsheet_saves_it() {
         for text in [
             "key,account,plan\nk1,Acme,pro\nk2,Ünï,\n",
-            "\u{feff}Plan;Account;Key\r\npro;Acme;k1\r\n;;\r\n\r\n;Ünï;k2\r\n",
+            "Plan;Account;Key\r\npro;Acme;k1\r\n;;\r\n\r\n;Ünï;k2\r\n",
             "API Key\tAccount\tPlan\tNote\nk1\tAcme\tpro\t\"two\nlines\"\nk2\tÜnï\n",
             "sep=;\nCustomers, May\n\n\"key\";\"account\";\"plan\"\n\"k1\";\"Acme\";\"pro\"\n\"k2\";\"Ünï\";\"\"",
             "key, account, plan\r k1\u{a0}, Acme, pro,,\r# a note, with a comma\rKey,Account,Plan\rk2,Ünï\rk2,Ünï\r",

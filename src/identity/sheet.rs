@@ -33,7 +33,6 @@ pub(super) struct Sheet<'a> {
 
 impl<'a> Sheet<'a> {
     pub fn open(text: &'a str) -> Result<Self, String> {
-        let text = text.trim_start_matches('\u{feff}');
         let line_starts = [0].into_iter().chain(line_ends(text));
         line_starts
             .take(LINES_BEFORE_HEADER)

@@ -102,10 +102,6 @@ impl ShardId {
     /// First in the lock order, so that nobody waits for it while holding a shard of logs.
     pub const OPERATOR: Self = Self(LOG_SHARDS as u8);
 
-    pub fn from_index(index: usize) -> Option<Self> {
-        (index <= LOG_SHARDS).then_some(Self(index as u8))
-    }
-
     #[inline]
     pub fn index(self) -> usize {
         usize::from(self.0)
@@ -125,10 +121,6 @@ impl Shards {
     #[inline]
     pub fn with(self, shard: ShardId) -> Self {
         Self(self.0 | (1 << shard.0))
-    }
-
-    pub fn has_logs(self) -> bool {
-        self.0 & Self::LOGS.0 != 0
     }
 
     /// In lock order: from the highest index down.

@@ -38,10 +38,6 @@ impl<'a> Locked<'a> {
         self.now
     }
 
-    pub fn keyspace(&self) -> &'a Keyspace {
-        self.keyspace
-    }
-
     #[inline(always)]
     pub fn get(&self, key: Key<'_>) -> Option<&Record> {
         let shard = self.shard(key.shard());

@@ -2,6 +2,7 @@
 
 mod address;
 mod alarm;
+mod dialer;
 mod incoming;
 mod listener;
 mod pinned;
@@ -13,10 +14,11 @@ mod upstream;
 
 pub use address::Address;
 pub use alarm::{Alarm, Stall};
+pub use dialer::Dialer;
 pub use incoming::{Incoming, Peer};
 pub use listener::{Bound, Listener};
 pub use pinned::pinned_tls;
 pub use runtime::spawn_runtime;
 pub use stream::Stream;
 pub use tls::{Alpn, ServerTls, TlsSlot};
-pub use upstream::{Dialer, Protocol, Upstream};
+pub use upstream::{Protocol, Upstream};

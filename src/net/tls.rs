@@ -12,6 +12,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 use super::Stream;
+use crate::text_file::{self, LARGEST};
 
 /// The protocols that a handshake offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,9 +91,7 @@ pub(super) fn client_config(ca_file: Option<&Path>) -> Result<ClientConfig, Stri
 }
 
 pub(super) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    let text = std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-    let found: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes()).collect();
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text_file::read(file, LARGEST)?.as_bytes()).collect();
     found
         .ok()
         .filter(|found| !found.is_empty())

@@ -60,7 +60,7 @@ pub fn addresses_from_right<'a>(headers: &'a HeaderMap, name: &HeaderName) -> im
     let entries = headers.get_all(name).into_iter().rev().flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
     entries
         .filter(|entry| !entry.trim_ascii().is_empty())
-        .map_while(move |entry| parse_node(if has_parameters { parameter_for(entry)? } else { entry }))
+        .map_while(move |entry| parse_address(if has_parameters { parameter_for(entry)? } else { entry }))
 }
 
 fn parameter_for(element: &[u8]) -> Option<&[u8]> {
@@ -69,7 +69,7 @@ fn parameter_for(element: &[u8]) -> Option<&[u8]> {
 }
 
 /// An address, perhaps quoted, in brackets or with a port.
-fn parse_node(text: &[u8]) -> Option<IpAddr> {
+pub fn parse_address(text: &[u8]) -> Option<IpAddr> {
     let text = std::str::from_utf8(unquote(text)).ok()?;
     let address = text.parse::<IpAddr>().ok().or_else(|| text.parse::<SocketAddr>().ok().map(|socket| socket.ip()));
     let bracketed = || text.strip_prefix('[')?.split(']').next()?.parse().ok();

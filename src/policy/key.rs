@@ -155,6 +155,10 @@ impl KeySpec {
             || (parts().count() == self.sources.len() && self.sources.iter().zip(parts()).all(fits))
     }
 
+    pub fn describe(&self, separator: &str) -> String {
+        self.sources.iter().map(Source::to_string).collect::<Vec<_>>().join(separator)
+    }
+
     pub fn hashes(&self, source: &Source) -> bool {
         self.hash.unwrap_or(source.is_credential())
     }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use http::Method;
 
 pub use charge::{Bill, Charge, Problem, Rejection};
-pub use forwarding::{Forwarding, X_FORWARDED_FOR, addresses_from_right};
+pub use forwarding::{Forwarding, X_FORWARDED_FOR, addresses_from_right, parse_address};
 pub use glob::Glob;
 pub use key::{KeySpec, Name, OnMissingKey};
 pub use limit::{Limit, Limits};

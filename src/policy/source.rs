@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::str::FromStr;
 
 use http::header::{AUTHORIZATION, COOKIE, HeaderName};
 
@@ -25,21 +24,45 @@ pub enum Source {
     Json(String),
 }
 
+type Make = fn(&str) -> Result<Source, String>;
+
 impl Source {
-    pub const FORMS: [&str; 12] = [
-        "ip",
-        "global",
-        "host",
-        "bearer",
-        "account",
-        "header:NAME",
-        "cookie:NAME",
-        "query:NAME",
-        "path:NAME",
-        "jwt:CLAIM",
-        "form:NAME",
-        "json:/POINTER",
+    /// Each source as users write it, and how to make it from what follows the colon.
+    const FORMS: &[(&str, Make)] = &[
+        ("ip", |_| Ok(Self::Ip)),
+        ("global", |_| Ok(Self::Global)),
+        ("host", |_| Ok(Self::Host)),
+        ("bearer", |_| Ok(Self::Bearer)),
+        ("account", |_| Ok(Self::Account)),
+        ("header:NAME", |name| name.parse().map(Self::Header).map_err(|_| format!("{name:?} is not a header name"))),
+        ("cookie:NAME", |name| Ok(Self::Cookie(name.into()))),
+        ("query:NAME", |name| Ok(Self::Query(name.into()))),
+        ("path:NAME", |name| Ok(Self::Path(name.trim_matches(['{', '}']).into()))),
+        ("jwt:CLAIM", |claim| Ok(Self::Jwt(claim.into()))),
+        ("form:NAME", |name| Ok(Self::Form(name.into()))),
+        ("json:/POINTER", Self::json),
     ];
+
+    pub fn forms() -> impl Iterator<Item = &'static str> {
+        Self::FORMS.iter().map(|(form, _)| *form)
+    }
+
+    /// `None` if no source has this kind, or if the name is missing or not wanted.
+    pub fn parse(kind: &str, name: &str) -> Option<Result<Self, String>> {
+        let fits = |form: &str| {
+            let (its_kind, placeholder) = form.split_once(':').unwrap_or((form, ""));
+            its_kind.eq_ignore_ascii_case(kind) && placeholder.is_empty() == name.is_empty()
+        };
+        Self::FORMS.iter().find(|(form, _)| fits(form)).map(|(_, make)| make(name))
+    }
+
+    fn json(pointer: &str) -> Result<Self, String> {
+        if pointer.starts_with('/') {
+            return Ok(Self::Json(pointer.into()));
+        }
+        let pointer = pointer.trim_start_matches(['$', '.']).replace('.', "/");
+        Err(format!("a JSON pointer starts with a slash: write \"json:/{pointer}\""))
+    }
 
     /// Such values are often secrets, and a client can invent them.
     pub fn is_credential(&self) -> bool {
@@ -48,43 +71,6 @@ impl Source {
 
     pub fn reads_body(&self) -> bool {
         matches!(self, Self::Form(_) | Self::Json(_))
-    }
-}
-
-impl FromStr for Source {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
-        let (kind, name) = (kind.trim().to_ascii_lowercase(), name.trim());
-        Ok(match (kind.as_str(), name.is_empty()) {
-            ("ip", true) => Self::Ip,
-            ("global", true) => Self::Global,
-            ("host", true) => Self::Host,
-            ("bearer", true) => Self::Bearer,
-            ("account", true) => Self::Account,
-            ("header", false) => Self::Header(name.parse().map_err(|_| format!("{name:?} is not a header name"))?),
-            ("cookie", false) => Self::Cookie(name.into()),
-            ("query", false) => Self::Query(name.into()),
-            ("path", false) => Self::Path(name.trim_matches(['{', '}']).into()),
-            ("jwt", false) => Self::Jwt(name.into()),
-            ("form", false) => Self::Form(name.into()),
-            ("json", false) if name.starts_with('/') => Self::Json(name.into()),
-            ("json", false) => {
-                let pointer = name.trim_start_matches(['$', '.']).replace('.', "/");
-                return Err(format!("a JSON pointer starts with a slash: write \"json:/{pointer}\""));
-            }
-            _ => {
-                let likeness = |form: &str| strsim::jaro(&kind, form.split(':').next().unwrap_or(form));
-                let closest = Self::FORMS.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-                let hint = closest.filter(|form| likeness(form) > 0.75).map(|form| format!("; did you mean `{form}`?"));
-                return Err(format!(
-                    "expected one of {}, found {text:?}{}",
-                    Self::FORMS.join(", "),
-                    hint.unwrap_or_default()
-                ));
-            }
-        })
     }
 }
 

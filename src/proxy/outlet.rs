@@ -194,3 +194,84 @@ impl AsyncWrite for Outlet {
         Pin::new(&mut line.stream).poll_shutdown(cx)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use socket2::SockRef;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixStream;
+    use tokio::task::{LocalSet, spawn_local, yield_now};
+
+    use super::*;
+
+    fn pair() -> (Outlet, UnixStream) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        SockRef::from(&ours).set_send_buffer_size(SHORT_WRITE).unwrap();
+        (Outlet::new(Stream::Unix(ours)), theirs)
+    }
+
+    async fn post(outlet: &mut Outlet, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let (front, back) = bytes.split_at(bytes.len() / 3);
+            bytes = &bytes[poll_fn(|cx| outlet.poll_post(cx, &[IoSlice::new(front), IoSlice::new(back)])).await?..];
+        }
+        Ok(())
+    }
+
+    async fn with_carrier(test: impl Future<Output = ()>) {
+        let tasks = LocalSet::new();
+        tasks.spawn_local(carry());
+        tokio::time::timeout(std::time::Duration::from_secs(60), tasks.run_until(test)).await.unwrap();
+    }
+
+    /// The writer ends by waiting for an answer, so only the carrier and its own reading can send the rest.
+    async fn exchange(seed: u64) {
+        let ((mut outlet, mut peer), mut random) = (pair(), fastrand::Rng::with_seed(seed));
+        let text: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(50_000).collect();
+        let (expected, slowness) = (text.clone(), seed % 8);
+        spawn_local(async move {
+            let mut seen = vec![0; expected.len()];
+            for piece in seen.chunks_mut(1000) {
+                for _ in 0..slowness {
+                    yield_now().await;
+                }
+                peer.read_exact(piece).await.unwrap();
+            }
+            peer.write_u8((seen == expected).into()).await.unwrap();
+        });
+        let mut rest = &text[..];
+        while !rest.is_empty() {
+            let length = [1, 300, SHORT_WRITE, SHORT_WRITE + 1][random.usize(..4)].min(rest.len());
+            let piece = rest.split_off(..length).unwrap();
+            if random.u8(..8) == 0 { outlet.write_all(piece).await } else { post(&mut outlet, piece).await }.unwrap();
+            if random.bool() {
+                yield_now().await;
+            }
+        }
+        assert_eq!(outlet.read_u8().await.unwrap(), 1, "seed {seed}");
+    }
+
+    #[tokio::test]
+    async fn writes_arrive_whole_and_in_order_however_full_the_sockets_are() {
+        with_carrier(async {
+            let exchanges: Vec<_> = (0..2 * LONGEST_BURST as u64).map(|seed| spawn_local(exchange(seed))).collect();
+            for exchange in exchanges {
+                exchange.await.unwrap();
+            }
+        })
+        .await;
+    }
+
+    #[tokio::test]
+    async fn the_writer_learns_of_a_failure_in_a_burst() {
+        with_carrier(async {
+            let (mut outlet, _) = pair();
+            post(&mut outlet, b"lost").await.unwrap();
+            while outlet.flush().await.is_ok() {
+                assert!(outlet.has_unsent());
+                yield_now().await;
+            }
+        })
+        .await;
+    }
+}

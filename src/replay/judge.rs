@@ -8,9 +8,9 @@ use http::{HeaderMap, StatusCode};
 use super::demand::Demand;
 use super::report::{Chart, PolicyReport, Report};
 use super::timeline::Timeline;
-use crate::keyspace::{Clock, Keyspace, LOG_PREFIX};
+use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::{Decision, Limiter, Ticket};
-use crate::policy::{Charge, Policies, Policy, Source};
+use crate::policy::{Charge, Policies, Policy};
 use crate::zset::Millis;
 
 /// Upkeep visits every client, so it waits for at least as many requests.
@@ -86,8 +86,7 @@ impl Judge {
         let mut note = |charge: &Charge<'_>, admitted: bool, refused: bool| {
             let score = &mut self.scores[charge.index];
             let counts = arrival.status.is_none_or(|status| charge.policy.counts(status));
-            let client = &charge.log[LOG_PREFIX.len() + charge.policy.name.len() + 1..];
-            score.demand.note(client, now, if counts { charge.cost } else { 0 }, refused);
+            score.demand.note(charge.client_bytes(), now, if counts { charge.cost } else { 0 }, refused);
             score.requests += 1;
             score.admitted += u64::from(admitted && !refused);
             if refused {
@@ -146,7 +145,7 @@ impl Judge {
             report.policies.push(PolicyReport {
                 name: policy.name.clone(),
                 limit: if policy.deny { "deny".into() } else { policy.limits.to_string() },
-                key: policy.key.sources.iter().map(Source::to_string).collect::<Vec<_>>().join(" and "),
+                key: policy.key.describe(" and "),
                 shadow: policy.shadow,
                 requests: score.requests,
                 admitted: score.admitted,

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
-use redis::FromRedisValue;
+use redis::{FromRedisValue, Value};
 
 use super::screen::{ClientRow, Order, Quota, Timeline, Totals, Who};
-use crate::admin::client::{Client, Value};
+use crate::admin::client::Client;
+use crate::admin::shown::as_text;
 use crate::keyspace::LOG_PREFIX;
 use crate::net::Address;
 use crate::policy::Span;
@@ -68,7 +69,7 @@ impl Port {
 
     fn ask<T: FromRedisValue>(&mut self, words: &[&[u8]]) -> Result<T, String> {
         match self.call(words)? {
-            Value::ServerError(error) => Err(format!("{} {}", error.code(), error.details().unwrap_or_default())),
+            error @ Value::ServerError(_) => Err(as_text(&error)),
             reply => {
                 redis::from_redis_value(reply).map_err(|_| format!("{} is not weirgate's admin port", self.address))
             }

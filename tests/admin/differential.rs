@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 
+use crate::common::Redis;
 use crate::generator::{Generator, Words};
-use crate::harness::{Frame, Peer, Port, Redis, encode};
+use crate::harness::{Frame, Peer, Port, encode};
 
 /// Evens out what Redis itself leaves open: the order of a scan or of `KEYS`, and which members chance picks.
 fn normalise(command: &Words, reply: &mut Frame) {
@@ -70,8 +71,9 @@ fn first_difference(ours: &mut Peer, theirs: &mut Peer, commands: &[Words]) -> O
 
 fn in_both_protocols(mut test: impl FnMut(&mut Peer, &mut Peer, u64)) {
     for protocol in [2, 3] {
-        let (port, redis) = (Port::start(), Redis::start());
-        let (mut ours, mut theirs) = (port.connect(), redis.connect());
+        let (port, redis) = (Port::start(), Redis::with("databases 1", &[]));
+        let (mut ours, mut theirs) = (port.connect(), Peer::connect(&redis.folder.path().join("socket")));
+        assert!(theirs.ask("INFO server").contains("redis_version:8.8."), "these replies are Redis 8.8's");
         [&mut ours, &mut theirs].into_iter().for_each(|peer| _ = peer.ask(&format!("HELLO {protocol}")));
         test(&mut ours, &mut theirs, protocol);
     }

@@ -3,9 +3,8 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, thread};
 
 use tempfile::TempDir;
@@ -14,6 +13,8 @@ use weirgate::keyspace::{Clock, Keyspace};
 use weirgate::limiter::Limiter;
 use weirgate::net::{Address, Bound, TlsSlot};
 use weirgate::zset::EntryId;
+
+use crate::common::eventually;
 
 pub const START: u64 = 1_800_000_000_000;
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -71,44 +72,6 @@ impl Port {
     }
 }
 
-pub struct Redis {
-    child: Child,
-    folder: TempDir,
-}
-
-impl Redis {
-    pub fn start() -> Self {
-        let folder = TempDir::new().unwrap();
-        let mut command = Command::new("redis-server");
-        command
-            .args(["--port", "0", "--save", "", "--databases", "1", "--unixsocket"])
-            .arg(folder.path().join("socket"));
-        Self { child: command.stdout(Stdio::null()).spawn().expect("redis-server is on PATH"), folder }
-    }
-
-    pub fn connect(&self) -> Peer {
-        let path = self.folder.path().join("socket");
-        eventually(|| UnixStream::connect(&path).is_ok());
-        let mut peer = Peer::connect(&path);
-        assert!(peer.ask("INFO server").contains("redis_version:8.8."), "these replies are Redis 8.8's");
-        peer
-    }
-}
-
-impl Drop for Redis {
-    fn drop(&mut self) {
-        _ = self.child.kill().and_then(|()| self.child.wait());
-    }
-}
-
-pub fn eventually(mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < PATIENCE, "it never came true");
-        thread::sleep(Duration::from_millis(1));
-    }
-}
-
 /// A reply: its type byte, and its text or its items.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Frame {
@@ -138,7 +101,7 @@ pub fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
 }
 
 impl Peer {
-    fn connect(path: &Path) -> Self {
+    pub fn connect(path: &Path) -> Self {
         let stream = UnixStream::connect(path).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
@@ -202,6 +165,8 @@ impl Peer {
     }
 
     pub fn await_blocked(&mut self, clients: usize) {
-        eventually(|| self.ask("INFO clients").contains(&format!("blocked_clients:{clients}\r")));
+        eventually("the clients are blocked", || {
+            self.ask("INFO clients").contains(&format!("blocked_clients:{clients}\r"))
+        });
     }
 }

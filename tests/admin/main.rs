@@ -4,6 +4,8 @@
 
 mod blocking;
 mod cli;
+#[path = "../common/mod.rs"]
+mod common;
 mod differential;
 mod generator;
 mod harness;

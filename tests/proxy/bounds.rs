@@ -1,5 +1,6 @@
 //! Timeouts and bounds. Each test shortens one timeout and waits for its effect; none measures how long that takes.
 
+use std::io::ErrorKind;
 use std::process::Command;
 
 use crate::OPEN;
@@ -92,4 +93,12 @@ fn out_of_file_descriptors_it_pauses_and_recovers() {
     gate.wait_for_log("cannot accept connections");
     drop(flood);
     eventually("it serves again", || gate.status("GET /", &[]) == 200);
+}
+
+#[test]
+fn a_client_that_never_reads_its_short_answers_loses_its_connection() {
+    let (gate, _origin) = start("timeouts.body = '100ms'\npolicy.api.deny = true");
+    let (mut wire, requests) = (gate.connect(), "GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(1000));
+    let failure = std::iter::repeat_with(|| wire.0.get_mut().write_all(requests.as_bytes())).find_map(Result::err);
+    assert!(matches!(failure.unwrap().kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe));
 }

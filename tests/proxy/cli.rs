@@ -33,6 +33,12 @@ fn bad_settings_exit_2_with_the_file_and_the_key() {
     }
 }
 
+#[test]
+fn a_flag_before_its_subcommand_is_told_where_it_goes() {
+    let (status, output) = run(SETTINGS, &["-c", "w.toml", "check"]);
+    assert!(status == 2 && output.contains("`weirgate check --config ...`"), "{output}");
+}
+
 const SETTINGS: &str = "upstream = 'a:1'
     trusted_proxies = '10.0.0.0/8'
     exempt.path = '/healthz'

@@ -327,3 +327,17 @@ fn an_upload_that_the_upstream_accepts_at_once_still_arrives_whole() {
     wire.write([0; 300_000]);
     assert_eq!(received.recv_timeout(crate::common::PATIENCE), Ok(300_000));
 }
+
+#[test]
+fn the_last_response_of_a_connection_arrives_even_if_more_was_sent() {
+    let (gate, origin) = start(OPEN);
+    for (number, request) in (1..).zip(["GET / HTTP/1.0\r\n", "GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"]) {
+        let mut wire = gate.connect();
+        wire.write(format!("{request}X-Hold: 1\r\n\r\n"));
+        origin.wait_for(number);
+        wire.write("\r\n\r\n");
+        origin.release();
+        assert_eq!(wire.read().unwrap().text(), "ok");
+        assert!(wire.is_closed());
+    }
+}

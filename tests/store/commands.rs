@@ -123,6 +123,7 @@ fn mistakes_are_named(store: &str) {
         ("RL.BAN api a-raw-secret 1h", "RL.CLIENT"),
         ("RL.BAN export 2001:db8::1 1h", "RL.CLIENT"),
         ("RL.RESET export 10.0.0.1:override", "RL.CLIENT"),
+        ("RL.BAN export 10.0.0.0/8 1h", "deny = true"),
         ("RL.BAN export 10.0.0.1 60", "needs a unit"),
         ("RL.BAN export 10.0.0.1 0", "above zero"),
         ("RL.OVERRIDE export 10.0.0.1 9/h 1h", "can cost 10"),

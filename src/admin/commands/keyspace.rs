@@ -6,40 +6,29 @@ use crate::admin::error::{Error, Result};
 use crate::admin::glob;
 use crate::admin::resp::Reply;
 use crate::admin::session::Session;
+use crate::admin::words::Words;
 use crate::keyspace::{Keyspace, ShardId, Shards};
 
 /// A cursor is a position in a shard above the shard's index.
 const SHARD_BITS: u32 = 7;
 
-/// Names, end to end.
-#[derive(Default)]
-struct Names {
-    bytes: Vec<u8>,
-    ends: Vec<usize>,
+/// Copies the names among the `count` records before `position`, and gives the positions that it covered.
+fn fill(
+    names: &mut Words,
+    keyspace: &Keyspace,
+    shard: ShardId,
+    position: usize,
+    count: usize,
+) -> std::ops::Range<usize> {
+    names.clear();
+    let locked = keyspace.lock(shard.into());
+    let end = position.min(locked.slots(shard));
+    locked.scan(shard, end, count, |record| names.push(record.name()))..end
 }
 
-impl Names {
-    /// Takes the names among the `count` records before `position`, and gives the positions that it covered.
-    fn fill(&mut self, keyspace: &Keyspace, shard: ShardId, position: usize, count: usize) -> std::ops::Range<usize> {
-        self.bytes.clear();
-        self.ends.clear();
-        let locked = keyspace.lock(shard.into());
-        let end = position.min(locked.slots(shard));
-        let start = locked.scan(shard, end, count, |record| {
-            self.bytes.extend_from_slice(record.name());
-            self.ends.push(self.bytes.len());
-        });
-        start..end
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        self.ends.iter().scan(0, |start, end| Some(&self.bytes[std::mem::replace(start, *end)..*end]))
-    }
-
-    /// Writes the names that are wanted, and counts them.
-    fn write(&self, reply: &mut Reply, is_wanted: impl Fn(&[u8]) -> bool) -> usize {
-        self.iter().filter(|name| is_wanted(name)).map(|name| reply.bulk(name)).count()
-    }
+/// Writes the names that are wanted, and counts them.
+fn write_names(names: &Words, reply: &mut Reply, is_wanted: impl Fn(&[u8]) -> bool) -> usize {
+    names.iter().filter(|name| is_wanted(name)).map(|name| reply.bulk(name)).count()
 }
 
 pub fn scan(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
@@ -48,11 +37,11 @@ pub fn scan(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
         0 => (usize::MAX, usize::MAX),
         _ => (cursor as usize % (1 << SHARD_BITS), (cursor >> SHARD_BITS) as usize),
     };
-    let (mut names, mut items) = (Names::default(), Reply::new(reply.protocol));
+    let (mut names, mut items) = (Words::default(), Reply::new(reply.protocol));
     let (mut budget, mut length, mut next) = (options.count, 0, 0);
     for shard in Shards::ALL.iter().filter(|shard| shard.index() <= first) {
-        let covered = names.fill(&session.server.keyspace, shard, position, budget);
-        length += names.write(&mut items, |name| options.admits(name));
+        let covered = fill(&mut names, &session.server.keyspace, shard, position, budget);
+        length += write_names(&names, &mut items, |name| options.admits(name));
         if covered.start > 0 {
             next = (covered.start << SHARD_BITS | shard.index()) as u64;
             break;
@@ -63,10 +52,10 @@ pub fn scan(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
 }
 
 pub fn keys(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
-    let (mut names, mut items, mut length) = (Names::default(), Reply::new(reply.protocol), 0);
+    let (mut names, mut items, mut length) = (Words::default(), Reply::new(reply.protocol), 0);
     for shard in Shards::ALL.iter() {
-        names.fill(&session.server.keyspace, shard, usize::MAX, usize::MAX);
-        length += names.write(&mut items, |name| glob::matches(args[0], name));
+        fill(&mut names, &session.server.keyspace, shard, usize::MAX, usize::MAX);
+        length += write_names(&names, &mut items, |name| glob::matches(args[0], name));
         items.check_size(0)?;
     }
     reply.check_size(items.bytes().len())?;
@@ -87,9 +76,9 @@ pub fn random_key(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
     let chosen = sizes.iter().find(|(_, size)| pick.checked_sub(*size).map(|rest| pick = rest).is_none());
     // The chosen record may have expired. Then any live key will do.
     let others = Shards::ALL.iter().map(|shard| (shard, usize::MAX, usize::MAX));
-    let mut names = Names::default();
+    let mut names = Words::default();
     for (shard, position, count) in chosen.map(|(shard, _)| (*shard, pick + 1, 1)).into_iter().chain(others) {
-        names.fill(keyspace, shard, position, count);
+        fill(&mut names, keyspace, shard, position, count);
         if let Some(name) = names.iter().next() {
             reply.bulk(name);
             return Ok(());

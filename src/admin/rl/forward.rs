@@ -11,6 +11,7 @@ use crate::admin::db::is_log_key;
 use crate::admin::error::{Error, Result};
 use crate::admin::resp::{Protocol, Reply};
 use crate::admin::session::Session;
+use crate::admin::shown::as_text;
 use crate::admin::table::{Command, Flags, Keys, Later, Run};
 use crate::keyspace::{ShardId, Shards};
 use crate::limiter::{ScanCursor, Shared};
@@ -148,9 +149,7 @@ fn write(reply: &mut Reply, value: &Value) {
             reply.array(items.len());
             items.iter().for_each(|item| write(reply, item));
         }
-        Value::ServerError(error) => {
-            reply.error(&format!("{} {}", error.code(), error.details().unwrap_or_default()).into());
-        }
+        Value::ServerError(_) => reply.error(&as_text(value).into()),
         _ => reply.null(),
     }
 }

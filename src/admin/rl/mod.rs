@@ -6,6 +6,8 @@ mod report;
 
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
 use super::args::Args;
 use super::error::{Error, Result, excerpt};
 use super::resp::{Protocol, Reply};
@@ -93,13 +95,18 @@ impl Subject {
             || client.is_empty()
             || client.iter().any(|byte| !byte.is_ascii_graphic() || b"{}".contains(byte))
         {
-            return Err(Self::NOT_A_NAME);
+            let is_network = excerpt(&client).parse::<IpNet>().is_ok();
+            return Err(if is_network { Self::A_NETWORK } else { Self::NOT_A_NAME });
         }
         Ok(Self { limiter: session.server.limiter.clone(), policy, client, peer: session.client.peer.clone() })
     }
 
     const NOT_A_NAME: Error =
         Error::fixed("ERR no client of this policy is named so: RL.CLIENT turns one raw key or address into a name");
+
+    const A_NETWORK: Error = Error::fixed(
+        "ERR that is a network, not one client: to block it, add a policy with `match = { ip = ... }` and `deny = true`",
+    );
 
     fn log_write(&self, command: &str, detail: &str) {
         let key = self.policy.log_name(&self.client);

@@ -58,7 +58,6 @@ fn who(name: LogName<'_>) -> Row {
 pub fn policies(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
     let rules = session.server.limiter.rules();
     let row = |(index, policy): (usize, &Arc<Policy>)| {
-        let key: Vec<String> = policy.key.sources.iter().map(Source::to_string).collect();
         let mode = match (policy.shadow, policy.deny) {
             (true, _) => "shadow",
             (_, true) => "deny",
@@ -66,7 +65,7 @@ pub fn policies(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
         };
         let settings = [
             ("policy", text(&policy.name)),
-            ("key", text(key.join(", "))),
+            ("key", text(policy.key.describe(", "))),
             ("limit", text(&policy.limits)),
             ("mode", text(mode)),
         ];

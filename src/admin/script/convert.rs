@@ -7,27 +7,26 @@ use super::budget::Meter;
 use crate::admin::args::Args;
 use crate::admin::error::{Error, Result};
 use crate::admin::resp::{Reply, number, parser};
+use crate::admin::words::Words;
 
 /// How deep tables may nest in a reply or in JSON. A table can contain itself.
 pub const MAX_DEPTH: usize = 100;
 
 /// Shows `run` the arguments of `redis.call` as a command's words.
 pub fn with_words(values: &MultiValue, most_bytes: usize, run: impl FnOnce(Args) -> Result) -> Result {
-    let (mut bytes, mut ends) = (SmallVec::<[u8; 256]>::new(), SmallVec::<[usize; 16]>::new());
+    let mut words = Words::default();
     for value in values {
         match value {
-            Value::String(text) => bytes.extend_from_slice(&text.as_bytes()),
-            Value::Integer(whole) => number::with_text(*whole as f64, |text| bytes.extend_from_slice(text)),
-            Value::Number(value) => number::with_text(*value, |text| bytes.extend_from_slice(text)),
+            Value::String(text) => words.push(&text.as_bytes()),
+            Value::Integer(whole) => number::with_text(*whole as f64, |text| words.push(text)),
+            Value::Number(value) => number::with_text(*value, |text| words.push(text)),
             _ => return Err("ERR Lua redis lib command arguments must be strings or integers".into()),
         }
-        if bytes.len() > most_bytes {
+        if words.total_bytes() > most_bytes {
             return Err("ERR the command is larger than the script's memory budget".into());
         }
-        ends.push(bytes.len());
     }
-    let words = ends.iter().scan(0, |start, end| Some(&bytes[std::mem::replace(start, *end)..*end]));
-    match &words.collect::<SmallVec<[_; 16]>>()[..] {
+    match &words.iter().collect::<SmallVec<[_; 16]>>()[..] {
         [] => Err("ERR Please specify at least one argument for this redis lib call".into()),
         words => run(words),
     }

@@ -11,6 +11,8 @@
 
 use std::io::{self, BufReader, Read, Seek, Write};
 
+use flate2::CrcWriter;
+
 use crate::keyspace::{Companion, Keyspace, LogName, Record, ShardId, Shards};
 use crate::zset::{EntryId, Score, ZSet};
 
@@ -40,11 +42,7 @@ impl From<io::Error> for ReadError {
 }
 
 pub(super) fn write(keyspace: &Keyspace, out: &mut impl Write) -> io::Result<()> {
-    let mut crc = crc32fast::Hasher::new();
-    let mut flush = |buffer: &mut Vec<u8>| {
-        crc.update(buffer);
-        out.write_all(buffer).map(|()| buffer.clear())
-    };
+    let mut out = CrcWriter::new(out);
     let mut buffer = [MAGIC.as_slice(), &VERSION.to_le_bytes()].concat();
     for shard in Shards::ALL.iter() {
         // Operators' sets are copied in one hold, so that a member moved between two of them is in exactly one.
@@ -55,14 +53,15 @@ pub(super) fn write(keyspace: &Keyspace, out: &mut impl Write) -> io::Result<()>
             cursor = locked.scan(shard, cursor, count, |record| encode(record, &mut buffer));
             locked.hand_over();
             if buffer.len() >= WRITE_BYTES {
-                flush(&mut buffer)?;
+                out.write_all(&buffer)?;
+                buffer.clear();
             }
         }
     }
     buffer.push(END);
     buffer.extend(keyspace.clock().now().to_le_bytes());
-    flush(&mut buffer)?;
-    out.write_all(&crc.finalize().to_le_bytes())
+    out.write_all(&buffer)?;
+    out.write_all(&out.crc().sum().to_le_bytes())
 }
 
 fn encode(record: &Record, out: &mut Vec<u8>) {
@@ -101,9 +100,9 @@ pub(super) fn read(keyspace: &Keyspace, file: &mut (impl Read + Seek)) -> Result
     }
     let first_record = input.stream_position()?;
     input.rewind()?;
-    let mut checksum = Checksum(crc32fast::Hasher::new());
+    let mut checksum = CrcWriter::new(io::sink());
     io::copy(&mut input.by_ref().take(length - 4), &mut checksum)?;
-    if checksum.0.finalize().to_le_bytes() != take(&mut input)? {
+    if checksum.crc().sum().to_le_bytes() != take(&mut input)? {
         return Err(ReadError::Damaged("its checksum does not match"));
     }
     input.seek(io::SeekFrom::Start(first_record))?;
@@ -150,17 +149,4 @@ fn take_text(input: &mut impl Read, text: &mut Vec<u8>) -> io::Result<()> {
     text.clear();
     let read = input.take(length.into()).read_to_end(text)?;
     if read == length as usize { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
-}
-
-struct Checksum(crc32fast::Hasher);
-
-impl Write for Checksum {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

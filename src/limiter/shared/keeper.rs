@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use redis::{InfoDict, Value};
 
-use super::link::{self, Connection, Finder, PATIENCE, Result, StoreError, within};
+use super::finder::Finder;
+use super::link::{self, Connection, PATIENCE, Result, StoreError, within};
 use super::op::Op;
 use super::{Link, Shared};
 use crate::keyspace::{LogName, ShardId, Shards};

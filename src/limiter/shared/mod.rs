@@ -6,6 +6,7 @@
 
 mod debts;
 mod decide;
+mod finder;
 mod keeper;
 mod lane;
 mod link;
@@ -15,6 +16,7 @@ mod op;
 mod operate;
 mod repay;
 mod settings;
+mod url;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,15 +29,17 @@ use tokio::sync::Notify;
 
 pub use link::StoreError;
 pub use operate::ScanCursor;
-pub use settings::{Login, OnFailure, StoreSettings, StoreUrl, Topology};
+pub use settings::{OnFailure, StoreSettings};
+pub use url::{Login, StoreUrl, Topology};
 
 use super::{Decision, Local, Settlement, Standing, Verdict, fresh_id};
 use crate::policy::{Charge, Policies};
 use crate::zset::{EntryId, Millis};
 use debts::Debts;
 use decide::Question;
+use finder::{Finder, Target};
 use lane::Lane;
-use link::{Connection, Finder, PATIENCE, Result, Target, within};
+use link::{Connection, PATIENCE, Result, within};
 use memory::Changes;
 use names::Names;
 use op::{Op, Preamble};

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use http::StatusCode;
 use memchr::memchr2;
 
-use super::{Fault, Line, Parser, address};
+use super::{Fault, Line, Parser};
+use crate::policy::parse_address;
 
 const FAULT: Fault = "is neither Common Log Format nor JSON";
 const USUAL_TIME: &str = "[17/May/2015:10:05:03 +0000";
@@ -26,7 +27,7 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     let mut peer = names.next().ok_or(FAULT)?;
     // Apache's vhost_combined starts with the site.
     if let Some(second) = names.next().filter(|word| word.len() > 1)
-        && std::str::from_utf8(second).ok().and_then(address).is_some()
+        && parse_address(second).is_some()
         && !peer.ends_with(b",")
     {
         parser.request.offer("host", peer);

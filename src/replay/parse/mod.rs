@@ -4,13 +4,14 @@ mod common;
 mod json;
 mod time;
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use percent_encoding::{AsciiSet, CONTROLS};
 use sha2::{Digest, Sha256};
 
 use super::needs::Field;
+use crate::policy::parse_address;
 use crate::zset::Millis;
 
 const NOT_IN_TARGETS: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
@@ -142,12 +143,11 @@ impl Parser {
         if let Some(octets) = dotted_quad(text) {
             return Ok(octets.into());
         }
-        let text = std::str::from_utf8(text).map_err(|_| FAULT)?;
-        if let Some(address) = address(text) {
+        if let Some(address) = parse_address(text) {
             return Ok(address);
         }
-        let is_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
-        if !text.bytes().all(is_name) || !text.bytes().any(|byte| byte.is_ascii_alphabetic()) {
+        let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b".-_".contains(byte);
+        if !text.iter().all(is_name) || !text.iter().any(u8::is_ascii_alphabetic) {
             return Err(FAULT);
         }
         self.seen_host_names = true;
@@ -194,10 +194,4 @@ fn dotted_quad(text: &[u8]) -> Option<[u8; 4]> {
         }
     }
     (at == 3 && digits > 0).then_some(octets)
-}
-
-#[inline]
-fn address(text: &str) -> Option<IpAddr> {
-    let with_port = || text.parse::<SocketAddr>().ok().map(|socket| socket.ip());
-    text.parse::<IpAddr>().ok().or_else(with_port).map(|address| address.to_canonical())
 }
