@@ -5,8 +5,8 @@ use parking_lot::Mutex;
 use crate::policy::Name;
 use crate::zset::Millis;
 
-const GROUPS: usize = 512;
-const GROUP_SIZE: usize = 4;
+const GROUPS: usize = 683;
+const GROUP_SIZE: usize = 3;
 /// In a flood of many clients, copying every name would cost more than the decision.
 const TAKEOVER_ONE_IN: u8 = 8;
 /// A client that has not been refused for this long is dropped, and its count starts again.
@@ -26,6 +26,13 @@ struct Group {
     logs: Box<[Name; GROUP_SIZE]>,
 }
 
+/// A group and its lock fill one cache line.
+#[repr(align(64))]
+#[derive(Default)]
+struct GroupLock(Mutex<Group>);
+
+const _: () = assert!(size_of::<GroupLock>() == 64);
+
 #[derive(Clone, Copy, Default)]
 struct Place {
     tag: u32,
@@ -43,19 +50,19 @@ impl Place {
 /// too high.
 pub struct RefusedClients {
     hasher: ahash::RandomState,
-    groups: Box<[Mutex<Group>]>,
+    groups: Box<[GroupLock]>,
 }
 
 impl Default for RefusedClients {
     fn default() -> Self {
-        Self { hasher: ahash::RandomState::new(), groups: (0..GROUPS).map(|_| Mutex::default()).collect() }
+        Self { hasher: ahash::RandomState::new(), groups: (0..GROUPS).map(|_| GroupLock::default()).collect() }
     }
 }
 
 impl RefusedClients {
     pub(super) fn note(&self, log: &[u8], now: Millis) {
         let hash = self.hasher.hash_one(log);
-        let (Group { places, logs }, tag) = (&mut *self.groups[hash as usize % GROUPS].lock(), (hash >> 32) as u32);
+        let (Group { places, logs }, tag) = (&mut *self.groups[hash as usize % GROUPS].0.lock(), (hash >> 32) as u32);
         if let Some(known) = places.iter_mut().find(|place| place.tag == tag) {
             *known = Place { tag, count: known.recent_count(now).saturating_add(1), last_at: now };
         } else if let Some((least, name)) =
@@ -72,7 +79,7 @@ impl RefusedClients {
     pub fn list(&self, now: Millis) -> Vec<Refusals> {
         let mut all = Vec::new();
         for group in &self.groups {
-            let Group { places, logs } = &*group.lock();
+            let Group { places, logs } = &*group.0.lock();
             let recent = places.iter().zip(logs.iter()).filter(|(place, _)| place.recent_count(now) > 0);
             all.extend(recent.map(|(place, log)| Refusals {
                 log: log.clone(),

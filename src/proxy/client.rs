@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use super::batch::Pieces;
-use super::upstream::Tunnel;
+use super::burst::BurstStream;
+use super::spare;
 use super::worker::Worker;
 use crate::limiter::Ticket;
 
 const LONGEST_KEPT_HEAD: usize = 64 * 1024;
-const KEPT_HEAD_CAPACITY: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -37,7 +37,7 @@ pub(super) struct Client {
     /// The last response's only end is the connection's.
     pub ends_by_closing: Cell<bool>,
     /// Set by a 101 response, and taken once hyper has written it.
-    pub upgrade: Cell<Option<Box<(Tunnel, Ticket)>>>,
+    pub upgrade: Cell<Option<Box<(BurstStream, Ticket)>>>,
     pub tunnelling: Cell<bool>,
     pub socket_full: Cell<bool>,
     /// Goes up whenever the connection gets somewhere.
@@ -46,7 +46,7 @@ pub(super) struct Client {
     requests: Cell<u32>,
     bodies: Cell<u32>,
     blocked_responses: Cell<u32>,
-    /// The bytes read since the last request ended.
+    /// The bytes read since the last request ended, until the next has been inspected.
     head: RefCell<Vec<u8>>,
 }
 
@@ -99,9 +99,13 @@ impl Client {
         lines.any(|line| line.get(..15).is_some_and(|start| start.eq_ignore_ascii_case(b"content-length:")))
     }
 
-    /// Whether an HTTP/1 request waits for its response with no body still to come, so that nothing reads the socket.
     #[inline]
-    pub fn is_only_waiting(&self) -> bool {
+    pub fn forget_head(&self) {
+        spare::consume(&mut self.head.borrow_mut(), usize::MAX);
+    }
+
+    #[inline]
+    pub fn awaits_http1_response(&self) -> bool {
         self.requests.get() > self.bodies.get() && !self.http2.get()
     }
 
@@ -112,7 +116,7 @@ impl Client {
         } else if self.requests.get() == 0 && !self.http2.get() {
             let mut head = self.head.borrow_mut();
             if head.len() < LONGEST_KEPT_HEAD {
-                head.extend_from_slice(bytes);
+                spare::append(&mut head, bytes);
             }
         }
     }
@@ -162,10 +166,7 @@ impl Drop for InFlight {
         self.client.bodies.update(|bodies| bodies - u32::from(self.is_body));
         self.client.requests.set(self.client.requests.get() - 1);
         if self.client.http2.get() && self.client.requests.get() == 0 {
-            return self.client.pieces.clear();
+            self.client.pieces.clear();
         }
-        let mut head = self.client.head.borrow_mut();
-        head.clear();
-        head.shrink_to(KEPT_HEAD_CAPACITY);
     }
 }

@@ -11,16 +11,16 @@ use std::time::Duration;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
+use tokio::io::{AsyncReadExt, AsyncWrite, copy_bidirectional};
 use tokio::time::timeout;
 
 use super::batch::Batched;
 use super::bounds::Seat;
-use super::client::Client;
+use super::burst::BurstStream;
+use super::client::{Client, Phase};
 use super::handle::handle;
-use super::outlet::Outlet;
 use super::socket::Socket;
-use super::upstream::{LocalTasks, Tunnel};
+use super::upstream::LocalTasks;
 use super::watch::Watch;
 use super::worker::Worker;
 use crate::config::{Bounds, Config};
@@ -44,17 +44,17 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
     let client = Client::new(worker, peer, over_unix_socket, stream.is_tls());
     let mut watch = Watch::new(client.clone(), timeouts).await;
     let negotiated_http2 = stream.negotiated_http2();
-    let mut socket = Socket { stream: Outlet::new(stream), client: client.clone(), unread: Default::default() };
+    let mut socket = Socket { stream: BurstStream::new(stream), client: client.clone() };
     if !negotiated_http2 {
         let ended_well;
         (socket, ended_well) = serve_http1(socket, &mut watch, &bounds).await;
         match (ended_well, client.upgrade.take()) {
             (Some(true), Some(upgrade)) => return Box::pin(tunnel(socket, upgrade.0, &mut watch)).await,
-            (Some(false), _) if client.progress.get() == 0 && socket.unread.starts_with(HTTP2_PREFACE) => {}
+            (Some(false), _) if client.progress.get() == 0 && socket.stream.unread().starts_with(HTTP2_PREFACE) => {}
             (None | Some(false), _) if client.ends_by_closing.get() => return socket.stream.abort(),
             (None, _) => return,
             (Some(ended_well), _) => {
-                let may_be_sending = client.may_be_sending.get() || !ended_well || !socket.unread.is_empty();
+                let may_be_sending = client.may_be_sending.get() || !ended_well || !socket.stream.unread().is_empty();
                 return close(socket, &mut watch, may_be_sending).await;
             }
         }
@@ -72,8 +72,8 @@ async fn open(incoming: Incoming, config: &Config) -> io::Result<(Stream, IpAddr
 
 /// Returns the socket, and whether the connection ended without an error; `None` after a timeout.
 async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Socket, Option<bool>) {
-    let client = socket.client.clone();
-    let service = service_fn(move |request| handle(&client, request));
+    let (client, stream) = (socket.client.clone(), socket.stream.clone());
+    let service = service_fn(|request| handle(&client, request));
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
         // The socket notices a client that leaves; hyper would allocate a buffer for each request to do so.
@@ -85,13 +85,15 @@ async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Soc
         if drain {
             Pin::new(&mut connection).graceful_shutdown();
         }
+        if client.phase() == Phase::Idle && stream.read_and_yield(cx) {
+            return Poll::Pending;
+        }
         connection.poll_without_shutdown(cx)
     });
     let ended_well = ended.await.map(|result| result.is_ok());
     let parts = connection.into_parts();
-    let mut socket = parts.io.into_inner();
-    socket.unread = [parts.read_buf, socket.unread].concat().into();
-    (socket, ended_well)
+    stream.put_back(&parts.read_buf);
+    (parts.io.into_inner(), ended_well)
 }
 
 async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
@@ -121,13 +123,9 @@ async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
     }
 }
 
-async fn tunnel(mut socket: Socket, mut upstream: Tunnel, watch: &mut Watch) {
+async fn tunnel(mut socket: Socket, mut upstream: BurstStream, watch: &mut Watch) {
     socket.client.tunnelling.set(true);
-    let mut copying = pin!(async {
-        socket.write_all(&std::mem::take(&mut upstream.unread)).await?;
-        socket.flush().await?;
-        copy_bidirectional(&mut socket, &mut upstream.stream).await
-    });
+    let mut copying = pin!(copy_bidirectional(&mut socket, &mut upstream));
     watch.over(|cx, _| copying.as_mut().poll(cx)).await;
 }
 
@@ -141,7 +139,7 @@ async fn close(mut socket: Socket, watch: &mut Watch, may_be_sending: bool) {
 }
 
 /// Closing a socket with unread data resets the connection, and a client that is still writing would lose our answer.
-async fn discard_input(mut stream: Outlet) -> io::Result<()> {
+async fn discard_input(mut stream: BurstStream) -> io::Result<()> {
     let mut discarded = Vec::with_capacity(64 * 1024);
     while timeout(LINGER_PAUSE, stream.read_buf(&mut discarded)).await?? > 0 {
         discarded.clear();

@@ -74,6 +74,7 @@ impl<'v> Call<'v> {
         let (config, (head, body)) = (view.config(), request.into_parts());
         let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
         let asks = Asks::of(&head, client);
+        client.forget_head();
         let body = RequestBody::new(body, if asks.grpc { timeouts.stream } else { timeouts.body }.duration(), client);
         client.may_be_sending.set(body.is_some());
         let trusted = client.over_unix_socket || forwarding.trusts(client.peer);
@@ -180,7 +181,7 @@ impl<'v> Call<'v> {
         client.worker.meters.answered(response.status(), answer.at - started);
         self.ticket.on_response(response.status(), response.headers());
         if let Some(tunnel) = answer.tunnel {
-            client.upgrade.set(Some(Box::new((*tunnel, take(&mut self.ticket)))));
+            client.upgrade.set(Some(Box::new((tunnel, take(&mut self.ticket)))));
         }
         client
             .ends_by_closing

@@ -10,8 +10,9 @@ pub(super) struct Pen<'a>(&'a mut BytesMut);
 impl<'a> Pen<'a> {
     #[inline]
     pub fn new(scratch: &'a mut BytesMut) -> Self {
-        if scratch.capacity() < SCRATCH / 8 {
-            scratch.reserve(SCRATCH);
+        // Asking for all of it rewinds a buffer whose texts have been sent, so the same cache lines serve again.
+        if !scratch.try_reclaim(SCRATCH) && scratch.capacity() < SCRATCH / 8 {
+            *scratch = BytesMut::with_capacity(SCRATCH);
         }
         Self(scratch)
     }

@@ -69,7 +69,8 @@ pub(super) fn add(
                     separator = ", ";
                 }
             }
-            last.value = HeaderValue::from_maybe_shared(pen.take()).ok();
+            // A copy, since it outlives the pen's buffer.
+            last.value = HeaderValue::from_bytes(&pen.take()).ok();
             last.tiers.clear();
             last.tiers.extend(tiers().filter(|_| !is_overridden));
         }

@@ -21,7 +21,7 @@ use super::hints::Streak;
 use super::meters::Meters;
 use super::quota::Listing;
 use super::upstream::Pool;
-use super::{Live, Proxy, connection, outlet};
+use super::{Live, Proxy, burst, connection};
 use crate::config::Config;
 use crate::limiter::Rules;
 use crate::net::{Bound, Incoming, Listener, spawn_runtime};
@@ -142,7 +142,7 @@ impl Worker {
         let load = mailboxes[index].load.clone();
         let accepting = listener.map(|listener| spawn_local(self.clone().accept(listener, mailboxes)));
         spawn_local(self.clone().upkeep());
-        spawn_local(outlet::carry());
+        spawn_local(burst::carry());
         let patience = loop {
             match inbox.recv().await {
                 Some(Message::Connection(incoming, seat)) => {

@@ -15,7 +15,7 @@ use super::decode::Decoder;
 use super::pool::{Connection, Pool};
 use super::response::{self, Head};
 use super::upload::{Progress, Upload};
-use super::{Answer, Download, Failure, Tunnel, connect, patience_for_body, patience_for_head};
+use super::{Answer, Download, Failure, connect, patience_for_body, patience_for_head};
 use crate::config::Config;
 use crate::net::{Alpn, Dialer};
 use crate::proxy::body::{Content, Piece, RequestBody};
@@ -129,7 +129,8 @@ impl Exchange {
             }
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
             let Connection { stream, received, .. } = *self.connection;
-            return Ok(Answer { response, at, tunnel: Some(Box::new(Tunnel { stream, unread: received.freeze() })) });
+            stream.put_back(&received);
+            return Ok(Answer { response, at, tunnel: Some(stream) });
         }
         let length = if let Decoder::Length(length) = decoder { Some(length) } else { None };
         let is_all_here = length.is_some_and(|length| length <= self.connection.received.len() as u64);

@@ -15,7 +15,6 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{HeaderMap, Response};
 use tokio::time::{Instant, timeout};
 
@@ -23,8 +22,8 @@ pub(super) use http2::LocalTasks;
 pub(super) use pool::Pool;
 
 use super::body::{Content, Piece, RequestBody};
+use super::burst::BurstStream;
 use super::forwarded::Outbound;
-use super::outlet::Outlet;
 use crate::config::{Config, Timeouts};
 use crate::net::{Alpn, Dialer, Protocol, Stream};
 
@@ -61,17 +60,12 @@ pub(super) trait Download {
     fn is_over(&self) -> bool;
 }
 
-/// The upstream's side of a connection that has switched protocols.
-pub(super) struct Tunnel {
-    pub stream: Outlet,
-    pub unread: Bytes,
-}
-
 pub(super) struct Answer {
     pub response: Response<Content>,
     /// When its head was read.
     pub at: Instant,
-    pub tunnel: Option<Box<Tunnel>>,
+    /// The upstream's side of a connection that has switched protocols.
+    pub tunnel: Option<BurstStream>,
 }
 
 /// A request that is ready to go, and no longer needs the head that it was made from.

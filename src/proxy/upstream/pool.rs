@@ -13,7 +13,7 @@ use super::http2::{Lease, Multiplexed};
 use super::{Failure, connect};
 use crate::config::Config;
 use crate::net::{Alpn, Dialer, Protocol, Stall, Stream};
-use crate::proxy::outlet::Outlet;
+use crate::proxy::burst::BurstStream;
 
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// A request that cannot be sent twice takes only a connection that was in use this recently. Servers close idle
@@ -27,7 +27,7 @@ const SMALL_READ: usize = 32 * 1024;
 const LARGE_READ: usize = 256 * 1024;
 
 pub struct Connection {
-    pub stream: Outlet,
+    pub stream: BurstStream,
     pub received: BytesMut,
     pub outgoing: Vec<u8>,
     pub stall: Stall,
@@ -44,7 +44,7 @@ impl Connection {
     pub fn new(stream: Stream, dialer: &Dialer) -> Box<Self> {
         let (received, outgoing, stall) = Default::default();
         Box::new(Self {
-            stream: Outlet::new(stream),
+            stream: BurstStream::new(stream),
             received,
             outgoing,
             stall,

@@ -1,21 +1,25 @@
-//! Short writes wait until every task that is ready has had its turn, and then leave in one burst.
+//! A busy worker reads all its requests, then handles them all, then sends all the short writes.
 //!
-//! A send runs so much of the kernel that it empties the processor's caches of our code, and it may have to wake the
-//! peer. In a burst both are paid once. No timer is involved: on a quiet worker a write leaves at once.
+//! A system call runs so much of the kernel that it empties the processor's caches of our code, and a send may have to
+//! wake the peer. In a burst, each is paid once. No timer is involved: on a quiet worker nothing waits.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::spare;
 use crate::net::Stream;
 
 /// Up to here, copying the parts of a write together costs less than `writev`.
 const SHORT_WRITE: usize = 4096;
+/// As much as hyper reads at first.
+const FIRST_READ: usize = 8192;
 /// Bounds how long a write waits on a busy worker.
 const LONGEST_BURST: usize = 32;
 
@@ -23,6 +27,8 @@ thread_local! {
     /// Each line with the task that wrote to it.
     static QUEUE: RefCell<Vec<(Rc<RefCell<Line>>, Waker)>> = const { RefCell::new(Vec::new()) };
     static CARRIER: Cell<Option<Waker>> = const { Cell::new(None) };
+/// Whether the last burst had several writes.
+static IS_BUSY: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Sends the current thread's bursts. Being woken by the first write puts it behind the tasks that are ready.
@@ -37,6 +43,9 @@ pub(super) async fn carry() {
 
 fn send_burst() {
     QUEUE.with_borrow_mut(|queue| {
+        if !queue.is_empty() {
+            IS_BUSY.set(queue.len() > 1);
+        }
         for (line, writer) in queue.drain(..) {
             let line = &mut *line.borrow_mut();
             if line.state == State::Queued
@@ -58,6 +67,8 @@ enum State {
 
 struct Line {
     stream: Stream,
+    /// Read already: ahead, or by a protocol that has since handed the connection on.
+    unread: Vec<u8>,
     unsent: Vec<u8>,
     state: State,
 }
@@ -69,10 +80,9 @@ impl Line {
         while !self.unsent.is_empty() {
             match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                sent => drop(self.unsent.drain(..sent)),
+                sent => spare::consume(&mut self.unsent, sent),
             }
         }
-        self.unsent = Vec::new();
         ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
         self.state = State::Clear;
         Poll::Ready(Ok(()))
@@ -80,11 +90,43 @@ impl Line {
 }
 
 /// A stream whose writes can join the next burst. Its [`AsyncWrite`] methods write at once, behind whatever waits.
-pub(super) struct Outlet(Rc<RefCell<Line>>);
+#[derive(Clone)]
+pub(super) struct BurstStream(Rc<RefCell<Line>>);
 
-impl Outlet {
+impl BurstStream {
     pub fn new(stream: Stream) -> Self {
-        Self(Rc::new(RefCell::new(Line { stream, unsent: Vec::new(), state: State::Clear })))
+        Self(Rc::new(RefCell::new(Line { stream, unread: Vec::new(), unsent: Vec::new(), state: State::Clear })))
+    }
+
+    /// On a busy worker, reads what has come and ends the task's turn. True if it has, and the task runs again soon.
+    #[inline]
+    pub fn read_and_yield(&self, cx: &mut Context<'_>) -> bool {
+        IS_BUSY.get() && matches!(self.poll_read_ahead::<FIRST_READ>(cx), Poll::Ready(Ok(1..)))
+    }
+
+    /// Keeps up to `MOST` bytes for the next read, and wakes the task for it. `Pending` if some are kept already.
+    #[inline]
+    pub fn poll_read_ahead<const MOST: usize>(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let (line, mut room) = (&mut *self.0.borrow_mut(), [MaybeUninit::uninit(); MOST]);
+        if !line.unread.is_empty() {
+            return Poll::Pending;
+        }
+        let mut room = ReadBuf::uninit(&mut room);
+        ready!(Pin::new(&mut line.stream).poll_read(cx, &mut room))?;
+        spare::append(&mut line.unread, room.filled());
+        if !line.unread.is_empty() {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Ready(Ok(line.unread.len()))
+    }
+
+    /// Makes these bytes the next to be read.
+    pub fn put_back(&self, bytes: &[u8]) {
+        self.0.borrow_mut().unread.splice(..0, bytes.iter().copied());
+    }
+
+    pub fn unread(&self) -> Ref<'_, [u8]> {
+        Ref::map(self.0.borrow(), |line| line.unread.as_slice())
     }
 
     /// Writes with the next burst if the parts are short, and else at once. It needs [`carry`] on this thread.
@@ -98,8 +140,7 @@ impl Outlet {
         if line.state == State::Stuck || line.unsent.len() + length > SHORT_WRITE {
             ready!(line.poll_send(cx))?;
         }
-        line.unsent.reserve(length);
-        parts.iter().for_each(|part| line.unsent.extend_from_slice(part));
+        parts.iter().for_each(|part| spare::append(&mut line.unsent, part));
         if std::mem::replace(&mut line.state, State::Queued) != State::Queued {
             drop(line);
             self.enqueue(cx);
@@ -150,7 +191,7 @@ impl Outlet {
     }
 }
 
-impl AsyncRead for Outlet {
+impl AsyncRead for BurstStream {
     #[inline]
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let line = &mut *self.0.borrow_mut();
@@ -158,11 +199,21 @@ impl AsyncRead for Outlet {
         if line.state == State::Stuck {
             let _ = line.poll_send(cx);
         }
-        Pin::new(&mut line.stream).poll_read(cx, buffer)
+        let length = line.unread.len().min(buffer.remaining());
+        if length == 0 {
+            return Pin::new(&mut line.stream).poll_read(cx, buffer);
+        }
+        buffer.put_slice(&line.unread[..length]);
+        spare::consume(&mut line.unread, length);
+        // So that a single byte read ahead does not become a piece of its own. An error will come again.
+        if length == 1 && buffer.remaining() > 0 {
+            let _ = Pin::new(&mut line.stream).poll_read(cx, buffer);
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Outlet {
+impl AsyncWrite for BurstStream {
     #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_behind_unsent(cx, |stream, cx| stream.poll_write(cx, bytes))
@@ -188,7 +239,7 @@ impl AsyncWrite for Outlet {
         let line = &mut *self.0.borrow_mut();
         if line.state == State::Queued {
             let taken = line.stream.write_last(&line.unsent);
-            line.unsent.drain(..taken);
+            spare::consume(&mut line.unsent, taken);
         }
         ready!(line.poll_send(cx))?;
         Pin::new(&mut line.stream).poll_shutdown(cx)
@@ -204,16 +255,16 @@ mod tests {
 
     use super::*;
 
-    fn pair() -> (Outlet, UnixStream) {
+    fn pair() -> (BurstStream, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
         SockRef::from(&ours).set_send_buffer_size(SHORT_WRITE).unwrap();
-        (Outlet::new(Stream::Unix(ours)), theirs)
+        (BurstStream::new(Stream::Unix(ours)), theirs)
     }
 
-    async fn post(outlet: &mut Outlet, mut bytes: &[u8]) -> io::Result<()> {
+    async fn post(stream: &mut BurstStream, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let (front, back) = bytes.split_at(bytes.len() / 3);
-            bytes = &bytes[poll_fn(|cx| outlet.poll_post(cx, &[IoSlice::new(front), IoSlice::new(back)])).await?..];
+            bytes = &bytes[poll_fn(|cx| stream.poll_post(cx, &[IoSlice::new(front), IoSlice::new(back)])).await?..];
         }
         Ok(())
     }
@@ -226,7 +277,7 @@ mod tests {
 
     /// The writer ends by waiting for an answer, so only the carrier and its own reading can send the rest.
     async fn exchange(seed: u64) {
-        let ((mut outlet, mut peer), mut random) = (pair(), fastrand::Rng::with_seed(seed));
+        let ((mut stream, mut peer), mut random) = (pair(), fastrand::Rng::with_seed(seed));
         let text: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(50_000).collect();
         let (expected, slowness) = (text.clone(), seed % 8);
         spawn_local(async move {
@@ -243,12 +294,12 @@ mod tests {
         while !rest.is_empty() {
             let length = [1, 300, SHORT_WRITE, SHORT_WRITE + 1][random.usize(..4)].min(rest.len());
             let piece = rest.split_off(..length).unwrap();
-            if random.u8(..8) == 0 { outlet.write_all(piece).await } else { post(&mut outlet, piece).await }.unwrap();
+            if random.u8(..8) == 0 { stream.write_all(piece).await } else { post(&mut stream, piece).await }.unwrap();
             if random.bool() {
                 yield_now().await;
             }
         }
-        assert_eq!(outlet.read_u8().await.unwrap(), 1, "seed {seed}");
+        assert_eq!(stream.read_u8().await.unwrap(), 1, "seed {seed}");
     }
 
     #[tokio::test]
@@ -265,10 +316,10 @@ mod tests {
     #[tokio::test]
     async fn the_writer_learns_of_a_failure_in_a_burst() {
         with_carrier(async {
-            let (mut outlet, _) = pair();
-            post(&mut outlet, b"lost").await.unwrap();
-            while outlet.flush().await.is_ok() {
-                assert!(outlet.has_unsent());
+            let (mut stream, _) = pair();
+            post(&mut stream, b"lost").await.unwrap();
+            while stream.flush().await.is_ok() {
+                assert!(stream.has_unsent());
                 yield_now().await;
             }
         })
