@@ -51,6 +51,7 @@ ROWS = [
     Row("http2", http2=True, keys=1),
     Row("http2-10MiB", http2=True, keys=1, download=10 * MIB, connections=4),
     Row("tls", tls=True),
+    Row("tls-new-connections", tls=True, close=True),
     Row("unix-sockets", unix=True, keys=1),
     Row("one-key", keys=1),
     Row("million-keys", keys=1_000_000),
@@ -62,6 +63,6 @@ ROWS = [
     Row("jwt-long", ("weirgate-long-key", "weirgate-long-jwt")),
     Row("shared-admit", ("weirgate-shared", "nginx+lua+redis")),
     Row("shared-1-connection", ("weirgate-shared", "nginx+lua+redis"), connections=1),
-    Row("shared-cluster", ("weirgate-cluster", "weirgate-shared")),
+    Row("shared-cluster", ("weirgate-cluster", "nginx+lua+redis")),
     Row("shared-refuse", ("weirgate-shared", "nginx+lua+redis"), refuse=True),
 ]

@@ -205,8 +205,8 @@ impl AsyncRead for BurstStream {
         }
         buffer.put_slice(&line.unread[..length]);
         spare::consume(&mut line.unread, length);
-        // So that a single byte read ahead does not become a piece of its own. An error will come again.
-        if length == 1 && buffer.remaining() > 0 {
+        // A read ahead that filled its room is the start of more, and not a piece of its own. An error will come again.
+        if matches!(length, 1 | FIRST_READ) && buffer.remaining() > 0 {
             let _ = Pin::new(&mut line.stream).poll_read(cx, buffer);
         }
         Poll::Ready(Ok(()))

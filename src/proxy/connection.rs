@@ -85,7 +85,8 @@ async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Soc
         if drain {
             Pin::new(&mut connection).graceful_shutdown();
         }
-        if client.phase() == Phase::Idle && stream.read_and_yield(cx) {
+        // A client that sends bodies is better read straight into hyper's buffer, which grows to fit them.
+        if client.phase() == Phase::Idle && !client.may_be_sending.get() && stream.read_and_yield(cx) {
             return Poll::Pending;
         }
         connection.poll_without_shutdown(cx)
