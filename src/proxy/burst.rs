@@ -12,6 +12,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
 
 use super::spare;
 use crate::net::Stream;
@@ -28,7 +29,9 @@ thread_local! {
     static QUEUE: RefCell<Vec<(Rc<RefCell<Line>>, Waker)>> = const { RefCell::new(Vec::new()) };
     static CARRIER: Cell<Option<Waker>> = const { Cell::new(None) };
 /// Whether the last burst had several writes.
-static IS_BUSY: Cell<bool> = const { Cell::new(false) };
+    static IS_BUSY: Cell<bool> = const { Cell::new(false) };
+    static NOW: Cell<Option<Instant>> = const { Cell::new(None) };
+
 }
 
 /// Sends the current thread's bursts. Being woken by the first write puts it behind the tasks that are ready.
@@ -41,7 +44,28 @@ pub(super) async fn carry() {
     .await
 }
 
+/// The time, for timeouts and metrics. A busy worker reads the clock once for each burst.
+#[inline]
+pub(super) fn now() -> Instant {
+    NOW.get().unwrap_or_else(|| {
+        let now = Instant::now();
+        if IS_BUSY.get() {
+            NOW.set(Some(now));
+            call_carrier();
+        }
+        now
+    })
+}
+
+#[inline]
+fn call_carrier() {
+    if let Some(carrier) = CARRIER.take() {
+        carrier.wake();
+    }
+}
+
 fn send_burst() {
+    NOW.set(None);
     QUEUE.with_borrow_mut(|queue| {
         if !queue.is_empty() {
             IS_BUSY.set(queue.len() > 1);
@@ -156,8 +180,8 @@ impl BurstStream {
         });
         if waiting >= LONGEST_BURST {
             send_burst();
-        } else if let Some(carrier) = CARRIER.take() {
-            carrier.wake();
+        } else {
+            call_carrier();
         }
     }
 

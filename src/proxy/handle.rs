@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use http::header::{CONNECTION, HeaderValue};
 use http::request::Parts;
-use http::{Method, Request, Response, Version};
+use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use tokio::time::Instant;
 
@@ -19,7 +19,7 @@ use super::inspect::Asks;
 use super::pen::Pen;
 use super::respond::{Responder, Stop};
 use super::worker::View;
-use super::{access, cors, forward_auth, hints, quota, upstream};
+use super::{access, burst, cors, forward_auth, hints, http2, quota, upstream};
 use crate::limiter::{Outcome, Ticket, Verdict};
 use crate::net::Dialer;
 use crate::policy::{self, Bill, Body, Problem, Rejection};
@@ -173,7 +173,7 @@ impl<'v> Call<'v> {
 
     #[inline]
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, upstream::Failure> {
-        let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, Instant::now());
+        let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
         let request = Outbound { head: &self.head, asks: &self.asks, client, config, trusted: self.trusted, id };
         let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await?;
         let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
@@ -201,9 +201,8 @@ impl<'v> Call<'v> {
                 responder.stop(stop, charges, self.verdict.as_ref())
             }
         };
-        if self.head.method == Method::HEAD && self.head.version == Version::HTTP_2 {
-            // hyper leaves the body out only in HTTP/1.
-            *response.body_mut() = Content::default();
+        if self.head.version == Version::HTTP_2 {
+            http2::adapt(&mut response, &self.head.method);
         }
         let headers = response.headers_mut();
         if let Some(verdict) = &self.verdict {

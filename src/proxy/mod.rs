@@ -16,6 +16,7 @@ mod forward_auth;
 mod forwarded;
 mod handle;
 mod hints;
+mod http2;
 mod inspect;
 mod meters;
 mod pen;

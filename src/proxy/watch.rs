@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::burst;
 use super::client::{Client, Phase};
 use crate::config::Timeouts;
 use crate::net::Alarm;
@@ -29,7 +30,7 @@ impl Watch {
 
     /// Polls until done, or `None` if the client takes too long. `poll` is told once when the worker starts to drain.
     pub async fn over<T>(&mut self, mut poll: impl FnMut(&mut Context<'_>, bool) -> Poll<T>) -> Option<T> {
-        let (mut drained, mut waiting_in, mut deadline) = (false, None, Instant::now());
+        let (mut drained, mut waiting_in, mut deadline) = (false, None, burst::now());
         poll_fn(|cx| {
             let drain = self.client.worker.draining.get() && !std::mem::replace(&mut drained, true);
             if let Poll::Ready(result) = poll(cx, drain) {
@@ -38,7 +39,7 @@ impl Watch {
             let phase = self.client.phase();
             let state = Some((phase, self.client.progress.get()));
             if (std::mem::replace(&mut waiting_in, state) != state || drain) && phase != Phase::Serving {
-                deadline = Instant::now() + self.patience(phase, drained);
+                deadline = burst::now() + self.patience(phase, drained);
             }
             while self.alarm.poll(cx, deadline).is_ready() {
                 if phase != Phase::Serving {

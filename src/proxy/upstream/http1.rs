@@ -19,6 +19,7 @@ use super::{Answer, Download, Failure, connect, patience_for_body, patience_for_
 use crate::config::Config;
 use crate::net::{Alpn, Dialer};
 use crate::proxy::body::{Content, Piece, RequestBody};
+use crate::proxy::burst;
 use crate::proxy::forwarded::Outbound;
 
 pub struct Exchange {
@@ -117,7 +118,7 @@ impl Exchange {
 
     #[inline]
     fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
-        let (Head { status, reason, decoder, keep_alive }, at) = (head, Instant::now());
+        let (Head { status, reason, decoder, keep_alive }, at) = (head, burst::now());
         let mut response = Response::new(Content::default());
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         if let Some(reason) = reason {
@@ -201,7 +202,7 @@ impl Download for Streaming {
             if self.decoder.is_done() {
                 match self.exchange.take() {
                     Some(exchange) if exchange.upload.progress == Progress::Done => {
-                        exchange.release(self.keep_alive, Instant::now())
+                        exchange.release(self.keep_alive, burst::now())
                     }
                     Some(exchange) if self.agreed => exchange.finish_upload(),
                     _ => {}

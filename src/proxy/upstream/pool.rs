@@ -26,6 +26,11 @@ const NAMED_LIFETIME: Duration = Duration::from_secs(10);
 const SMALL_READ: usize = 32 * 1024;
 const LARGE_READ: usize = 256 * 1024;
 
+thread_local! {
+    /// Most responses are read and passed on in one turn, so one buffer serves them all and stays in the cache.
+    static SHARED_BUFFER: Cell<BytesMut> = Cell::default();
+}
+
 pub struct Connection {
     pub stream: BurstStream,
     pub received: BytesMut,
@@ -57,13 +62,27 @@ impl Connection {
     #[inline]
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<std::io::Result<bool>> {
         let wanted = (expected.min(LARGE_READ as u64) as usize).max(SMALL_READ);
+        if self.received.capacity() == 0 {
+            self.received = SHARED_BUFFER.take();
+        }
         // Asking for all of it rewinds a buffer whose pieces have been sent, so the same cache lines serve again.
         if !self.received.try_reclaim(wanted) && self.received.capacity() - self.received.len() < wanted / 4 {
             let mut fresh = BytesMut::with_capacity(self.received.len() + wanted);
             fresh.extend_from_slice(&self.received);
             self.received = fresh;
         }
-        std::pin::pin!(self.stream.read_buf(&mut self.received)).poll(cx).map_ok(|read| read > 0)
+        let result = std::pin::pin!(self.stream.read_buf(&mut self.received)).poll(cx).map_ok(|read| read > 0);
+        if expected == 0 {
+            self.share_buffer();
+        }
+        result
+    }
+
+    #[inline]
+    fn share_buffer(&mut self) {
+        if self.received.is_empty() {
+            SHARED_BUFFER.set(std::mem::take(&mut self.received));
+        }
     }
 
     /// By what the runtime has heard, which costs no system call.
@@ -123,6 +142,7 @@ impl Pool {
     #[inline]
     pub fn put_back(&self, mut connection: Box<Connection>, now: Instant) {
         connection.idle_since = Some(now);
+        connection.share_buffer();
         self.idle.borrow_mut().push(connection);
     }
 
@@ -159,12 +179,9 @@ impl Pool {
     /// Lets go of connections that are closed, long idle or due to be replaced.
     pub fn prune(&self) {
         let now = Instant::now();
-        self.idle.borrow_mut().retain_mut(|connection| {
-            if connection.idle_for(now) > SAFE_IDLE {
-                connection.received = BytesMut::new();
-            }
-            connection.idle_for(now) < LONGEST_IDLE && connection.seems_open()
-        });
+        self.idle
+            .borrow_mut()
+            .retain_mut(|connection| connection.idle_for(now) < LONGEST_IDLE && connection.seems_open());
         self.multiplexed.borrow_mut().retain(|connection| connection.is_worth_keeping(now, LONGEST_IDLE));
     }
 }
