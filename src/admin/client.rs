@@ -61,6 +61,11 @@ impl Client {
         let mut command = redis::Cmd::new();
         words.iter().for_each(|word| _ = command.arg(word.as_ref()));
         self.channel.write_all(&command.get_packed_command())?;
-        self.parser.parse_value(&mut self.channel).map_err(io::Error::other)
+        self.parser.parse_value(&mut self.channel).map_err(|error| match error.kind() {
+            redis::ErrorKind::Parse => {
+                io::Error::other("the answer is not in the Redis protocol; if the port has `admin.tls`, pass --config")
+            }
+            _ => io::Error::other(error),
+        })
     }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use std::{fs, io};
 
 use mio::net::{TcpListener, UnixListener};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
+use super::stream::ready_for;
 use super::{Address, Incoming, Peer, TlsSlot};
 
 const BACKLOG: i32 = 4096;
@@ -121,10 +122,8 @@ impl Listener {
 
     fn take_waiting(&self) -> io::Result<(OwnedFd, Peer)> {
         // An accept that finds nobody has made and freed a whole socket, which costs several times as much as asking.
-        match poll(&mut [PollFd::new(&self.readiness, PollFlags::IN)], Some(&Timespec::default())) {
-            Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
-            _ => self.socket.accept(),
-        }
+        ready_for(&self.readiness, PollFlags::IN)?;
+        self.socket.accept()
     }
 }
 

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 use socket2::SockRef;
@@ -30,6 +31,14 @@ macro_rules! on_inner {
     };
 }
 
+/// Asks the kernel, and not the runtime's last report. The only error is `WouldBlock`.
+pub(super) fn ready_for(socket: &impl AsFd, what: PollFlags) -> io::Result<()> {
+    match poll(&mut [PollFd::new(socket, what)], Some(&Timespec::default())) {
+        Ok(0) => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Ok(()),
+    }
+}
+
 impl Stream {
     pub fn is_tls(&self) -> bool {
         matches!(self, Self::Tls(_))
@@ -48,6 +57,25 @@ impl Stream {
     /// Makes the close a reset, which the peer cannot take for a clean end.
     pub fn reset_on_close(&self) {
         let _ = SockRef::from(self).set_linger(Some(Duration::ZERO));
+    }
+
+    /// Ready once the kernel has sent all that was written. Only Linux says; elsewhere it is ready at once.
+    pub fn poll_all_sent(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Tcp(stream) => {
+                // From now on, the socket counts as writable only with nothing unsent.
+                SockRef::from(stream).set_tcp_notsent_lowat(1)?;
+                loop {
+                    std::task::ready!(stream.poll_write_ready(cx))?;
+                    if stream.try_io(tokio::io::Interest::WRITABLE, || ready_for(stream, PollFlags::OUT)).is_ok() {
+                        return Poll::Ready(Ok(()));
+                    }
+                }
+            }
+            Self::Tls(stream) => stream.get_ref().0.poll_all_sent(cx),
+            _ => Poll::Ready(Ok(())),
+        }
     }
 
     /// Offers the last bytes before a shutdown, to go in one packet with it. Returns how many were taken, if any.

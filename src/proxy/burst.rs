@@ -190,6 +190,10 @@ impl BurstStream {
         self.0.borrow().state != State::Clear
     }
 
+    pub fn poll_all_sent(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_behind_unsent(cx, |stream, cx| stream.poll_all_sent(cx))
+    }
+
     pub fn is_silent(&self) -> bool {
         self.0.borrow().stream.is_silent()
     }

@@ -44,7 +44,7 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
     let client = Client::new(worker, peer, over_unix_socket, stream.is_tls());
     let mut watch = Watch::new(client.clone(), timeouts).await;
     let negotiated_http2 = stream.negotiated_http2();
-    let mut socket = Socket { stream: BurstStream::new(stream), client: client.clone() };
+    let mut socket = Socket::new(stream, client.clone());
     if !negotiated_http2 {
         let ended_well;
         (socket, ended_well) = serve_http1(socket, &mut watch, &bounds).await;
@@ -52,7 +52,8 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
             (Some(true), Some(upgrade)) => return Box::pin(tunnel(socket, upgrade.0, &mut watch)).await,
             (Some(false), _) if client.progress.get() == 0 && socket.stream.unread().starts_with(HTTP2_PREFACE) => {}
             (None | Some(false), _) if client.ends_by_closing.get() => return socket.stream.abort(),
-            (None, _) => return,
+            (None, _) if client.socket_full.get() => return,
+            (None, _) => return close(socket, &mut watch, false).await,
             (Some(ended_well), _) => {
                 let may_be_sending = client.may_be_sending.get() || !ended_well || !socket.stream.unread().is_empty();
                 return close(socket, &mut watch, may_be_sending).await;
@@ -100,7 +101,7 @@ async fn serve_http1(socket: Socket, watch: &mut Watch, bounds: &Bounds) -> (Soc
 async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
     let client = socket.client.clone();
     client.http2.set(true);
-    let service = service_fn(move |request| handle(&client, request));
+    let service = service_fn(|request| handle(&client, request));
     let batched = Batched::new(socket);
     let connection = http2::Builder::new(LocalTasks)
         .max_concurrent_streams(bounds.http2_streams.get())
@@ -121,6 +122,9 @@ async fn serve_http2(socket: Socket, watch: &mut Watch, bounds: &Bounds) {
     if watch.over(&mut poll).await.is_none() {
         // Tells the client that no request was lost.
         let _ = timeout(LINGER_PAUSE / 4, poll_fn(|cx| poll(cx, true))).await;
+        if !client.socket_full.get() {
+            watch.over(|cx, _| Pin::new(&mut batched.clone()).poll_shutdown(cx)).await;
+        }
     }
 }
 
@@ -131,11 +135,17 @@ async fn tunnel(mut socket: Socket, mut upstream: BurstStream, watch: &mut Watch
 }
 
 async fn close(mut socket: Socket, watch: &mut Watch, may_be_sending: bool) {
-    if may_be_sending || socket.client.over_tls || socket.stream.has_unsent() {
-        let is_shut = matches!(watch.over(|cx, _| Pin::new(&mut socket).poll_shutdown(cx)).await, Some(Ok(())));
-        if is_shut && may_be_sending {
-            let _ = Box::pin(timeout(LINGER, discard_input(socket.stream))).await;
-        }
+    if !(may_be_sending || socket.client.over_tls || socket.stream.has_unsent() || socket.may_hold_unsent()) {
+        return;
+    }
+    // It starts now, since the client may read nothing until it has written everything.
+    let mut discarding = may_be_sending.then(|| Box::pin(discard_input(socket.stream.clone())));
+    let shut = watch.over(|cx, _| {
+        discarding.take_if(|discarding| discarding.as_mut().poll(cx).is_ready());
+        Pin::new(&mut socket).poll_shutdown(cx)
+    });
+    if let (Some(Ok(())), Some(discarding)) = (shut.await, discarding) {
+        let _ = timeout(LINGER, discarding).await;
     }
 }
 

@@ -9,13 +9,28 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::burst::BurstStream;
 use super::client::Client;
+use crate::net::Stream;
+
+/// This much fits any client's window, so the kernel sends it at once.
+const SENT_AT_ONCE: u64 = 16 * 1024;
 
 pub(super) struct Socket {
     pub stream: BurstStream,
     pub client: Rc<Client>,
+    written: u64,
+    is_shutting: bool,
 }
 
 impl Socket {
+    pub fn new(stream: Stream, client: Rc<Client>) -> Self {
+        Self { stream: BurstStream::new(stream), client, written: 0, is_shutting: false }
+    }
+
+    /// After a close, one late byte from the client makes the kernel drop whatever it has not yet sent.
+    pub fn may_hold_unsent(&self) -> bool {
+        self.written > SENT_AT_ONCE
+    }
+
     /// hyper flushes on every turn, so this runs whenever a connection wakes while it waits for its response.
     #[inline]
     fn look_for_departure(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
@@ -55,7 +70,8 @@ impl AsyncWrite for Socket {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let result = self.stream.poll_post(cx, parts);
-        if result.is_ready() {
+        if let Poll::Ready(Ok(length)) = result {
+            self.written += length as u64;
             self.client.advance();
         }
         self.note_room(result)
@@ -67,6 +83,9 @@ impl AsyncWrite for Socket {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.is_shutting {
+            return Poll::Ready(Ok(()));
+        }
         if self.client.awaits_http1_response() {
             self.look_for_departure(cx)?;
         }
@@ -75,6 +94,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.is_shutting = true;
+        if self.may_hold_unsent() {
+            ready!(self.note_room(self.stream.poll_all_sent(cx)))?;
+        }
         let result = Pin::new(&mut self.stream).poll_shutdown(cx);
         self.note_room(result)
     }

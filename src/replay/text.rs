@@ -53,9 +53,10 @@ impl Display for PolicyReport {
             0 => writeln!(f)?,
             others => writeln!(f, ", {} refused by other policies", Count(others))?,
         }
+        let noun = if self.clients == 1 { "client" } else { "clients" };
         let about = if self.estimated { "about " } else { "" };
         let (clients, hit) = (Count(self.clients), share(self.clients_refused, self.clients));
-        writeln!(f, "  {about}{clients} clients, of which {hit} {refused} at least once")?;
+        writeln!(f, "  {about}{clients} {noun}, of which {hit} {refused} at least once")?;
 
         let number = |number: u32| Count(number.into()).to_string();
         let peaks = self.peaks.iter().map(|peaks| {

@@ -45,6 +45,7 @@ fn it_takes_the_password_and_the_certificate_from_the_settings() {
     let ping = || admin(&port, &["--config", settings.to_str().unwrap()], "PING");
     file("password", "sesame\n");
     assert_eq!(ping(), (0, "PONG\n".into()));
+    assert!(matches!(admin(&port, &[], "PING"), (1, text) if text.contains("`admin.tls`")));
     file("password", "wrong");
     assert!(matches!(ping(), (1, text) if text.contains("WRONGPASS")));
     file("cert.pem", &other.cert.pem());

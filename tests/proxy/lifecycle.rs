@@ -168,3 +168,46 @@ fn logs_are_json_with_no_credential_and_a_clients_text_stays_text() {
     let state = String::from_utf8_lossy(&fs::read(gate.path("state")).unwrap()).into_owned();
     assert!(!metrics.contains("f52fbd32") && ![access, gate.log(), metrics, state].concat().contains("hunter2"));
 }
+
+/// The kernel holds most of the response when the connection ends. A plain close would let the late bytes drop it.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_response_arrives_whole_though_its_connection_ends_and_the_client_then_sends_more() {
+    use std::io::Read;
+
+    const HTTP1: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+    const CLOSING: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
+    // The preface, a wide window for streams and for the connection, and `GET /`.
+    const HTTP2: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\x06\x04\0\0\0\0\0\0\x04\x10\0\0\0\
+        \0\0\x04\x08\0\0\0\0\0\x10\0\0\0\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";
+    const PREFACE_AND_SETTINGS: usize = 39;
+    const LENGTH: usize = 300_000;
+    let origin = Origin::scripted(|mut wire, _| {
+        while let Ok(request) = wire.read() {
+            wire.reply("200", &[], &vec![b'~'; if request.target() == "/" { LENGTH } else { 1 }]);
+        }
+    });
+    for (request, idle) in [(CLOSING, "50ms"), (HTTP1, "50ms"), (HTTP1, "1h"), (HTTP2, "50ms"), (HTTP2, "1h")] {
+        let gate =
+            Gate::start(&format!("threads = 1\ntimeouts.idle = '{idle}'\npolicy.api.concurrent = 9"), &origin.address);
+        let mut wire = gate.connect();
+        wire.write(request);
+        eventually("the response has been passed on", || {
+            gate.metric(r#"weirgate_upstream_responses_total{status="200"}"#) == 1.0 && gate.keys().is_empty()
+        });
+        // The end of a later, idle connection of the same kind shows that this one's time is up too.
+        let mut witness = gate.connect();
+        if request == HTTP2 {
+            witness.write(&HTTP2[..PREFACE_AND_SETTINGS]).bytes(1).unwrap();
+        } else {
+            witness.ask("GET /short", &[], b"");
+        }
+        if idle == "1h" {
+            gate.signal(Signal::TERM);
+        }
+        witness.0.read_to_end(&mut Vec::new()).unwrap();
+        let mut received = Vec::new();
+        let _ = wire.write("\r\n").0.read_to_end(&mut received);
+        assert!(received.iter().filter(|byte| **byte == b'~').count() >= LENGTH, "{}", request.escape_ascii());
+    }
+}

@@ -124,9 +124,15 @@ fn an_acl_user_needs_only_the_prefix_and_the_documented_commands() {
     let login = format!("user = \"weirgate\"\npassword_file = \"{}/password\"", folder.path().display());
     let fleet = Fleet::start(&format!("{API}concurrent = 50\nban = \"1h\"\n{}{login}", redis.section()));
     assert!(fleet.race("a") == LIMIT && !fleet.gates[0].log().contains("PASSWORD"));
-    for command in
-        ["RL.TOP", "RL.OVERRIDE api a 5/d 1h", "RL.STATUS api a", "RL.RESET api a", "TTL rate:api:a", "SCAN 0"]
-    {
+    for command in [
+        "MEMORY USAGE rate:api:a",
+        "RL.TOP",
+        "RL.OVERRIDE api a 5/d 1h",
+        "RL.STATUS api a",
+        "RL.RESET api a",
+        "TTL rate:api:a",
+        "SCAN 0",
+    ] {
         fleet.gates[0].admin::<()>(command);
     }
     // Newer clients announce themselves, which they may well be denied.
