@@ -79,6 +79,7 @@ impl Stream {
     }
 
     /// Offers the last bytes before a shutdown, to go in one packet with it. Returns how many were taken, if any.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub fn write_last(&self, bytes: &[u8]) -> usize {
         match self {
             #[cfg(target_os = "linux")]
