@@ -110,6 +110,7 @@ impl AsyncWrite for Stream {
     #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         // There is nearly always room, so the runtime's record of it is read only once the kernel says otherwise.
+        // Rust programs ignore SIGPIPE, so a peer that has gone is only an error.
         if !self.is_tls() {
             match send(&*self, bytes, SendFlags::empty()) {
                 Err(Errno::AGAIN) => {}

@@ -28,10 +28,9 @@ thread_local! {
     /// Each line with the task that wrote to it.
     static QUEUE: RefCell<Vec<(Rc<RefCell<Line>>, Waker)>> = const { RefCell::new(Vec::new()) };
     static CARRIER: Cell<Option<Waker>> = const { Cell::new(None) };
-/// Whether the last burst had several writes.
+    /// Whether the last burst had several writes.
     static IS_BUSY: Cell<bool> = const { Cell::new(false) };
     static NOW: Cell<Option<Instant>> = const { Cell::new(None) };
-
 }
 
 /// Sends the current thread's bursts. Being woken by the first write puts it behind the tasks that are ready.
