@@ -22,9 +22,9 @@ from pathlib import Path
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
-from harness.processes import cpu_seconds, expect, free_ports, running
+from harness.processes import cpu_seconds, expect, free_ports, redis
 from harness.resp import SLIDING_WINDOW, Client
-from harness.tools import from_redis, release_build
+from harness.tools import release_build
 
 AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/126.0.0.0 Safari/537.36"
 LINES, RATE, START, ROUNDS = 1_000_000, 500, 1_709_251_200, 3
@@ -88,11 +88,11 @@ def measure(command: list[str | Path]) -> tuple[float, int, int]:
 def measure_redis(folder: Path) -> tuple[float, int]:
     """Lines a second of Redis's CPU, and the requests admitted. Parsing and sorting them is not counted."""
     arrivals, [port] = sorted((int(at) * 1000, ip) for at, ip, _ in requests(LINES)), free_ports(1)
-    with running([from_redis("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""], port, folder) as redis:
-        client, before = Client(port), cpu_seconds(redis.pid)
+    with redis(port, folder) as server:
+        client, before = Client(port), cpu_seconds(server.pid)
         script = client.call("SCRIPT", "LOAD", SLIDING_WINDOW)
         replies = client.run(["EVALSHA", script, 1, ip, at, 60_000, 100, number] for number, (at, ip) in enumerate(arrivals))
-        return LINES / (cpu_seconds(redis.pid) - before), replies.count(":1")
+        return LINES / (cpu_seconds(server.pid) - before), replies.count(":1")
 
 
 def main() -> None:

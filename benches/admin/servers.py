@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.processes import Process, free_ports, running
+from harness.processes import Process, free_ports, redis, running
 from harness.resp import Client
-from harness.tools import from_redis, release_build
+from harness.tools import release_build
 
 MILLION = 1_000_000
 
@@ -39,6 +39,5 @@ def weirgate(cores: Sequence[int], listen: int = 0, upstream: int = 1) -> Iterat
 @contextlib.contextmanager
 def both() -> Iterator[tuple[Server, Server]]:
     [port] = free_ports(1)
-    command = [from_redis("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    with tempfile.TemporaryDirectory() as folder, weirgate([0]) as ours, running(command, port, Path(folder), [0]) as redis:
-        yield ours, Server(redis, port)
+    with tempfile.TemporaryDirectory() as folder, weirgate([0]) as ours, redis(port, Path(folder), [0]) as theirs:
+        yield ours, Server(theirs, port)

@@ -5,9 +5,8 @@ import resource
 import time
 
 from gate import Run
-from harness.processes import cpu_seconds, expect, free_ports, running, until
+from harness.processes import cpu_seconds, expect, free_ports, redis, until
 from harness.resp import Client, id_at
-from harness.tools import from_redis
 
 SETTINGS = "policy.api.limit = '100/d'"
 
@@ -48,14 +47,13 @@ def kills(run: Run) -> None:
 def start(run: Run) -> None:
     """CPU time from the start of the process to serving a million logs, beside Redis loading the same keys."""
     commands, [port] = logs(1_000_000), free_ports(1)
-    redis = [from_redis("redis-server"), "--port", str(port), "--bind", "127.0.0.1", "--save", "3600 1"]
-    with run.gate(SETTINGS) as gate, running(redis, port, run.folder):
+    with run.gate(SETTINGS) as gate, redis(port, run.folder, save="3600 1"):
         Client(gate.admin).run(commands)
         Client(port).run(commands)
     with run.gate(SETTINGS) as gate:
         ours = gate.cpu_seconds()
         expect("the keys", gate.command("DBSIZE"), ":1000000")
-    with running(redis, port, run.folder) as process:
+    with redis(port, run.folder, save="3600 1") as process:
         until("Redis has loaded", lambda: Client(port).call("DBSIZE") == ":1000000")
         theirs = cpu_seconds(process.pid)
     print(f"start: a million logs take {ours:.2f} s of CPU; Redis takes {theirs:.2f} s")

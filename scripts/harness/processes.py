@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .tools import WEIRGATE
+from .tools import WEIRGATE, from_redis
 
 PATIENCE_SECONDS = 60
 Process = subprocess.Popen[bytes]
@@ -83,6 +83,10 @@ def weirgate(settings: str, port: int, folder: Path, metrics: str = "none") -> c
     file.write_text(settings)
     flags = ["--listen", f"127.0.0.1:{port}", "--admin", "none", "--metrics", metrics, "--state-file", "none"]
     return running([WEIRGATE, "--config", file, *flags], port, folder)
+
+
+def redis(port: int, folder: Path, cores: Sequence[int] = (), save: str = "") -> contextlib.AbstractContextManager[Process]:
+    return running([from_redis("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", save], port, folder, cores)
 
 
 def allow_many_files() -> None:
