@@ -2,6 +2,7 @@
 
 mod address;
 mod alarm;
+mod descriptors;
 mod dialer;
 mod incoming;
 mod listener;
@@ -14,6 +15,7 @@ mod upstream;
 
 pub use address::Address;
 pub use alarm::{Alarm, Stall};
+pub use descriptors::Descriptors;
 pub use dialer::Dialer;
 pub use incoming::{Incoming, Peer};
 pub use listener::{Bound, Listener};

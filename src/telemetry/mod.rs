@@ -3,7 +3,9 @@
 mod endpoint;
 mod logs;
 mod metrics;
+mod throttle;
 
 pub use endpoint::Endpoint;
 pub use logs::{ACCESS_TARGET, Logs};
 pub use metrics::Metrics;
+pub use throttle::Throttle;
