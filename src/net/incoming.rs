@@ -1,7 +1,7 @@
 //! An accepted connection, and its opening.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
 use tokio::net::{TcpStream, UnixStream};
@@ -50,6 +50,12 @@ impl Incoming {
         let mut stream = register(self.socket, self.peer)?;
         let client = read_header(&mut stream).await?.unwrap_or(self.peer.ip());
         Ok((self.tls.secure(stream).await?, client))
+    }
+}
+
+impl AsFd for Incoming {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

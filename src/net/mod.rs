@@ -1,6 +1,7 @@
 //! Listening and connecting over TCP, Unix sockets and TLS, once for every port.
 
 mod address;
+mod address_shares;
 mod alarm;
 mod descriptors;
 mod dialer;
@@ -14,6 +15,7 @@ mod tls;
 mod upstream;
 
 pub use address::Address;
+pub use address_shares::AddressShares;
 pub use alarm::{Alarm, Stall};
 pub use descriptors::Descriptors;
 pub use dialer::Dialer;

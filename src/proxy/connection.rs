@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, copy_bidirectional};
 use tokio::time::timeout;
 
 use super::batch::Batched;
-use super::bounds::Seat;
+use super::bounds::ConnectionPermit;
 use super::burst::BurstStream;
 use super::client::{Client, Phase};
 use super::handle::handle;
@@ -32,7 +32,7 @@ const READ_BUFFER: usize = 256 * 1024;
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _seat: Seat) {
+pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _permit: ConnectionPermit) {
     let view = worker.view();
     let (timeouts, bounds) = (view.config().settings.timeouts, view.config().settings.bounds);
     let over_unix_socket = incoming.peer == Peer::Unix;

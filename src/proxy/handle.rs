@@ -164,7 +164,7 @@ impl<'v> Call<'v> {
     async fn make_bill_from_body(&mut self) -> Result<Result<(), Rejection<'v>>, upstream::Failure> {
         let most = self.view.config().settings.bounds.key_body_size.0.0;
         let held = match &mut self.body {
-            Some(body) => body.hold(most, self.client.worker.proxy.buffered.lease()).await?,
+            Some(body) => body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most)).await?,
             None => Some(Default::default()),
         };
         self.bill = Bill::default();

@@ -1,22 +1,19 @@
 //! A worker's metrics and complaints. Handles are kept, because looking one up costs more than a decision.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::error::Error;
 use std::time::Duration;
 
 use http::StatusCode;
 use metrics::{Counter, Histogram, counter, histogram};
-use tokio::time::Instant;
 
 use super::upstream::Failure;
-
-/// An outage fails every request, and must not fill the log.
-const BETWEEN_WARNINGS: Duration = Duration::from_secs(5);
+use crate::telemetry::Throttle;
 
 pub(super) struct Meters {
     responses: RefCell<Vec<(StatusCode, Counter)>>,
     latency: Histogram,
-    warned_at: Cell<Option<Instant>>,
+    failure_warning: Throttle,
 }
 
 impl Default for Meters {
@@ -24,7 +21,7 @@ impl Default for Meters {
         Self {
             responses: RefCell::default(),
             latency: histogram!("weirgate_upstream_duration_seconds"),
-            warned_at: Cell::default(),
+            failure_warning: Throttle::default(),
         }
     }
 }
@@ -53,23 +50,8 @@ impl Meters {
             Failure::ClientStalled | Failure::ClientBody | Failure::ClientTarget | Failure::NoBufferRoom => return,
         };
         counter!("weirgate_upstream_errors_total", "kind" => kind).increment(1);
-        if self.may_warn() {
+        if self.failure_warning.is_due() {
             tracing::warn!(cause = failure.source().map(ToString::to_string), "{failure}");
         }
-    }
-
-    pub fn connection_refused(&self, bound: &'static str) {
-        counter!("weirgate_connections_refused_total", "bound" => bound).increment(1);
-        if self.may_warn() {
-            tracing::warn!("bounds.{bound} is reached; closing new connections");
-        }
-    }
-
-    fn may_warn(&self) -> bool {
-        let due = self.warned_at.get().is_none_or(|at| at.elapsed() >= BETWEEN_WARNINGS);
-        if due {
-            self.warned_at.set(Some(Instant::now()));
-        }
-        due
     }
 }

@@ -47,8 +47,8 @@ struct Live {
 pub struct Proxy {
     live: Arc<ArcSwap<Live>>,
     limiter: Arc<Limiter>,
-    connections: bounds::Connections,
-    buffered: bounds::BufferedBodies,
+    connections: Arc<bounds::Connections>,
+    buffered: Arc<bounds::BufferedBodies>,
     hinted: hints::Hinted,
 }
 

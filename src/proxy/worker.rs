@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::bounds::Seat;
+use super::bounds::ConnectionPermit;
 use super::hints::Streak;
 use super::meters::Meters;
 use super::quota::Listing;
@@ -30,7 +30,7 @@ const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 const DRAIN_CHECK_EVERY: Duration = Duration::from_millis(10);
 
 enum Message {
-    Connection(Incoming, Seat),
+    Connection(Incoming, ConnectionPermit),
     Drain(Duration),
 }
 
@@ -145,8 +145,8 @@ impl Worker {
         spawn_local(burst::carry());
         let patience = loop {
             match inbox.recv().await {
-                Some(Message::Connection(incoming, seat)) => {
-                    _ = spawn_local(connection::serve(self.clone(), incoming, seat))
+                Some(Message::Connection(incoming, permit)) => {
+                    _ = spawn_local(connection::serve(self.clone(), incoming, permit))
                 }
                 Some(Message::Drain(patience)) => break patience,
                 None => break Duration::ZERO,
@@ -171,10 +171,10 @@ impl Worker {
             let incoming = listener.accept().await;
             let least_loaded = mailboxes.iter().enumerate().min_by_key(|(_, mailbox)| mailbox.load.load(Relaxed));
             let Some((index, mailbox)) = least_loaded else { return };
-            match Seat::take(&self.proxy, self.view().config(), incoming.peer, &mailbox.load) {
-                Ok(seat) if index == 0 => _ = spawn_local(connection::serve(self.clone(), incoming, seat)),
-                Ok(seat) => _ = mailbox.sender.send(Message::Connection(incoming, seat)),
-                Err(bound) => self.meters.connection_refused(bound),
+            match self.proxy.connections.admit(self.view().config(), &incoming, &mailbox.load) {
+                Some(permit) if index == 0 => _ = spawn_local(connection::serve(self.clone(), incoming, permit)),
+                Some(permit) => _ = mailbox.sender.send(Message::Connection(incoming, permit)),
+                None => {}
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The port for `/metrics`, `/healthz` and `/readyz`.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,15 +11,13 @@ use http::{Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::sync::Semaphore;
-use tokio::task::spawn_local;
+use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::timeout;
 
 use super::Metrics;
 use crate::limiter::Limiter;
-use crate::net::Listener;
+use crate::net::{Descriptors, Listener};
 
-const MOST_CONNECTIONS: usize = 256;
 /// Each connection carries one request, so that one timeout covers every wait.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -30,9 +29,17 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub async fn serve(self: Arc<Self>, listener: Listener) {
-        let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-        while let Ok(seat) = seats.clone().acquire_owned().await {
+        let mut open = VecDeque::<JoinHandle<_>>::new();
+        loop {
             let Ok(stream) = listener.accept().await.handshake().await else { continue };
+            open.retain(|task| !task.is_finished());
+            // The oldest makes room, so that silent connections cannot keep a health check waiting.
+            if open.len() >= Descriptors::of_process().metrics()
+                && let Some(oldest) = open.pop_front()
+            {
+                oldest.abort();
+                let _ = oldest.await;
+            }
             let endpoint = self.clone();
             let service = service_fn(move |request: http::Request<_>| {
                 std::future::ready(Ok::<_, Infallible>(endpoint.answer(request.uri().path())))
@@ -41,7 +48,7 @@ impl Endpoint {
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), service);
-            spawn_local(async move { drop((timeout(PATIENCE, connection).await, seat)) });
+            open.push_back(spawn_local(timeout(PATIENCE, connection)));
         }
     }
 

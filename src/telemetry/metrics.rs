@@ -65,6 +65,10 @@ fn describe() {
         "weirgate_connections_refused_total",
         "Connections closed at once, by the bound that was reached"
     );
+    describe_counter!("weirgate_descriptors_refused_total", "Sockets closed to keep file descriptors in reserve");
+    describe_gauge!("weirgate_held_body_bytes", "Request bodies in memory for a form: or json: key");
+    describe_counter!("weirgate_held_bodies_refused_total", "Bodies that there was no room to hold, by bound");
+    describe_counter!("weirgate_malformed_requests_total", "HTTP/1 requests whose head could not be parsed, by kind");
     describe_counter!("weirgate_reloads_total", "Attempts to reload the settings, by outcome");
     describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
     describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");
@@ -89,6 +93,13 @@ fn describe() {
     }
     for kind in ["connect", "timeout", "closed", "invalid"] {
         counter!("weirgate_upstream_errors_total", "kind" => kind).absolute(0);
+    }
+    counter!("weirgate_descriptors_refused_total").absolute(0);
+    for bound in ["total", "address"] {
+        counter!("weirgate_held_bodies_refused_total", "bound" => bound).absolute(0);
+    }
+    for kind in ["syntax", "too_large"] {
+        counter!("weirgate_malformed_requests_total", "kind" => kind).absolute(0);
     }
     for bound in ["connections", "connections_per_address"] {
         counter!("weirgate_connections_refused_total", "bound" => bound).absolute(0);

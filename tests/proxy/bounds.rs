@@ -81,7 +81,7 @@ fn connections_past_a_bound_are_closed_until_there_is_room() {
 }
 
 #[test]
-fn out_of_file_descriptors_it_pauses_and_recovers() {
+fn out_of_file_descriptors_it_closes_new_connections_and_recovers() {
     let origin = Origin::echo();
     let mut command = Command::new("sh");
     command
@@ -90,9 +90,10 @@ fn out_of_file_descriptors_it_pauses_and_recovers() {
     command.args(["--listen", "127.0.0.1:0", "--threads", "1", "--limit", "999/h", "--upstream", &origin.address]);
     let gate = Gate::spawn(command, tempfile::tempdir().unwrap().into());
     let flood: Vec<_> = (0..80).map(|_| gate.connect()).collect();
-    gate.wait_for_log("cannot accept connections");
+    gate.wait_for_log("the limit on open files is nearly reached");
     drop(flood);
-    eventually("it serves again", || gate.status("GET /", &[]) == 200);
+    eventually("they are gone", || gate.metric("weirgate_connections") == 0.0);
+    assert_eq!(gate.status("GET /", &[]), 200);
 }
 
 #[test]

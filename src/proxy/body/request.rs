@@ -94,7 +94,10 @@ impl RequestBody {
         let Poll::Ready(piece) = Pin::new(&mut *rest).poll_frame(cx) else {
             return self.stall.poll(cx, self.patience).map(|()| Some(Err(Failure::ClientStalled)));
         };
-        self.stall.progress();
+        // An HTTP/2 client could send empty frames for ever.
+        if !matches!(&piece, Some(Ok(frame)) if frame.data_ref().is_some_and(Bytes::is_empty)) {
+            self.stall.progress();
+        }
         if piece.as_ref().is_none_or(|piece| piece.is_ok() && rest.is_end_stream()) {
             self.rest = None;
         }

@@ -1,0 +1,60 @@
+//! How much of a shared resource each client address holds.
+
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ahash::AHashMap;
+use parking_lot::Mutex;
+
+/// The prefix under which NAT64 gateways present IPv4 clients (RFC 6052).
+const NAT64: u128 = 0x64_ff9b << 96;
+
+#[derive(Default)]
+pub struct AddressShares(Mutex<AHashMap<IpAddr, usize>>);
+
+impl AddressShares {
+    /// Adds `amount` to what `ip` holds, unless that would make it more than `most`.
+    pub fn try_take(&self, ip: IpAddr, amount: usize, most: usize) -> bool {
+        let host = host_of(ip);
+        let mut held = self.0.lock();
+        let wanted = held.get(&host).unwrap_or(&0) + amount;
+        if (1..=most).contains(&wanted) {
+            held.insert(host, wanted);
+        }
+        wanted <= most
+    }
+
+    pub fn give_back(&self, ip: IpAddr, amount: usize) {
+        if let Entry::Occupied(mut held) = self.0.lock().entry(host_of(ip)) {
+            *held.get_mut() -= amount;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
+}
+
+/// One IPv6 host has a whole /64.
+fn host_of(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(_) => ip,
+        IpAddr::V6(ip) if ip.to_bits() >> 32 << 32 == NAT64 => Ipv4Addr::from_bits(ip.to_bits() as u32).into(),
+        IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_has_one_share_under_all_its_addresses_and_leaves_nothing_behind() {
+        let shares = AddressShares::default();
+        let take = |ip: &str| shares.try_take(ip.parse().unwrap(), 2, 3);
+        let hosts = ["2001:db8::1", "2001:db8:0:1::1", "64:ff9b::c000:201", "64:ff9b::c000:202"];
+        assert_eq!(hosts.map(take), [true; 4]);
+        assert_eq!(["2001:db8::2", "192.0.2.1"].map(take), [false; 2]);
+        hosts.iter().for_each(|ip| shares.give_back(ip.parse().unwrap(), 2));
+        assert!(shares.0.lock().is_empty());
+    }
+}
