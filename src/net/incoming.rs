@@ -45,11 +45,11 @@ impl Incoming {
         self.tls.secure(register(self.socket, self.peer)?).await
     }
 
-    /// Reads a PROXY protocol header first, and also returns the client that it names.
-    pub async fn handshake_behind_balancer(self) -> io::Result<(Stream, IpAddr)> {
+    /// Reads a PROXY protocol header first, and returns the peer from then on: the client that it names, if any.
+    pub async fn handshake_behind_balancer(self) -> io::Result<(Stream, Peer)> {
         let mut stream = register(self.socket, self.peer)?;
-        let client = read_header(&mut stream).await?.unwrap_or(self.peer.ip());
-        Ok((self.tls.secure(stream).await?, client))
+        let peer = read_header(&mut stream).await?.map_or(self.peer, |ip| Peer::Tcp(SocketAddr::new(ip, 0)));
+        Ok((self.tls.secure(stream).await?, peer))
     }
 }
 

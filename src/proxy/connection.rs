@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -35,13 +34,12 @@ const LINGER_PAUSE: Duration = Duration::from_secs(2);
 pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _permit: ConnectionPermit) {
     let view = worker.view();
     let (timeouts, bounds) = (view.config().settings.timeouts, view.config().settings.bounds);
-    let over_unix_socket = incoming.peer == Peer::Unix;
     let Ok(Ok((stream, peer))) = timeout(timeouts.header.duration(), open(incoming, view.config())).await else {
         return;
     };
     drop(view);
 
-    let client = Client::new(worker, peer, over_unix_socket, stream.is_tls());
+    let client = Client::new(worker, peer.ip(), peer == Peer::Unix, stream.is_tls());
     let mut watch = Watch::new(client.clone(), timeouts).await;
     let negotiated_http2 = stream.negotiated_http2();
     let mut socket = Socket::new(stream, client.clone());
@@ -63,9 +61,9 @@ pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, _permit: Conne
     Box::pin(serve_http2(socket, &mut watch, &bounds)).await;
 }
 
-async fn open(incoming: Incoming, config: &Config) -> io::Result<(Stream, IpAddr)> {
-    let peer = incoming.peer.ip();
-    if config.settings.proxy_protocol && (incoming.peer == Peer::Unix || config.forwarding.trusts(peer)) {
+async fn open(incoming: Incoming, config: &Config) -> io::Result<(Stream, Peer)> {
+    let peer = incoming.peer;
+    if config.settings.proxy_protocol && (peer == Peer::Unix || config.forwarding.trusts(peer.ip())) {
         return Box::pin(incoming.handshake_behind_balancer()).await;
     }
     Ok((incoming.handshake().await?, peer))
