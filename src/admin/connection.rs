@@ -14,10 +14,12 @@ use tokio::time::timeout;
 
 use super::blocking::Wait;
 use super::dispatch::{self, Pending};
-use super::error::Error;
+use super::error::{Error, Result};
 use super::limits::{AUTHENTICATED, MAX_INPUT, MAX_UNREAD, TIME_TO_AUTHENTICATE, TIME_TO_READ, UNAUTHENTICATED};
+use super::resp::Reply;
 use super::resp::parser::{Limits, MAX_INLINE, Malformed, Parser};
 use super::session::Session;
+use super::unread::Share;
 use super::wire::Wire;
 use crate::net::Stream;
 
@@ -41,8 +43,8 @@ enum Pause {
 }
 
 impl Connection {
-    pub fn new(session: Session, stream: Stream) -> Self {
-        Self { session, wire: Wire::new(stream), parser: Parser::default(), socket: None }
+    pub fn new(session: Session, stream: Stream, share: Share) -> Self {
+        Self { session, wire: Wire::new(stream, share), parser: Parser::default(), socket: None }
     }
 
     pub async fn serve(mut self) {
@@ -73,7 +75,9 @@ impl Connection {
     async fn converse(&mut self) -> io::Result<()> {
         let mut trusted_at = Instant::now();
         loop {
+            self.wire.update_share();
             let pause = self.run_commands();
+            self.wire.update_share();
             let is_open = if self.session.is_authenticated {
                 trusted_at = self.session.client.last_read.get();
                 self.sit_out(pause).await?
@@ -153,10 +157,7 @@ impl Connection {
         match pause {
             Pause::Closing => return Ok(false),
             Pause::Pending(Pending::Blocked(wait)) => return Box::pin(self.block(wait)).await,
-            Pause::Pending(Pending::Later(later)) => match later.await {
-                Ok(reply) => self.wire.reply.append(&reply),
-                Err(error) => self.wire.reply.error(&error),
-            },
+            Pause::Pending(Pending::Later { reply, writes }) => self.add_late_reply(reply.await, writes),
             Pause::HasOutput => self.relieve().await?,
             Pause::NeedsInput => {
                 if self.wire.unsent() >= self.most_unread() {
@@ -175,8 +176,26 @@ impl Connection {
         Ok(true)
     }
 
+    /// The reply to a write is never refused for its size, since the write has happened.
+    fn add_late_reply(&mut self, late: Result<Reply>, writes: bool) {
+        self.wire.update_share();
+        let reply = &mut self.wire.reply;
+        let start = reply.bytes().len();
+        reply.begin();
+        let added = late.and_then(|late| {
+            reply.check_size(if writes { 0 } else { late.bytes().len() })?;
+            reply.append(&late);
+            Ok(())
+        });
+        reply.settle(start, added);
+    }
+
     fn most_unread(&self) -> usize {
-        if self.session.is_authenticated { MAX_UNREAD } else { UNAUTHENTICATED.command_bytes }
+        if self.session.is_authenticated {
+            self.wire.reply.ceiling.clamp(SEND_AT, MAX_UNREAD)
+        } else {
+            UNAUTHENTICATED.command_bytes
+        }
     }
 
     /// Sends what the socket takes, and waits while the peer is too far behind.

@@ -35,7 +35,13 @@ impl Call<'_, '_> {
 /// A command whose reply is not written yet.
 pub enum Pending {
     Blocked(Wait),
-    Later(Later),
+    Later { reply: Later, writes: bool },
+}
+
+impl Pending {
+    fn later(command: &Command, reply: Later) -> Self {
+        Self::Later { reply, writes: command.flags.has(Flags::WRITE) }
+    }
 }
 
 /// Runs one command. There must be a word.
@@ -84,7 +90,7 @@ fn run(
     if let Some(shared) = session.server.limiter.shared()
         && let Route::Elsewhere(later) = forward::route(session, shared, command, args, reply)?
     {
-        *pending = Some(Pending::Later(later));
+        *pending = Some(Pending::later(command, later));
         return Ok(());
     }
     match command.run {
@@ -97,7 +103,9 @@ fn run(
             result
         }
         Run::Free(run) => run(session, args, reply),
-        Run::Async(start) => start(session, args, reply.protocol).map(|later| *pending = Some(Pending::Later(later))),
+        Run::Async(start) => {
+            start(session, args, reply.protocol).map(|later| *pending = Some(Pending::later(command, later)))
+        }
         Run::Container => Err(Error::arity(command.name)),
     }
 }

@@ -16,6 +16,8 @@ impl Error {
     pub const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub const NO_SUCH_DATABASE: Self = Self::fixed("ERR DB index is out of range");
     pub const OUT_OF_MEMORY: Self = Self::fixed("OOM command not allowed when used memory > 'maxmemory'.");
+    pub const NO_ROOM_FOR_REPLY: Self =
+        Self::fixed("ERR admin connections have left too many replies unread: ask for less, or try again later");
 
     pub const fn fixed(text: &'static str) -> Self {
         Self(Cow::Borrowed(text))

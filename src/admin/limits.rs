@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::resp::parser::Limits;
+use crate::net::Descriptors;
 
 pub const AUTHENTICATED: Limits = Limits { arguments: 1 << 22, argument_bytes: 64 << 20, command_bytes: MAX_INPUT };
 /// Enough for `HELLO 3 AUTH user password SETNAME name`.
@@ -14,11 +15,23 @@ pub const MAX_INPUT: usize = 128 << 20;
 pub const MAX_REPLY: usize = 256 << 20;
 /// A connection's commands wait while this much of its replies is unread.
 pub const MAX_UNREAD: usize = 64 << 20;
+/// Past either of these, a connection gets only small replies.
+pub const MAX_UNREAD_PER_ADDRESS: usize = MAX_UNREAD + MAX_REPLY;
+pub const MAX_UNREAD_IN_ALL: usize = MAX_UNREAD_PER_ADDRESS + MAX_UNREAD;
+pub const SMALL_REPLY: usize = 64 << 10;
 pub const TIME_TO_READ: Duration = Duration::from_secs(60);
-pub const MAX_CONNECTIONS: usize = 1024;
+
+/// 1,024, or fewer under a low limit on open files.
+pub fn max_connections() -> usize {
+    Descriptors::of_process().admin()
+}
 
 /// How many entries a command may handle while it holds logs: a few milliseconds' worth.
 pub const WORK_WHILE_HOLDING_LOGS: usize = 20_000;
+
+/// The steps that one command's glob pattern may take: some milliseconds' worth, and more for each byte of a name.
+pub const GLOB_STEPS: usize = 4 << 20;
+pub const GLOB_STEPS_PER_BYTE: usize = 32;
 
 pub const MAX_SCRIPT: usize = 256 << 10;
 /// The source of all remembered scripts, each counted as at least a kibibyte.

@@ -21,6 +21,7 @@ mod session;
 pub mod shown;
 mod table;
 mod transaction;
+mod unread;
 mod wire;
 mod words;
 
@@ -67,6 +68,7 @@ struct Server {
     clients: RefCell<BTreeMap<usize, Rc<Client>>>,
     blocked: blocking::Blocked,
     scripts: script::Scripts,
+    unread: Rc<unread::UnreadReplies>,
     /// The most entries, and the longest member, of a set that `OBJECT ENCODING` calls a listpack.
     listpack_limits: Cell<[usize; 2]>,
     started: Instant,
@@ -110,6 +112,7 @@ pub async fn serve(listener: Listener, settings: Settings, limiter: Arc<Limiter>
         clients: RefCell::default(),
         blocked: blocking::Blocked::default(),
         scripts: script::Scripts::default(),
+        unread: unread::UnreadReplies::new(),
         listpack_limits: Cell::new([128, 64]),
         started: Instant::now(),
         last_client_id: Cell::new(0),
@@ -123,10 +126,11 @@ pub async fn serve(listener: Listener, settings: Settings, limiter: Arc<Limiter>
 }
 
 async fn welcome(server: Rc<Server>, incoming: Incoming) {
-    let is_full = server.clients.borrow().len() >= limits::MAX_CONNECTIONS;
+    let is_full = server.clients.borrow().len() >= limits::max_connections();
+    let share = server.unread.share_for(incoming.peer.ip());
     let session = Session::new(server, incoming.peer.to_string());
     let Ok(Ok(stream)) = timeout(limits::TIME_TO_AUTHENTICATE, incoming.handshake()).await else { return };
-    let connection = Connection::new(session, stream);
+    let connection = Connection::new(session, stream, share);
     if is_full { connection.refuse("ERR max number of clients reached".into()).await } else { connection.serve().await }
 }
 

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::resp::{Protocol, Reply};
+use super::unread::Share;
 use crate::net::Stream;
 
 const USUAL_INPUT: usize = 16 << 10;
@@ -16,6 +17,7 @@ pub struct Wire {
     pub input: Input,
     pub reply: Reply,
     sent: usize,
+    share: Share,
 }
 
 #[derive(Default)]
@@ -52,8 +54,17 @@ impl Input {
 }
 
 impl Wire {
-    pub fn new(stream: Stream) -> Self {
-        Self { stream, input: Input::default(), reply: Reply::new(Protocol::Resp2), sent: 0 }
+    pub fn new(stream: Stream, share: Share) -> Self {
+        Self { stream, input: Input::default(), reply: Reply::new(Protocol::Resp2), sent: 0, share }
+    }
+
+    /// Tells the other connections what this one holds, and learns what they have left for it.
+    pub fn update_share(&mut self) {
+        self.share.set(self.reply.bytes().len());
+        self.reply.ceiling = self.share.ceiling();
+        if self.reply.refusals > 0 {
+            self.share.report_refusals(std::mem::take(&mut self.reply.refusals));
+        }
     }
 
     #[inline]
@@ -70,6 +81,7 @@ impl Wire {
             }
             if self.sent >= self.unsent() {
                 self.reply.consume(std::mem::take(&mut self.sent));
+                self.update_share();
             }
         }
         Pin::new(&mut self.stream).poll_flush(cx)

@@ -143,10 +143,10 @@ fn a_command_may_arrive_a_byte_at_a_time() {
 
 #[test]
 fn connections_past_the_limit_are_told_so() {
-    rlimit::increase_nofile_limit(4096).unwrap();
+    let most = weirgate::net::Descriptors::of_process().admin();
     let port = Port::start();
-    let mut peers: Vec<_> = (0..1024).map(|_| port.connect()).collect();
-    peers[1023].expect("PING => PONG");
+    let mut peers: Vec<_> = (0..most).map(|_| port.connect()).collect();
+    peers[most - 1].expect("PING => PONG");
     assert_eq!(port.connect().rest(), "-ERR max number of clients reached\r\n");
 }
 
@@ -166,4 +166,55 @@ fn no_arguments_crash_a_command() {
             peer.call(&name.split('|').chain(args).collect::<Vec<_>>());
         }
     }
+}
+
+/// Only Linux has more than one loopback address.
+#[cfg(target_os = "linux")]
+#[test]
+fn unread_replies_have_one_bound_and_an_address_gets_only_a_share() {
+    use crate::common::{Wire, eventually, start};
+
+    let (gate, _origin) = start("policy.all.limit = '1/h'");
+    let ask_from = |last: u8, command: &str| {
+        let address = |text: &str| text.parse::<std::net::SocketAddr>().unwrap().into();
+        let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.bind(&address(&format!("127.0.0.{last}:0"))).unwrap();
+        socket.connect(&address(&gate.admin)).unwrap();
+        let mut wire = Wire::tcp(socket.into());
+        (wire.write(format!("{command}\r\n")).line().unwrap(), wire)
+    };
+    let _: u32 = gate.admin(&format!("ZADD a 1 {}", "x".repeat(1 << 20)));
+    let large = "ZRANDMEMBER a -50";
+    let mut idlers: Vec<_> = (0..24).map(|_| ask_from(2, large)).collect();
+    assert_eq!(idlers.iter().filter(|(line, _)| line == "*50").count(), 6);
+    assert!(idlers[23].0.starts_with("-ERR admin connections have left too many replies unread"));
+    assert_eq!(idlers[23].1.write("ZCARD a\r\n").line().unwrap(), ":1");
+
+    let neighbour = ask_from(3, large);
+    assert_eq!(neighbour.0, "*50");
+    assert!(ask_from(4, large).0.starts_with("-ERR admin connections"));
+    assert_eq!(gate.metric("weirgate_admin_replies_refused_total"), 19.0);
+    assert_eq!(gate.metric("weirgate_admin_unread_bytes") as usize >> 20, 350);
+    gate.wait_for_log("left too much unread");
+
+    drop((idlers, neighbour));
+    eventually("the replies are freed", || gate.metric("weirgate_admin_unread_bytes") == 0.0);
+    assert_eq!(ask_from(2, large).0, "*50");
+}
+
+#[test]
+fn a_pattern_that_would_take_long_is_refused_and_a_long_one_that_would_not_is_answered() {
+    let port = Port::start();
+    let (mut peer, name) = (port.connect(), "a".repeat(200_000));
+    peer.call(&["ZADD", &name, "1", &name]);
+    for costly in [format!("*{}b", "a".repeat(100_000)), format!("*[{}]", "b".repeat(100_000))] {
+        let commands: [&[&str]; 3] =
+            [&["KEYS", &costly], &["SCAN", "0", "MATCH", &costly], &["ZSCAN", &name, "0", "MATCH", &costly]];
+        for command in commands {
+            assert!(peer.call(command).text.starts_with("ERR the pattern takes too long"), "{}", command[0]);
+        }
+        assert!(peer.call(&["CONFIG", "GET", &costly]).items.is_empty());
+    }
+    assert_eq!(peer.call(&["KEYS", &format!("{}*", &name[..100_000])]).items.len(), 1);
+    assert_eq!(peer.call(&["KEYS", "*[b-z0-9]*a"]).items.len(), 0);
 }

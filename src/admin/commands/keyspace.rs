@@ -3,7 +3,7 @@
 use super::sample::{ScanOptions, cursor, reply_with_step};
 use crate::admin::args::{Args, is_flush_mode};
 use crate::admin::error::{Error, Result};
-use crate::admin::glob;
+use crate::admin::glob::Glob;
 use crate::admin::resp::Reply;
 use crate::admin::session::Session;
 use crate::admin::words::Words;
@@ -27,8 +27,19 @@ fn fill(
 }
 
 /// Writes the names that are wanted, and counts them.
-fn write_names(names: &Words, reply: &mut Reply, is_wanted: impl Fn(&[u8]) -> bool) -> usize {
-    names.iter().filter(|name| is_wanted(name)).map(|name| reply.bulk(name)).count()
+pub fn write_names(
+    names: impl IntoIterator<Item: AsRef<[u8]>>,
+    reply: &mut Reply,
+    is_wanted: impl Fn(&[u8]) -> Result<bool>,
+) -> Result<usize> {
+    let mut count = 0;
+    for name in names {
+        if is_wanted(name.as_ref())? {
+            reply.bulk(name);
+            count += 1;
+        }
+    }
+    Ok(count)
 }
 
 pub fn scan(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
@@ -41,7 +52,7 @@ pub fn scan(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
     let (mut budget, mut length, mut next) = (options.count, 0, 0);
     for shard in Shards::ALL.iter().filter(|shard| shard.index() <= first) {
         let covered = fill(&mut names, &session.server.keyspace, shard, position, budget);
-        length += write_names(&names, &mut items, |name| options.admits(name));
+        length += write_names(names.iter(), &mut items, |name| options.admits(name))?;
         if covered.start > 0 {
             next = (covered.start << SHARD_BITS | shard.index()) as u64;
             break;
@@ -53,9 +64,10 @@ pub fn scan(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
 
 pub fn keys(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
     let (mut names, mut items, mut length) = (Words::default(), Reply::new(reply.protocol), 0);
+    let pattern = Glob::new(args[0]);
     for shard in Shards::ALL.iter() {
         fill(&mut names, &session.server.keyspace, shard, usize::MAX, usize::MAX);
-        length += write_names(&names, &mut items, |name| glob::matches(args[0], name));
+        length += write_names(names.iter(), &mut items, |name| pattern.matches(name))?;
         items.check_size(0)?;
     }
     reply.check_size(items.bytes().len())?;

@@ -6,7 +6,7 @@ use super::entries::Layout;
 use crate::admin::args::{Args, integer, is, within};
 use crate::admin::dispatch::Call;
 use crate::admin::error::{Error, Result};
-use crate::admin::glob;
+use crate::admin::glob::Glob;
 use crate::admin::resp::{Reply, number};
 use crate::zset::Order;
 
@@ -69,16 +69,16 @@ fn distinct_ranks(len: usize, count: usize) -> Vec<usize> {
 /// The options of `SCAN` and `ZSCAN`.
 pub struct ScanOptions<'a> {
     pub count: usize,
-    pattern: &'a [u8],
+    pattern: Glob<'a>,
     wants_sorted_sets: bool,
 }
 
 impl<'a> ScanOptions<'a> {
     pub fn read(args: Args<'a>, may_have_type: bool) -> Result<Self> {
-        let mut options = Self { count: 10, pattern: b"*", wants_sorted_sets: true };
+        let mut options = Self { count: 10, pattern: Glob::new(b"*"), wants_sorted_sets: true };
         for option in args.chunks(2) {
             match *option {
-                [name, pattern] if is(name, "match") => options.pattern = pattern,
+                [name, pattern] if is(name, "match") => options.pattern = Glob::new(pattern),
                 [name, count] if is(name, "count") && integer(count)? > 0 => options.count = integer(count)? as usize,
                 [name, kind] if may_have_type && is(name, "type") => options.wants_sorted_sets = is(kind, "zset"),
                 [name, ..] if is(name, "novalues") => {
@@ -90,8 +90,8 @@ impl<'a> ScanOptions<'a> {
         Ok(options)
     }
 
-    pub fn admits(&self, name: &[u8]) -> bool {
-        self.wants_sorted_sets && glob::matches(self.pattern, name)
+    pub fn admits(&self, name: &[u8]) -> Result<bool> {
+        Ok(self.wants_sorted_sets && self.pattern.matches(name)?)
     }
 }
 
@@ -115,10 +115,14 @@ pub fn scan(call: &mut Call, args: Args) -> Result {
     // Redis does not read the options for a key that does not exist.
     let options = ScanOptions::read(if len == 0 { &[] } else { &args[2..] }, false)?;
     let step = call.db.set(args[0]).scan_size(cursor, options.count.max(SCANNED_AT_ONCE));
-    call.db.afford(step.saturating_mul(1 + options.pattern.len() / 8))?;
+    call.db.afford(step.saturating_mul(1 + options.pattern.bytes().len() / 8))?;
     let (set, mut items, mut length) = (call.db.set(args[0]), Reply::new(call.reply.protocol), 0);
+    let mut admitted = Ok(false);
     let visit = |member: &[u8], score| {
-        if options.admits(member) {
+        if admitted.is_ok() {
+            admitted = options.admits(member);
+        }
+        if admitted == Ok(true) {
             items.bulk(member);
             number::with_text(score, |text| items.bulk(text));
             length += 2;
@@ -130,5 +134,6 @@ pub fn scan(call: &mut Call, args: Args) -> Result {
     } else {
         set.scan(cursor, options.count, visit)
     };
+    admitted?;
     reply_with_step(call.reply, next, length, &items)
 }

@@ -4,10 +4,11 @@ use bytesize::ByteSize;
 
 use crate::admin::args::{Args, at_least, is, one_of};
 use crate::admin::error::{Error, Result, excerpt};
-use crate::admin::limits::{AUTHENTICATED, MAX_CONNECTIONS, SCRIPT};
+use crate::admin::glob::Glob;
+use crate::admin::limits::{AUTHENTICATED, SCRIPT, max_connections};
 use crate::admin::resp::Reply;
 use crate::admin::session::Session;
-use crate::admin::{REDIS_VERSION, Server, glob};
+use crate::admin::{REDIS_VERSION, Server};
 use crate::keyspace::Shards;
 
 /// Redis's thresholds between its two encodings, by their present and former names, as indexes of `listpack_limits`.
@@ -44,7 +45,7 @@ fn sections(server: &Server) -> [(&'static str, Vec<String>); 7] {
             "Clients",
             vec![
                 format!("connected_clients:{}", clients.len()),
-                format!("maxclients:{MAX_CONNECTIONS}"),
+                format!("maxclients:{}", max_connections()),
                 format!("blocked_clients:{}", clients.values().filter(|client| client.is_blocked.get()).count()),
             ],
         ),
@@ -81,7 +82,7 @@ pub fn config_get(session: &mut Session, patterns: Args, reply: &mut Reply) -> R
         ("appendonly", "no".into()),
         ("busy-reply-threshold", SCRIPT.time.as_millis().to_string()),
         ("databases", "1".into()),
-        ("maxclients", MAX_CONNECTIONS.to_string()),
+        ("maxclients", max_connections().to_string()),
         ("maxmemory", server.keyspace.max_memory().to_string()),
         ("maxmemory-policy", "noeviction".into()),
         ("proto-max-bulk-len", AUTHENTICATED.argument_bytes.to_string()),
@@ -89,7 +90,17 @@ pub fn config_get(session: &mut Session, patterns: Args, reply: &mut Reply) -> R
         ("timeout", "0".into()),
     ];
     settings.extend(LISTPACK_LIMITS.map(|(name, index)| (name, server.listpack_limits.get()[index].to_string())));
-    settings.retain(|(name, _)| patterns.iter().any(|glob| glob::matches(&glob.to_ascii_lowercase(), name.as_bytes())));
+    let mut wanted = Vec::new();
+    for pattern in patterns {
+        let pattern = pattern.to_ascii_lowercase();
+        let pattern = Glob::new(&pattern);
+        for (name, _) in &settings {
+            if !wanted.contains(name) && pattern.matches(name.as_bytes())? {
+                wanted.push(*name);
+            }
+        }
+    }
+    settings.retain(|(name, _)| wanted.contains(name));
     reply.map(settings.len());
     for (name, value) in settings {
         reply.bulk(name);

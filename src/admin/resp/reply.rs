@@ -3,7 +3,9 @@
 use super::number;
 use super::pen::{self, Pen};
 use crate::admin::error::{Error, Result};
-use crate::admin::limits::MAX_REPLY;
+use crate::admin::limits::{MAX_REPLY, SMALL_REPLY};
+
+const KEPT_CAPACITY: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Protocol {
@@ -12,17 +14,36 @@ pub enum Protocol {
     Resp3 = 3,
 }
 
+enum Limit {
+    OneReply,
+    Ceiling,
+}
+
 pub struct Reply {
     pub protocol: Protocol,
     bytes: Vec<u8>,
     /// A string that would end beyond this is left out, and the reply is then void.
     limit: usize,
+    /// What it means to pass `limit`.
+    limited_by: Limit,
     overflowed: bool,
+    /// The most that `bytes` may hold while other connections hold what they do. A small reply always fits.
+    pub ceiling: usize,
+    /// Replies that did not fit under `ceiling`, and have not been reported.
+    pub refusals: u64,
 }
 
 impl Reply {
     pub fn new(protocol: Protocol) -> Self {
-        Self { protocol, bytes: Vec::new(), limit: MAX_REPLY, overflowed: false }
+        Self {
+            protocol,
+            bytes: Vec::new(),
+            limit: MAX_REPLY,
+            limited_by: Limit::OneReply,
+            overflowed: false,
+            ceiling: usize::MAX,
+            refusals: 0,
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -32,15 +53,22 @@ impl Reply {
     /// Forgets bytes that have been sent.
     pub fn consume(&mut self, count: usize) {
         self.bytes.drain(..count);
-        if self.bytes.is_empty() {
-            self.bytes.shrink_to(256 << 10);
+        self.shrink();
+    }
+
+    /// The bound on unread replies counts lengths, so a buffer must not stay much larger than what it holds.
+    fn shrink(&mut self) {
+        if self.bytes.capacity() > (2 * self.bytes.len()).max(KEPT_CAPACITY) {
+            self.bytes.shrink_to(KEPT_CAPACITY);
         }
     }
 
     /// Starts the reply to the next command that the peer sent.
     #[inline]
     pub fn begin(&mut self) {
-        self.limit = self.bytes.len() + MAX_REPLY;
+        let room = self.ceiling.saturating_sub(self.bytes.len()).clamp(SMALL_REPLY, MAX_REPLY);
+        self.limit = self.bytes.len() + room;
+        self.limited_by = if room == MAX_REPLY { Limit::OneReply } else { Limit::Ceiling };
     }
 
     /// Replaces what was written from `start` on with the error, if there is one or the reply grew too long.
@@ -49,6 +77,8 @@ impl Reply {
         if let Err(error) = result.and_then(|()| self.check_size(0)) {
             self.overflowed = false;
             self.bytes.truncate(start);
+            self.shrink();
+            self.refusals += u64::from(error == Error::NO_ROOM_FOR_REPLY);
             self.error(&error);
         }
     }
@@ -57,7 +87,10 @@ impl Reply {
     #[inline]
     pub fn check_size(&self, more: usize) -> Result {
         if self.overflowed || (more > 0 && self.bytes.len().saturating_add(more) > self.limit) {
-            return Err(Error::reply_too_long());
+            return Err(match self.limited_by {
+                Limit::OneReply => Error::reply_too_long(),
+                Limit::Ceiling => Error::NO_ROOM_FOR_REPLY,
+            });
         }
         Ok(())
     }

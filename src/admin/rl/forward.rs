@@ -6,6 +6,7 @@ use redis::Value;
 
 use super::later;
 use crate::admin::args::{Args, is, is_flush_mode};
+use crate::admin::commands::keyspace::write_names;
 use crate::admin::commands::sample::{ScanOptions, cursor, reply_with_step};
 use crate::admin::db::is_log_key;
 use crate::admin::error::{Error, Result};
@@ -116,7 +117,7 @@ fn scan(session: &Session, shared: Arc<Shared>, args: Args, protocol: Protocol) 
             }
         }
         let mut items = Reply::new(protocol);
-        let length = names.iter().filter(|name| options.admits(name)).map(|name| items.bulk(name)).count();
+        let length = write_names(&names, &mut items, |name| options.admits(name))?;
         reply_with_step(reply, next, length, &items)
     })
 }
