@@ -51,7 +51,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let peer = args.ip.to_canonical();
     let ip = config.forwarding.client_of(peer, &headers);
     let body = Body::Whole(args.data.as_deref().unwrap_or_default().as_bytes());
-    let request = Request { method, uri: &args.target, headers: &headers, ip, body, identities: &*config.identities };
+    let request =
+        Request { method, uri: &args.target, headers: &headers, ip, body, identities: &config.identities.current() };
 
     let mut out = io::stdout().lock();
     let through = if ip == peer { String::new() } else { format!(", through the trusted proxy {peer}") };

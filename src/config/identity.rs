@@ -110,7 +110,7 @@ pub(super) fn directory(
 ) -> Result<Directory, ConfigError> {
     let accounts = settings.accounts.as_mut().map(|accounts| accounts.load(policies, files));
     let tokens = settings.jwt.as_mut().map(|jwt| jwt.verifier(policies, files));
-    Ok(Directory { accounts: accounts.transpose()?, tokens: tokens.transpose()? })
+    Ok(Directory::new(accounts.transpose()?, tokens.transpose()?))
 }
 
 impl AccountsSettings {

@@ -29,9 +29,10 @@ pub use state::StateLocation;
 pub use value::{Secret, Spelled, Text};
 pub use watch::Watched;
 
+use crate::identity::Directory;
 use crate::limiter::StoreSettings;
 use crate::net::{Alpn, Dialer, ServerTls};
-use crate::policy::{Forwarding, Identities, Policies, Span};
+use crate::policy::{Forwarding, Policies, Span};
 use files::Files;
 use layers::Layers;
 
@@ -56,7 +57,7 @@ pub struct Config {
     pub settings: Settings,
     pub policies: Arc<Policies>,
     pub forwarding: Forwarding,
-    pub identities: Arc<dyn Identities + Send + Sync>,
+    pub identities: Directory,
     /// `None` where nothing is forwarded.
     pub dialer: Option<Arc<Dialer>>,
     pub tls: Option<ServerTls>,
@@ -93,7 +94,7 @@ impl Config {
         });
         let policies = policies.collect::<Result<_, _>>()?;
         let policies = Arc::new(Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials));
-        let identities = Arc::new(identity::directory(&mut settings, &policies, files)?);
+        let identities = identity::directory(&mut settings, &policies, files)?;
 
         let ca_file = settings.upstream_ca_file.as_mut().map(|file| files.input("upstream_ca_file", file));
         let dialer = settings.upstream.as_ref().filter(|_| purpose == Purpose::Serve).map(|upstream| {

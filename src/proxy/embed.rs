@@ -80,7 +80,7 @@ impl RateLimiter {
         let billed = self
             .rules
             .policies
-            .bill(Request { method, uri, headers, ip, body, identities: &*config.identities }, &mut bill);
+            .bill(Request { method, uri, headers, ip, body, identities: &config.identities.current() }, &mut bill);
         let (verdict, outcome) = match billed {
             Err(rejection) => (None, Err(Stop::Rejected(rejection))),
             Ok(()) => {

@@ -149,7 +149,7 @@ impl<'v> Call<'v> {
 
     #[inline]
     fn make_bill(&mut self, body: Body<'_>) -> Result<(), Rejection<'v>> {
-        let (head, identities) = (&self.head, &*self.view.config().identities);
+        let (head, identities) = (&self.head, &self.view.config().identities.current());
         let request = policy::Request {
             method: &head.method,
             uri: &head.uri,

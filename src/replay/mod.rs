@@ -149,7 +149,7 @@ impl<'p> Replay<'p> {
     #[inline]
     fn make_bill(&mut self, ip: IpAddr) -> Billed {
         let headers = &self.parser.request.values;
-        let identities = &*self.config.identities;
+        let identities = &self.config.identities.current();
         let request = Request {
             method: &self.parser.method,
             uri: &self.parser.uri,

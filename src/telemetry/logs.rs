@@ -1,11 +1,13 @@
 //! Log output. Lines go through a queue to a thread of their own, and are dropped if it is full: a slow disk or a
 //! blocked pipe must never hold up a request.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
@@ -25,6 +27,46 @@ const QUEUED_ACCESS_LINES: usize = 32_768;
 pub struct Logs {
     guards: Vec<WorkerGuard>,
     pub(super) dropped: Vec<ErrorCounter>,
+    pub access_file: Option<AccessFile>,
+}
+
+/// The access log's file, which can be opened again after it has been moved away.
+#[derive(Clone)]
+pub struct AccessFile {
+    path: PathBuf,
+    file: Arc<ArcSwap<File>>,
+}
+
+impl AccessFile {
+    fn new(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.into(), file: Arc::new(ArcSwap::from_pointee(open_for_appending(path)?)) })
+    }
+
+    /// If that fails, lines go on to the file that is open.
+    pub fn reopen(&self) {
+        match open_for_appending(&self.path) {
+            Ok(file) => {
+                self.file.store(Arc::new(file));
+                tracing::info!("reopened the access log");
+            }
+            Err(error) => tracing::error!(%error, "cannot reopen {}, so lines go to the old file", self.path.display()),
+        }
+    }
+}
+
+impl Write for AccessFile {
+    /// Takes all of `lines` at once, so that none is split between two files.
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        self.file.load_full().as_ref().write_all(lines).map(|()| lines.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn open_for_appending(path: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).mode(0o640).open(path)
 }
 
 impl Logs {
@@ -34,9 +76,10 @@ impl Logs {
         let access = match &*settings.access {
             None => None,
             Some(path) if path == Path::new("stdout") => Some(logs.queue(io::stdout(), QUEUED_ACCESS_LINES)),
-            Some(path) => Some(
-                logs.queue(OpenOptions::new().append(true).create(true).mode(0o640).open(path)?, QUEUED_ACCESS_LINES),
-            ),
+            Some(path) => {
+                let file = logs.access_file.insert(AccessFile::new(path)?).clone();
+                Some(logs.queue(file, QUEUED_ACCESS_LINES))
+            }
         };
         let access = access.map(|writer| {
             let lines =

@@ -6,6 +6,6 @@ mod metrics;
 mod throttle;
 
 pub use endpoint::Endpoint;
-pub use logs::{ACCESS_TARGET, Logs};
+pub use logs::{ACCESS_TARGET, AccessFile, Logs};
 pub use metrics::Metrics;
 pub use throttle::Throttle;

@@ -1,4 +1,5 @@
 use weirgate::config::{Config, Purpose, Sources, Watched};
+use weirgate::policy::Identities;
 
 use super::*;
 
@@ -30,7 +31,8 @@ fn an_unchanged_file_is_not_read_again() {
     fs::write(folder.path().join("keys.csv"), "key,account,plan\nk,acme,\n").unwrap();
     let sources = Sources { file: Some(file), ..Sources::default() };
     let [first, second] = [(); 2].map(|()| Config::load(&sources, Purpose::Inspect, &mut Watched::default()).unwrap());
-    assert!(std::ptr::eq(first.identities.account(b"k").unwrap().name, second.identities.account(b"k").unwrap().name));
+    let [first, second] = [first.identities.current(), second.identities.current()];
+    assert!(std::ptr::eq(first.account(b"k").unwrap().name, second.account(b"k").unwrap().name));
 }
 
 #[test]
@@ -41,4 +43,28 @@ fn settings_that_cannot_work_name_their_cause() {
     for from in ["account", "ip", "jwt:sub"] {
         assert!(complaint(&SETTINGS.replace("header:X-Api-Key", from), &keys).contains("accounts.from"), "{from}");
     }
+}
+
+#[test]
+fn a_file_that_is_replaced_five_times_a_second_is_still_read() {
+    let (gate, _origin) = start_with(SETTINGS, &[("keys.csv", "key,account,plan\nk,old,\n")]);
+    common::eventually("the new account is in force", || {
+        replace_file(&gate, "keys.csv", "key,account,plan\nk,new,\n");
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        gate.status("GET /", &["X-Api-Key: k"]);
+        gate.keys().contains(&"rate:api:new".into())
+    });
+}
+
+#[test]
+fn a_request_in_flight_across_a_reload_has_no_table_of_its_own() {
+    let settings = SETTINGS.replace("header:X-Api-Key", "form:key");
+    let (gate, _origin) = start_with(&settings, &[("keys.csv", "key,account,plan\nk,old,\n")]);
+    let head = ["Content-Type: application/x-www-form-urlencoded", "Content-Length: 5", "Expect: 100-continue"];
+    let mut wire = gate.connect();
+    assert_eq!(wire.ask("POST /", &head, b"").status(), 100);
+    replace_file(&gate, "keys.csv", "key,account,plan\nk,new,\n");
+    gate.wait_for_log("reloaded the settings");
+    assert_eq!(wire.write("key=k").read().unwrap().status(), 200);
+    assert_eq!(gate.keys(), ["rate:api:new"]);
 }

@@ -10,6 +10,7 @@ mod http1;
 mod http2;
 mod lifecycle;
 mod limiting;
+mod signals;
 mod transports;
 
 /// For tests that are not about limits.

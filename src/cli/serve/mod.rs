@@ -1,6 +1,7 @@
 //! Serving: starting every part in order, and stopping them on a signal.
 
 mod reload;
+mod signals;
 mod state;
 
 use std::io;
@@ -20,9 +21,11 @@ use crate::config::{self, Config, Purpose, Sources, Watched};
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::Limiter;
 use crate::net::{Address, Bound, TlsSlot, spawn_runtime};
+use crate::policy::Identities;
 use crate::proxy::{Proxy, Workers};
 use crate::telemetry::{Endpoint, Logs, Metrics};
 use reload::Reloader;
+use signals::{Maintenance, Stop};
 use state::Keeper;
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
@@ -34,14 +37,18 @@ pub(super) struct Ports {
 }
 
 pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(), Error> {
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+    // A large accounts file takes a while to load, and logrotate does not wait.
+    let maintenance = runtime.block_on(async { Maintenance::listen() })?;
+    let hangup = runtime.block_on(async { signal(SignalKind::hangup()) })?;
     let mut watched = Watched::default();
     let config = Arc::new(Config::load(&sources, Purpose::Serve, &mut watched)?);
     let logs = Logs::start(&config.settings.log)
         .map_err(|error| Error::Usage(format!("log.access: cannot open it: {error}")))?;
     let metrics = Metrics::install(&logs).map_err(io::Error::other)?;
     config::warnings(&config.policies).iter().for_each(|warning| tracing::warn!("{warning}"));
-    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
-    let result = runtime.block_on(serve(sources, watched, config, metrics, on_ready));
+    runtime.spawn_local(maintenance.serve(logs.access_file.clone()));
+    let result = runtime.block_on(serve(sources, watched, config, metrics, hangup, on_ready));
     runtime.shutdown_background();
     result
 }
@@ -51,13 +58,11 @@ async fn serve(
     watched: Watched,
     config: Arc<Config>,
     metrics: Metrics,
+    hangup: Signal,
     on_ready: impl FnOnce(&Ports),
 ) -> Result<(), Error> {
     // From here on a signal waits for us, and no longer kills.
-    let mut stop = Stop { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
-    let hangup = signal(SignalKind::hangup())?;
-    // A state file past a limit on file size must be a failed save, not the end of the process.
-    drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
+    let mut stop = Stop::listen()?;
 
     let settings = &config.settings;
     let keyspace = Arc::new(Keyspace::new(Clock::system(), settings.max_memory.0.0));
@@ -120,21 +125,6 @@ async fn serve(
     keeper.finish()
 }
 
-struct Stop {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Stop {
-    /// True for SIGTERM, after which traffic may still be routed here for a while; false for Ctrl-C.
-    async fn next(&mut self) -> bool {
-        tokio::select! {
-            _ = self.terminate.recv() => true,
-            _ = self.interrupt.recv() => false,
-        }
-    }
-}
-
 fn bind(key: &str, address: &Address, tls: TlsSlot) -> Result<Bound, Error> {
     Bound::new(address, tls).map_err(|error| {
         let flag = key.trim_end_matches(".listen");
@@ -163,7 +153,10 @@ fn start_admin(
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
         read_only: written.read_only,
-        account_of: Some(Arc::new(move |credential| Some(proxy.config().identities.account(credential)?.name.into()))),
+        account_of: Some(Arc::new(move |credential| {
+            let config = proxy.config();
+            config.identities.current().account(credential).map(|account| account.name.into())
+        })),
     };
     let reload: admin::Reload = Arc::new(move || {
         let (asker, answer) = oneshot::channel();

@@ -1,7 +1,6 @@
 //! Reloading the settings: on SIGHUP, on `RL.RELOAD`, and when a file changes.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use metrics::{counter, gauge};
 use tokio::signal::unix::Signal;
@@ -13,9 +12,6 @@ use crate::config::{self, Config, Purpose, ReloadRequest, Reloaded, Settings, So
 use crate::keyspace::Keyspace;
 use crate::net::TlsSlot;
 use crate::proxy::Proxy;
-
-/// A changed file is read once it has been still for this long.
-const LOOK_EVERY: Duration = Duration::from_millis(400);
 
 pub(super) struct Reloader {
     pub sources: Sources,
@@ -33,7 +29,7 @@ impl Reloader {
             let asker = tokio::select! {
                 _ = hangup.recv() => None,
                 Some(asker) = requests.recv() => Some(asker),
-                () = sleep(LOOK_EVERY) => if self.watched.has_settled_change() { None } else { continue },
+                () = sleep(Watched::LOOK_EVERY) => if self.watched.has_settled_change() { None } else { continue },
             };
             // A large accounts file takes a while, and health checks are answered on this thread.
             let Ok((result, reloader)) = spawn_blocking(move || (self.reload(), self)).await else { return };
@@ -49,7 +45,7 @@ impl Reloader {
         let loaded = Config::load(&self.sources, Purpose::Serve, &mut self.watched);
         counter!("weirgate_reloads_total", "outcome" => if loaded.is_ok() { "ok" } else { "failed" }).increment(1);
         gauge!("weirgate_settings_stale").set(u8::from(loaded.is_err()));
-        let config = loaded
+        let mut config = loaded
             .inspect_err(|error| tracing::error!("cannot reload, so the earlier settings still serve: {error}"))?;
 
         let pending = config.needs_restart(&self.started);
@@ -62,6 +58,7 @@ impl Reloader {
         self.tls.renew(config.tls.as_ref());
         self.admin_tls.renew(config.admin_tls.as_ref());
         let policies = config.policies.all().len();
+        config.identities.take_over_from(&self.proxy.config().identities);
         self.proxy.adopt(Arc::new(config));
         tracing::info!(policies, "reloaded the settings");
         if !pending.is_empty() {
