@@ -46,9 +46,14 @@ impl Incoming {
     }
 
     /// Reads a PROXY protocol header first, and returns the peer from then on: the client that it names, if any.
-    pub async fn handshake_behind_balancer(self) -> io::Result<(Stream, Peer)> {
+    /// Fails before any TLS unless `admits` that client.
+    pub async fn handshake_behind_balancer(self, admits: impl FnOnce(IpAddr) -> bool) -> io::Result<(Stream, Peer)> {
         let mut stream = register(self.socket, self.peer)?;
-        let peer = read_header(&mut stream).await?.map_or(self.peer, |ip| Peer::Tcp(SocketAddr::new(ip, 0)));
+        let named = read_header(&mut stream).await?;
+        if !named.is_none_or(admits) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let peer = named.map_or(self.peer, |ip| Peer::Tcp(SocketAddr::new(ip, 0)));
         Ok((self.tls.secure(stream).await?, peer))
     }
 }

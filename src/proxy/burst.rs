@@ -97,6 +97,17 @@ struct Line {
 }
 
 impl Line {
+    /// Reads up to `MOST` bytes into `unread`, if that is empty.
+    fn poll_fill<const MOST: usize>(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if self.unread.is_empty() {
+            let mut room = [MaybeUninit::uninit(); MOST];
+            let mut room = ReadBuf::uninit(&mut room);
+            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut room))?;
+            spare::append(&mut self.unread, room.filled());
+        }
+        Poll::Ready(Ok(self.unread.len()))
+    }
+
     #[inline]
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.state = State::Stuck;
@@ -130,17 +141,19 @@ impl BurstStream {
     /// Keeps up to `MOST` bytes for the next read, and wakes the task for it. `Pending` if some are kept already.
     #[inline]
     pub fn poll_read_ahead<const MOST: usize>(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        let (line, mut room) = (&mut *self.0.borrow_mut(), [MaybeUninit::uninit(); MOST]);
-        if !line.unread.is_empty() {
+        if !self.unread().is_empty() {
             return Poll::Pending;
         }
-        let mut room = ReadBuf::uninit(&mut room);
-        ready!(Pin::new(&mut line.stream).poll_read(cx, &mut room))?;
-        spare::append(&mut line.unread, room.filled());
-        if !line.unread.is_empty() {
+        let length = ready!(self.0.borrow_mut().poll_fill::<MOST>(cx))?;
+        if length > 0 {
             cx.waker().wake_by_ref();
         }
-        Poll::Ready(Ok(line.unread.len()))
+        Poll::Ready(Ok(length))
+    }
+
+    /// Ready once there are bytes for the next read, with their number, or with 0 at the end of the stream.
+    pub fn poll_input(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        self.0.borrow_mut().poll_fill::<FIRST_READ>(cx)
     }
 
     /// Makes these bytes the next to be read.
@@ -191,6 +204,10 @@ impl BurstStream {
 
     pub fn poll_all_sent(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll_behind_unsent(cx, |stream, cx| stream.poll_all_sent(cx))
+    }
+
+    pub fn negotiated_http2(&self) -> bool {
+        self.0.borrow().stream.negotiated_http2()
     }
 
     pub fn is_silent(&self) -> bool {

@@ -1,19 +1,20 @@
 //! The way of one request: policies, the limiter, the upstream, and back.
 
 use std::convert::Infallible;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, Version};
 use hyper::body::Incoming;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::body::{Content, RequestBody, ResponseBody};
-use super::client::{Client, InFlight};
+use super::client::{Client, InFlight, ResponseEnd, Upgrade};
 use super::forwarded::Outbound;
 use super::inspect::Asks;
 use super::pen::Pen;
@@ -21,7 +22,7 @@ use super::respond::{Responder, Stop};
 use super::worker::View;
 use super::{access, burst, cors, forward_auth, hints, http2, quota, upstream};
 use crate::limiter::{Outcome, Ticket, Verdict};
-use crate::net::Dialer;
+use crate::net::{Dialer, Protocol};
 use crate::policy::{self, Bill, Body, Problem, Rejection};
 use crate::zset::EntryId;
 
@@ -55,7 +56,7 @@ async fn answer(in_flight: InFlight, request: Request<Incoming>) -> Answered {
     let arrived = view.config().settings.log.access.is_some().then(Instant::now);
     let mut call = Call::new(&view, &in_flight.client, request);
     let mut result = call.serve().await;
-    let mut must_close = matches!(result, Err(Stop::Flawed(_) | Stop::Failed(_))) && call.client.may_be_sending.get();
+    let mut must_close = matches!(result, Err(Stop::Flawed(_) | Stop::Failed(_))) && call.client.may_be_sending();
     if let Some(body) = call.body.as_mut().filter(|_| !must_close) {
         must_close = !Box::pin(body.discard(call.asks.awaits_continue)).await;
     }
@@ -74,9 +75,8 @@ impl<'v> Call<'v> {
         let (config, (head, body)) = (view.config(), request.into_parts());
         let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
         let asks = Asks::of(&head, client);
-        client.forget_head();
-        let body = RequestBody::new(body, if asks.grpc { timeouts.stream } else { timeouts.body }.duration(), client);
-        client.may_be_sending.set(body.is_some());
+        let body = RequestBody::new(body, timeouts.body.duration(), client);
+        client.begin_request(body.is_some());
         let trusted = client.over_unix_socket || forwarding.trusts(client.peer);
         let ip = if trusted { forwarding.client_behind(client.peer, &head.headers) } else { client.peer };
         hints::look(&client.worker, forwarding, &head.headers, trusted, ip);
@@ -118,7 +118,7 @@ impl<'v> Call<'v> {
         let &Verdict { decision, id, .. } = match &self.verdict {
             Some(verdict) => verdict,
             None => {
-                let (verdict, ticket) = Box::pin(limiter.admit(view.rules(), &self.bill)).await;
+                let (verdict, ticket) = Box::pin(self.admit_unless_shutting_down()).await?;
                 self.ticket = ticket;
                 &*self.verdict.insert(verdict)
             }
@@ -134,6 +134,21 @@ impl<'v> Call<'v> {
                 id,
                 &mut Pen::new(&mut worker.scratch.borrow_mut()),
             )),
+        }
+    }
+
+    /// A request that is still waiting its turn at shutdown gives its entries back, and can try another replica.
+    async fn admit_unless_shutting_down(&self) -> Result<(Verdict, Ticket), Stop<'v>> {
+        let worker = &self.client.worker;
+        let shutting_down = async {
+            worker.drain.begun().await;
+            // One that waits only for the store has its answer by then.
+            sleep(self.view.config().store.as_ref().map_or(Duration::ZERO, |store| 2 * store.timeout.duration())).await;
+        };
+        tokio::select! {
+            biased;
+            admitted = worker.proxy.limiter.admit(self.view.rules(), &self.bill) => Ok(admitted),
+            () = shutting_down => Err(Stop::Unavailable("the rate limiter is shutting down")),
         }
     }
 
@@ -174,18 +189,28 @@ impl<'v> Call<'v> {
     #[inline]
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, upstream::Failure> {
         let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
+        // Any client can write gRPC's type. Only a call that is HTTP/2 on both sides gets the timeouts of a stream.
+        let is_grpc_call =
+            self.asks.grpc && self.head.version == Version::HTTP_2 && dialer.upstream().protocol != Protocol::Http1;
+        if let Some(body) = self.body.as_mut().filter(|_| is_grpc_call) {
+            body.patience = config.settings.timeouts.stream.duration();
+        }
+        let reads_grpc_status = replace(&mut self.asks.grpc, is_grpc_call);
         let request = Outbound { head: &self.head, asks: &self.asks, client, config, trusted: self.trusted, id };
-        let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await?;
-        let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
+        let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await;
+        self.asks.grpc = reads_grpc_status;
+        let answer = prepared?.answer(take(&mut self.head.headers), dialer, pool, config).await?;
         let response = answer.response;
         client.worker.meters.answered(response.status(), answer.at - started);
         self.ticket.on_response(response.status(), response.headers());
-        if let Some(tunnel) = answer.tunnel {
-            client.upgrade.set(Some(Box::new((tunnel, take(&mut self.ticket)))));
+        if let Some(upstream) = answer.tunnel {
+            client.set_response_end(ResponseEnd::Upgrade(Box::new(Upgrade {
+                upstream,
+                _ticket: take(&mut self.ticket),
+            })));
+        } else if self.head.version == Version::HTTP_10 && matches!(response.body(), Content::Streamed(_)) {
+            client.set_response_end(ResponseEnd::Unframed);
         }
-        client
-            .ends_by_closing
-            .set(self.head.version == Version::HTTP_10 && matches!(response.body(), Content::Streamed(_)));
         Ok(response)
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::error::Error;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -53,5 +54,12 @@ impl Meters {
         if self.failure_warning.is_due() {
             tracing::warn!(cause = failure.source().map(ToString::to_string), "{failure}");
         }
+    }
+
+    /// hyper answers these itself, so they reach neither a policy nor the access log.
+    pub fn malformed_request(&self, error: &hyper::Error, peer: IpAddr) {
+        let kind = if error.is_parse_too_large() { "too_large" } else { "syntax" };
+        counter!("weirgate_malformed_requests_total", "kind" => kind).increment(1);
+        tracing::debug!(%peer, "cannot parse a request: {error}");
     }
 }

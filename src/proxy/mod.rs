@@ -1,16 +1,15 @@
 //! HTTP in and out.
 //!
 //! Each worker is a thread with its own runtime and its own upstream connections, and a request stays in its
-//! connection's task from the first byte to the last. A request goes `connection` → `handle` → `upstream`.
+//! connection's task from the first byte to the last. A request goes `server` → `handle` → `upstream`.
 
 mod access;
-mod batch;
 mod body;
 mod bounds;
 mod burst;
 mod client;
-mod connection;
 mod cors;
+mod drain;
 pub(crate) mod embed;
 mod forward_auth;
 mod forwarded;
@@ -22,17 +21,16 @@ mod meters;
 mod pen;
 mod quota;
 mod respond;
-mod socket;
+mod server;
 mod spare;
 mod upstream;
-mod watch;
 mod worker;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-pub use worker::Workers;
+pub use server::Workers;
 
 use crate::config::Config;
 use crate::limiter::{Limiter, Rules};

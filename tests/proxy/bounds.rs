@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::process::Command;
 
 use crate::OPEN;
-use crate::common::{Gate, Origin, eventually, start};
+use crate::common::{Gate, Origin, Wire, eventually, start};
 
 #[test]
 fn slow_heads_and_idle_connections_are_closed_each_by_its_own_timeout() {
@@ -81,19 +81,84 @@ fn connections_past_a_bound_are_closed_until_there_is_room() {
 }
 
 #[test]
-fn out_of_file_descriptors_it_closes_new_connections_and_recovers() {
-    let origin = Origin::echo();
+fn behind_the_proxy_protocol_each_client_has_its_own_share_of_connections() {
+    let (gate, _origin) = start(&format!(
+        "proxy_protocol = true\ntrusted_proxies = '127.0.0.1'\nbounds.connections_per_address = 1{OPEN}"
+    ));
+    let connect = |client: &str| {
+        let mut wire = gate.connect();
+        wire.write(format!("PROXY TCP4 {client} 127.0.0.1 1000 80\r\n"));
+        wire
+    };
+    let mut held = connect("192.0.2.1");
+    assert_eq!(held.ask("GET /", &[], b"").status(), 200);
+    assert!(connect("192.0.2.1").is_closed());
+    assert_eq!(connect("192.0.2.2").ask("GET /", &[], b"").status(), 200);
+    gate.wait_for_log("bounds.connections_per_address is reached");
+}
+
+#[test]
+fn unfinished_bodies_from_one_address_leave_room_for_other_logins() {
+    const SIZE: usize = 4 << 20;
+    let (gate, _origin) = start("trusted_proxies = '127.0.0.1'\npolicy.login = { key = 'form:user', limit = '99/h' }");
+    let form = "Content-Type: application/x-www-form-urlencoded";
+    let login = |from: &str| gate.connect().ask("POST /", &[form, from], b"user=alice").status();
+    let nearly_all = vec![b'a'; SIZE - 1];
+    let unfinished = |_| {
+        let mut wire = gate.connect();
+        wire.send("POST /", &[form, "X-Forwarded-For: 192.0.2.1", &format!("Content-Length: {SIZE}")], b"");
+        wire.write(&nearly_all);
+        wire
+    };
+    let held: Vec<Wire> = (0..65).map(unfinished).collect();
+    eventually("the excess is refused", || {
+        gate.metric("weirgate_held_bodies_refused_total{bound=\"address\"}") >= 57.0
+    });
+    assert_eq!(login("X-Forwarded-For: 192.0.2.2"), 200);
+    assert!((1.0..=8.0).contains(&(gate.metric("weirgate_held_body_bytes") / SIZE as f64).ceil()));
+    gate.wait_for_log("no room to hold a request's body");
+    drop(held);
+    eventually("nothing is held", || gate.metric("weirgate_held_body_bytes") == 0.0);
+    assert_eq!(login("X-Forwarded-For: 192.0.2.1"), 200);
+}
+
+fn gate_with_open_files(limit: u32, settings: &str, origin: &Origin) -> Gate {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("weirgate.toml"), format!("threads = 1\nstate_file = 'state'\n{settings}{OPEN}"))
+        .unwrap();
     let mut command = Command::new("sh");
-    command
-        .args(["-c", r#"ulimit -n 64 && exec "$@""#, "sh", env!("CARGO_BIN_EXE_weirgate")])
-        .env("WEIRGATE_BOUNDS__CONNECTIONS", "999");
-    command.args(["--listen", "127.0.0.1:0", "--threads", "1", "--limit", "999/h", "--upstream", &origin.address]);
-    let gate = Gate::spawn(command, tempfile::tempdir().unwrap().into());
-    let flood: Vec<_> = (0..80).map(|_| gate.connect()).collect();
+    command.args(["-c", &format!(r#"ulimit -n {limit} && exec "$@""#), "sh", env!("CARGO_BIN_EXE_weirgate")]);
+    command.args(["--listen", "127.0.0.1:0", "--upstream", &origin.address, "--config"]);
+    command.arg(folder.path().join("weirgate.toml"));
+    Gate::spawn(command, folder.into())
+}
+
+fn assert_health_checks_the_admin_port_and_saves_work(gate: &Gate) {
+    let saves = |outcome| gate.metric(&format!("weirgate_state_saves_total{{outcome=\"{outcome}\"}}"));
+    assert_eq!(gate.probe("/healthz").status(), 200);
+    let before = saves("ok");
+    assert_eq!(gate.admin::<u32>("ZADD board 1 a"), 1);
+    eventually("it has saved", || saves("ok") > before);
+    assert_eq!(saves("failed"), 0.0);
+}
+
+#[test]
+fn clients_cannot_take_the_reserved_descriptors_whatever_their_bound() {
+    let origin = Origin::echo();
+    let gate = gate_with_open_files(128, "bounds.connections = 999", &origin);
+    let flood: Vec<_> = (0..140).map(|_| gate.connect()).collect();
     gate.wait_for_log("the limit on open files is nearly reached");
+    assert_health_checks_the_admin_port_and_saves_work(&gate);
     drop(flood);
     eventually("they are gone", || gate.metric("weirgate_connections") == 0.0);
     assert_eq!(gate.status("GET /", &[]), 200);
+}
+
+#[test]
+fn silent_connections_to_the_metrics_port_make_room_for_a_health_check() {
+    let gate = gate_with_open_files(256, "", &Origin::echo());
+    let _silent: Vec<_> = (0..300).map(|_| Wire::connect(&gate.metrics)).collect();
+    assert_health_checks_the_admin_port_and_saves_work(&gate);
 }
 
 #[test]

@@ -105,6 +105,39 @@ fn a_request_that_never_ends_holds_up_the_exit_only_until_the_deadline() {
     assert!(gate.stop().success());
 }
 
+#[test]
+fn at_shutdown_waiting_requests_get_503_and_their_entries_back() {
+    let settings = "state_file = 'state'\npolicy.api = { limit = '250/h', max_wait = '1d' }";
+    let (mut gate, origin) = start(settings);
+    let entries = |gate: &Gate| gate.admin::<u32>("ZCARD rate:api:127.0.0.1");
+    assert_eq!(gate.passes(250, "GET /", &[]), 250);
+    let mut waiters: Vec<_> = (0..500).map(|_| gate.connect()).collect();
+    waiters.iter_mut().for_each(|wire| _ = wire.send("GET /", &[], b""));
+    eventually("all are waiting", || entries(&gate) == 750);
+    gate.signal(Signal::TERM);
+    for mut wire in waiters {
+        let response = wire.read().unwrap();
+        assert_eq!((response.status(), response.header("retry-after")), (503, Some("1")));
+    }
+    assert!(gate.wait().success());
+    assert_eq!(entries(&Gate::start_in(gate.folder.clone(), settings, &origin.address)), 250);
+}
+
+#[test]
+fn at_shutdown_a_request_that_waits_for_a_slot_gets_503_and_the_one_in_flight_ends() {
+    let (mut gate, origin) = start("policy.api = { concurrent = 1, max_wait = '1h' }");
+    let mut in_flight = gate.connect();
+    in_flight.send("GET /", &["X-Hold: 1"], b"");
+    origin.wait_for(1);
+    let mut waiter = gate.connect();
+    waiter.send("GET /", &[], b"");
+    eventually("it is accepted", || gate.metric("weirgate_connections") == 2.0);
+    gate.signal(Signal::TERM);
+    assert_eq!(waiter.read().unwrap().status(), 503);
+    origin.release();
+    assert!(in_flight.read().unwrap().status() == 200 && gate.wait().success());
+}
+
 const KEPT: &str = "state_file = 'state'\npolicy.api.limit = '2/d'";
 
 #[test]

@@ -6,6 +6,7 @@ mod common;
 
 mod bounds;
 mod cli;
+mod connections;
 mod http1;
 mod http2;
 mod lifecycle;

@@ -8,7 +8,7 @@ use hyper::body::{Body, Frame, SizeHint};
 
 use super::Piece;
 use crate::limiter::Ticket;
-use crate::proxy::client::InFlight;
+use crate::proxy::client::{InFlight, ResponseEnd};
 use crate::proxy::upstream::{Download, Failure};
 
 pub(in crate::proxy) enum Content {
@@ -53,7 +53,6 @@ impl Body for ResponseBody {
         if let Some(failure) = this.failure.take() {
             return Poll::Ready(Some(Err(*failure)));
         }
-        this.in_flight.set_blocked(false);
         let piece = ready!(download.poll_piece(cx));
         match piece {
             Some(Err(failure)) => {
@@ -64,16 +63,11 @@ impl Body for ResponseBody {
                 return Poll::Pending;
             }
             Some(Ok(ref frame)) if let Some(trailers) = frame.trailers_ref() => this.ticket.on_trailers(trailers),
-            Some(Ok(ref frame)) if !download.is_over() => {
-                let client = &this.in_flight.client;
-                frame.data_ref().filter(|_| client.http2.get()).inspect(|data| client.pieces.remember(data));
-                this.in_flight.set_blocked(true);
-                return Poll::Ready(piece);
-            }
+            Some(Ok(_)) if !download.is_over() => return Poll::Ready(piece),
             _ => {}
         }
         this.ticket = Ticket::default();
-        this.in_flight.client.ends_by_closing.set(false);
+        this.in_flight.client.set_response_end(ResponseEnd::Framed);
         Poll::Ready(piece)
     }
 

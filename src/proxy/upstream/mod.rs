@@ -18,7 +18,6 @@ use std::time::Duration;
 use http::{HeaderMap, Response};
 use tokio::time::{Instant, timeout};
 
-pub(super) use http2::LocalTasks;
 pub(super) use pool::Pool;
 
 use super::body::{Content, Piece, RequestBody};

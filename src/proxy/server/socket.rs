@@ -7,9 +7,9 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::burst::BurstStream;
-use super::client::Client;
 use crate::net::Stream;
+use crate::proxy::burst::BurstStream;
+use crate::proxy::client::Client;
 
 /// This much fits any client's window, so the kernel sends it at once.
 const SENT_AT_ONCE: u64 = 16 * 1024;
@@ -26,8 +26,13 @@ impl Socket {
         Self { stream: BurstStream::new(stream), client, written: 0, is_shutting: false }
     }
 
+    /// Whether simply dropping it could lose part of a response, or end TLS without notice.
+    pub fn needs_shutdown(&self) -> bool {
+        self.client.over_tls || self.stream.has_unsent() || self.may_hold_unsent()
+    }
+
     /// After a close, one late byte from the client makes the kernel drop whatever it has not yet sent.
-    pub fn may_hold_unsent(&self) -> bool {
+    fn may_hold_unsent(&self) -> bool {
         self.written > SENT_AT_ONCE
     }
 
@@ -42,7 +47,7 @@ impl Socket {
 
     #[inline]
     fn note_room<T>(&self, result: Poll<T>) -> Poll<T> {
-        self.client.socket_full.set(result.is_pending());
+        self.client.note_socket_full(result.is_pending());
         result
     }
 }
@@ -72,7 +77,7 @@ impl AsyncWrite for Socket {
         let result = self.stream.poll_post(cx, parts);
         if let Poll::Ready(Ok(length)) = result {
             self.written += length as u64;
-            self.client.advance();
+            self.client.note_written();
         }
         self.note_room(result)
     }

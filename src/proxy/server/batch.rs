@@ -62,6 +62,7 @@ pub(super) struct Batched(Rc<RefCell<Batch>>);
 
 struct Batch {
     socket: Socket,
+    pieces: Rc<Pieces>,
     parts: VecDeque<Bytes>,
     /// What was copied since the last part. It is the worker's, borrowed, so that an idle connection has none.
     copied: BytesMut,
@@ -77,8 +78,14 @@ impl Batch {
 }
 
 impl Batched {
-    pub fn new(socket: Socket) -> Self {
-        Self(Rc::new(RefCell::new(Batch { socket, parts: VecDeque::new(), copied: BytesMut::new(), length: 0 })))
+    pub fn new(socket: Socket, pieces: Rc<Pieces>) -> Self {
+        Self(Rc::new(RefCell::new(Batch {
+            socket,
+            pieces,
+            parts: VecDeque::new(),
+            copied: BytesMut::new(),
+            length: 0,
+        })))
     }
 
     pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -129,7 +136,7 @@ impl AsyncWrite for Batched {
             batch.copied.reserve(SHARED_PIECE);
         }
         for part in parts {
-            match batch.socket.client.pieces.share(part) {
+            match batch.pieces.share(part) {
                 Some(shared) => {
                     batch.end_copied_part();
                     batch.parts.push_back(shared);

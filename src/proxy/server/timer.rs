@@ -1,0 +1,100 @@
+//! The timeouts of a client's connection, on one timer. A request's and an HTTP/2 stream's timeouts are their own.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::config::Timeouts;
+use crate::net::Alarm;
+use crate::proxy::burst;
+use crate::proxy::client::{Client, Phase, Status};
+use crate::proxy::drain::Subscription;
+
+/// At shutdown, how long a client may take to finish a request's head.
+const HEAD_WHILE_DRAINING: Duration = Duration::from_secs(2);
+/// An HTTP/2 connection's end waits for the client to answer a ping, and an idle client may not be listening.
+pub(super) const IDLE_WHILE_DRAINING: Duration = Duration::from_millis(500);
+
+/// It also wakes the connection's task when the worker starts to drain.
+pub(super) struct Timer {
+    client: Rc<Client>,
+    pub timeouts: Timeouts,
+    alarm: Alarm,
+    wait: Wait,
+    since: Instant,
+    _drain: Subscription,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Wait {
+    status: Status,
+    draining: bool,
+}
+
+impl Wait {
+    fn of(client: &Client) -> Self {
+        Self { status: client.status(), draining: client.worker.drain.has_begun() }
+    }
+}
+
+impl Timer {
+    pub async fn new(client: Rc<Client>, timeouts: Timeouts) -> Self {
+        let _drain = client.worker.drain.subscribe().await;
+        Self { wait: Wait::of(&client), client, timeouts, alarm: Alarm::default(), since: burst::now(), _drain }
+    }
+
+    /// Polls until done, or gives `None` if the client takes too long.
+    pub fn run<T>(&mut self, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> impl Future<Output = Option<T>> {
+        poll_fn(move |cx| match poll(cx) {
+            Poll::Ready(result) => Poll::Ready(Some(result)),
+            Poll::Pending => self.poll_timeout(cx).map(|()| None),
+        })
+    }
+
+    /// Ready once the client has taken too long.
+    pub fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.refresh();
+        loop {
+            ready!(self.alarm.poll(cx, self.since + self.timeout()));
+            if self.wait.status.phase != Phase::Serving {
+                return Poll::Ready(());
+            }
+            self.since = Instant::now();
+        }
+    }
+
+    /// Ready once the present wait has lasted this long.
+    pub fn poll_waited(&mut self, cx: &mut Context<'_>, duration: Duration) -> Poll<()> {
+        self.refresh();
+        self.alarm.poll(cx, self.since + duration)
+    }
+
+    /// How long the present wait has lasted.
+    pub fn waited(&mut self) -> Duration {
+        self.refresh();
+        burst::now() - self.since
+    }
+
+    fn refresh(&mut self) {
+        let wait = Wait::of(&self.client);
+        if wait != self.wait && wait.status.phase != Phase::Serving {
+            self.since = burst::now();
+        }
+        self.wait = wait;
+    }
+
+    fn timeout(&self) -> Duration {
+        match self.wait.status.phase {
+            Phase::Head if self.wait.draining => HEAD_WHILE_DRAINING,
+            Phase::Idle if self.wait.draining => IDLE_WHILE_DRAINING,
+            Phase::Head => self.timeouts.header.duration(),
+            Phase::Idle => self.timeouts.idle.duration(),
+            // While serving it is only the time to the next look: an HTTP/2 stream can end without waking this task.
+            Phase::Serving | Phase::Blocked => self.timeouts.body.duration(),
+            Phase::Tunnel => self.timeouts.stream.duration(),
+        }
+    }
+}
