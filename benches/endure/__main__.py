@@ -10,11 +10,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
 from gate import Run
 from harness.processes import allow_many_files
 from harness.tools import release_build
+from idle import idle
 from sizes import flood, reloads, sizes
 from soak import soak
 from state import kills, start
 
-CHECKS = {check.__name__: check for check in (sizes, flood, reloads, kills, start, soak)}
+CHECKS = {check.__name__: check for check in (sizes, idle, flood, reloads, kills, start, soak)}
 
 parser = argparse.ArgumentParser(prog="benches/endure", description=__doc__)
 parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"default: all of {', '.join(CHECKS)}")

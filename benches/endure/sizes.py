@@ -1,6 +1,5 @@
-"""What the process holds: idle, with many connections, with huge bodies, after a flood, and over many reloads."""
+"""What the process holds: idle, with huge bodies, after a flood, and over many reloads."""
 
-import contextlib
 import http.client
 import socket
 import threading
@@ -29,15 +28,6 @@ def sizes(run: Run) -> None:
         response, uploaded = connection.getresponse(), gate.mib("VmHWM")
         expect("the download", sum(map(len, iter(lambda: response.read(1 << 20), b""))), HUGE)
         print(f"sizes: at its peak, 5 GiB up adds {uploaded - idle:.1f} MiB; with 5 GiB down too, {gate.mib('VmHWM') - idle:.1f} MiB")
-
-        before = gate.mib()
-        with contextlib.ExitStack() as held:
-            for _ in range(10_000):
-                client = held.enter_context(socket.create_connection(("127.0.0.1", gate.port)))
-                client.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
-                expect("a response", client.recv(4096)[:12], b"HTTP/1.1 200")
-            time.sleep(2)
-            print(f"sizes: 10,000 idle connections that have each made a request, {(gate.mib() - before) * 1024 / 10_000:.1f} KiB each")
 
 
 def flood(run: Run) -> None:
