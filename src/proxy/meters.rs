@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::error::Error;
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -57,8 +58,7 @@ impl Meters {
     }
 
     /// hyper answers these itself, so they reach neither a policy nor the access log.
-    pub fn malformed_request(&self, error: &hyper::Error, peer: IpAddr) {
-        let kind = if error.is_parse_too_large() { "too_large" } else { "syntax" };
+    pub fn malformed_request(&self, kind: &'static str, error: &dyn Display, peer: IpAddr) {
         counter!("weirgate_malformed_requests_total", "kind" => kind).increment(1);
         tracing::debug!(%peer, "cannot parse a request: {error}");
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::OPEN;
 use crate::common::{Gate, Origin, PATIENCE, Wire, eventually, start};
+use crate::http2::h2c_origin;
 
 const UPGRADE: [&str; 2] = ["Connection: upgrade", "Upgrade: websocket"];
 
@@ -121,9 +122,11 @@ fn requests_that_cannot_be_parsed_are_counted() {
     }
     assert_eq!(gate.status("GET /", &["No Name: 1"]), 400);
     assert_eq!(gate.status("GET /", &["A: 1"; 101]), 431);
-    assert_eq!(Frames::connect(&gate, 100).request(1, "/", &[]).until(1, HEADERS).kind, HEADERS);
+    let mut frames = Frames::connect(&gate, 100);
+    frames.request(1, "/?a=<b", &[]).until(1, RST_STREAM);
+    assert_eq!(frames.request(3, "/", &[]).until(3, DATA).payload, b"ok");
     let count = |kind| gate.metric(&format!("weirgate_malformed_requests_total{{kind=\"{kind}\"}}")) as usize;
-    eventually("they are counted", || [count("syntax"), count("too_large")] == [targets.len() + 1, 1]);
+    eventually("they are counted", || [count("syntax"), count("too_large")] == [targets.len() + 2, 1]);
     assert_eq!(origin.seen().len(), 1);
 }
 
@@ -282,4 +285,13 @@ fn neither_empty_frames_nor_a_grpc_type_lengthen_an_upload_to_an_http1_upstream(
     assert!(String::from_utf8(frames.until(1, DATA).payload).unwrap().contains("408"));
     frames.request(3, "/", &[("content-type", "application/grpc")]);
     assert_eq!(frames.until(3, HEADERS).flags & END_STREAM, END_STREAM);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_grpc_call_to_an_http2_upstream_may_pause_for_longer_than_an_upload() {
+    let gate = Gate::start(&format!("timeouts.body = '100ms'{OPEN}"), &h2c_origin().await);
+    let mut frames = Frames::connect(&gate, 1000);
+    frames.request(1, "/", &[("content-type", "application/grpc")]).until(1, HEADERS);
+    frames.request(3, "/", &[("content-type", "text/plain")]).until(3, RST_STREAM);
+    assert_eq!(frames.send(DATA, 0, 1, b"message").until(1, DATA).payload, b"message");
 }

@@ -45,7 +45,7 @@ pub async fn serve_echo(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'st
     let _ = server.serve_connection(TokioIo::new(stream), hyper::service::service_fn(echo)).await;
 }
 
-async fn h2c_origin() -> String {
+pub async fn h2c_origin() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = format!("h2c://{}", listener.local_addr().unwrap());
     tokio::spawn(async move {

@@ -15,6 +15,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::resets::Resets;
 use super::socket::Socket;
 
 const BATCH: usize = 512 * 1024;
@@ -63,6 +64,7 @@ pub(super) struct Batched(Rc<RefCell<Batch>>);
 struct Batch {
     socket: Socket,
     pieces: Rc<Pieces>,
+    resets: Resets,
     parts: VecDeque<Bytes>,
     /// What was copied since the last part. It is the worker's, borrowed, so that an idle connection has none.
     copied: BytesMut,
@@ -82,6 +84,7 @@ impl Batched {
         Self(Rc::new(RefCell::new(Batch {
             socket,
             pieces,
+            resets: Resets::default(),
             parts: VecDeque::new(),
             copied: BytesMut::new(),
             length: 0,
@@ -136,6 +139,10 @@ impl AsyncWrite for Batched {
             batch.copied.reserve(SHARED_PIECE);
         }
         for part in parts {
+            for _ in 0..batch.resets.count(part) {
+                let client = &batch.socket.client;
+                client.worker.meters.malformed_request("syntax", &"HTTP/2 protocol error", client.peer);
+            }
             match batch.pieces.share(part) {
                 Some(shared) => {
                     batch.end_copied_part();

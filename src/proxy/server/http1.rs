@@ -133,7 +133,8 @@ async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
     // Empty lines between requests mean nothing, and must not wake an idle connection again.
     stream.put_back(if matches!(stop, Stop::Idle) { unused.trim_ascii_start() } else { &unused });
     if let Some(error) = error.filter(|error| error.is_parse() && !is_http2_preface(socket)) {
-        client.worker.meters.malformed_request(&error, client.peer);
+        let kind = if error.is_parse_too_large() { "too_large" } else { "syntax" };
+        client.worker.meters.malformed_request(kind, &error, client.peer);
     }
     stop
 }

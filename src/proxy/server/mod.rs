@@ -8,12 +8,13 @@
 //! | `connection` | one connection's life |
 //! | `http1`, `http2`, `tunnel` | serving it in one protocol |
 //! | `batch` | joining HTTP/2 frames into few writes |
-//! | `socket`, `timer` | its socket, and its timeouts |
+//! | `socket`, `timer`, `resets` | its socket; its timeouts; counting malformed HTTP/2 requests |
 
 mod batch;
 mod connection;
 mod http1;
 mod http2;
+mod resets;
 mod socket;
 mod timer;
 mod tunnel;
