@@ -209,7 +209,7 @@ pub struct Bounds {
     pub key_body_size: Text<Size>,
     /// Clients' connections in all. The default leaves room within the limit on open files.
     pub connections: Option<NonZeroUsize>,
-    /// Connections from one untrusted address. The default is 4096, and no bound for loopback.
+    /// Connections from one untrusted address. The default is 4096 or half of `connections`, and none for loopback.
     pub connections_per_address: Option<NonZeroU32>,
     /// Requests at once on one HTTP/2 connection.
     pub http2_streams: NonZeroU32,
