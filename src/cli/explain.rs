@@ -9,8 +9,8 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::Error;
 use super::flags::PolicyFlags;
-use crate::config::Spelled;
-use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Request};
+use crate::config::{Mode, Spelled};
+use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Request, Sender, clean_headers};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -46,10 +46,13 @@ fn parse_target(text: &str) -> Result<Uri, &'static str> {
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
     let config = args.policies.load()?;
-    let headers: HeaderMap = args.headers.iter().cloned().collect();
+    let mut headers: HeaderMap = args.headers.iter().cloned().collect();
     let method = &args.method.clone().unwrap_or(if args.data.is_some() { Method::POST } else { Method::GET });
     let peer = args.ip.to_canonical();
-    let ip = config.forwarding.client_of(peer, &headers);
+    let Sender { ip, trusted, .. } = config.forwarding.sender(peer, false, &headers);
+    if *config.settings.mode != Mode::Decide {
+        clean_headers(&mut headers, &config.forwarding, trusted, true);
+    }
     let body = Body::Whole(args.data.as_deref().unwrap_or_default().as_bytes());
     let request =
         Request { method, uri: &args.target, headers: &headers, ip, body, identities: &config.identities.current() };
@@ -77,6 +80,14 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
             }
             Outcome::Rejected(rejection) => writeln!(out, "{}", rejected(rejection))?,
             Outcome::Charged(charge) => describe(&mut out, policy, charge)?,
+            Outcome::ChargedEach(charges) => {
+                for (number, charge) in charges.iter().enumerate() {
+                    if number > 0 {
+                        write!(out, "policy {}{shadow}, for another client of the same request: ", policy.name)?;
+                    }
+                    describe(&mut out, policy, charge)?;
+                }
+            }
         }
     }
     Ok(())

@@ -93,7 +93,8 @@ impl Config {
             written.build(name).and_then(checked).map_err(|error| error.under(&format!("policy.{name}")))
         });
         let policies = policies.collect::<Result<_, _>>()?;
-        let policies = Arc::new(Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials));
+        let policies = Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials);
+        let policies = Arc::new(policies.expanding_bodies_to(settings.bounds.key_body_size.0.0));
         let identities = identity::directory(&mut settings, &policies, files)?;
 
         let ca_file = settings.upstream_ca_file.as_mut().map(|file| files.input("upstream_ca_file", file));

@@ -1,13 +1,12 @@
 //! How much of a shared resource each client address holds.
 
 use std::collections::hash_map::Entry;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use ahash::AHashMap;
 use parking_lot::Mutex;
 
-/// The prefix under which NAT64 gateways present IPv4 clients (RFC 6052).
-const NAT64: u128 = 0x64_ff9b << 96;
+use crate::policy::client_network;
 
 #[derive(Default)]
 pub struct AddressShares(Mutex<AHashMap<IpAddr, usize>>);
@@ -36,11 +35,7 @@ impl AddressShares {
 
 /// One IPv6 host has a whole /64.
 fn host_of(ip: IpAddr) -> IpAddr {
-    match ip {
-        IpAddr::V4(_) => ip,
-        IpAddr::V6(ip) if ip.to_bits() >> 32 << 32 == NAT64 => Ipv4Addr::from_bits(ip.to_bits() as u32).into(),
-        IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
-    }
+    client_network(ip, 64).addr()
 }
 
 #[cfg(test)]

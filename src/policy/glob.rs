@@ -1,9 +1,9 @@
 //! Text with `*` in it, and the two ways of reading a request against a pattern.
 
-use std::borrow::Cow;
+use super::text::{fold_case, folds_to};
 
-/// An application may read a request in several ways, and the client picks the spelling. So the doubt goes against
-/// the client.
+/// An application may read a request in several ways, and the client picks the spelling. So each rule is read in
+/// the way that is worse for the client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
     /// For what restricts a client: one spelling that fits is enough, in any letter case.
@@ -23,17 +23,6 @@ impl Reading {
     }
 }
 
-/// Lower case, by Unicode's rules if the text is UTF-8. Going through upper case joins `ſ` with `s`, and `ı` with `i`.
-pub(super) fn fold_case(text: &[u8]) -> Cow<'_, [u8]> {
-    if text.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
-        return Cow::Borrowed(text);
-    }
-    Cow::Owned(match std::str::from_utf8(text) {
-        Ok(text) if !text.is_ascii() => text.to_uppercase().to_lowercase().into_bytes(),
-        _ => text.to_ascii_lowercase(),
-    })
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glob {
     exact: Box<[u8]>,
@@ -47,7 +36,8 @@ impl Glob {
 
     pub(super) fn fits(&self, text: &[u8], reading: Reading) -> bool {
         match reading {
-            Reading::Any => fits(&self.folded, &fold_case(text)),
+            Reading::Any if let Some(literal) = self.literal() => folds_to(text, literal),
+            Reading::Any => *self.folded == *b"*" || fits(&self.folded, &fold_case(text)),
             Reading::All => fits(&self.exact, text),
         }
     }

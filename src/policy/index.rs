@@ -4,8 +4,8 @@ use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use super::Matcher;
-use super::glob::fold_case;
 use super::path::{Ending, PathPattern, Segment, segments};
+use super::text::fold_case;
 
 pub(super) type Candidates = SmallVec<[usize; 8]>;
 
@@ -17,6 +17,8 @@ pub(super) struct PathIndex {
     /// Policies whose pattern covers this folder and all below it.
     below: Vec<usize>,
     literal: AHashMap<Box<[u8]>, PathIndex>,
+    /// The longest key of `literal`. A far longer segment is not worth folding.
+    longest_literal: usize,
     wildcard: Option<Box<PathIndex>>,
 }
 
@@ -32,7 +34,10 @@ impl PathIndex {
         let mut node = self;
         for segment in &pattern.segments {
             node = match segment {
-                Segment::Text(glob) if let Some(text) = glob.literal() => node.literal.entry(text.into()).or_default(),
+                Segment::Text(glob) if let Some(text) = glob.literal() => {
+                    node.longest_literal = node.longest_literal.max(text.len());
+                    node.literal.entry(text.into()).or_default()
+                }
                 _ => node.wildcard.get_or_insert_default(),
             };
         }
@@ -62,7 +67,9 @@ impl PathIndex {
         if let Some(child) = &self.wildcard {
             child.collect(rest.clone(), found);
         }
-        if let Some(child) = self.literal.get(&*fold_case(segment)) {
+        if segment.len() <= 3 * self.longest_literal
+            && let Some(child) = self.literal.get(&*fold_case(segment))
+        {
             child.collect(rest, found);
         }
     }

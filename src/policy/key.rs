@@ -4,14 +4,16 @@ use std::io::Write;
 use std::net::IpAddr;
 
 use http::header::AUTHORIZATION;
-use ipnet::Ipv6Net;
+use ipnet::{IpNet, Ipv6Net};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use super::glob::fold_case;
-use super::source::{Reader, Source, canonical_authorization};
-use super::{Problem, body};
+use super::authorization::canonical_authorization;
+use super::forwarding::client_network;
+use super::reader::Reader;
+use super::text::{Case, fold_case, normalized_name, trimmed};
+use super::{Problem, Source};
 
 /// A log's name; the usual ones need no allocation.
 pub type Name = SmallVec<[u8; 64]>;
@@ -33,7 +35,7 @@ pub struct KeySpec {
     pub sources: Vec<Source>,
     /// `None`: only credentials are hashed.
     pub hash: Option<bool>,
-    /// `None`: only values from the body are case-folded.
+    /// `None`: only user names and values from the body are case-folded.
     pub fold_case: Option<bool>,
     pub on_missing: OnMissingKey,
     pub ipv6_prefix: u8,
@@ -111,7 +113,7 @@ impl KeySpec {
                 Source::Header(name) if name == AUTHORIZATION => {
                     self.write_value(source, &canonical_authorization(value), &mut out);
                 }
-                _ if source.reads_body() => self.write_value(source, body::trimmed(value), &mut out),
+                _ if source.is_typed_name() => self.write_value(source, trimmed(value), &mut out),
                 _ => self.write_value(source, value, &mut out),
             }
         }
@@ -165,7 +167,11 @@ impl KeySpec {
 
     #[inline]
     fn write_value(&self, source: &Source, value: &[u8], out: &mut Name) {
-        let value = if self.fold_case.unwrap_or(source.reads_body()) { fold_case(value) } else { value.into() };
+        let value = match (self.fold_case, source.is_typed_name()) {
+            (Some(true), _) | (None, true) => normalized_name(value, Case::Folded),
+            (Some(false), true) => normalized_name(value, Case::Kept),
+            (_, false) => value.into(),
+        };
         if self.hashes(source) {
             write_digest(&value, out);
         } else if value.len() > LONGEST_PLAIN_VALUE {
@@ -177,11 +183,11 @@ impl KeySpec {
     }
 
     pub(super) fn write_address(&self, ip: IpAddr, out: &mut Name) {
-        match ip {
-            IpAddr::V4(ip) => {
+        match client_network(ip, self.ipv6_prefix) {
+            IpNet::V4(net) => {
                 // Without a branch on an octet's length, which no predictor can guess.
                 let (mut text, mut length) = ([0; 16], 0);
-                for octet in ip.octets() {
+                for octet in net.addr().octets() {
                     let zeros = usize::from(octet < 100) + usize::from(octet < 10);
                     let padded =
                         u32::from_le_bytes([b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.']);
@@ -190,12 +196,9 @@ impl KeySpec {
                 }
                 out.extend_from_slice(&text[..length - 1]);
             }
-            IpAddr::V6(ip) => {
+            IpNet::V6(net) => {
                 let mut text = Vec::with_capacity(48);
-                let _ = match Ipv6Net::new(ip, self.ipv6_prefix) {
-                    Ok(net) if self.ipv6_prefix < 128 => write!(text, "{}", net.trunc()),
-                    _ => write!(text, "{ip}"),
-                };
+                let _ = if net.prefix_len() < 128 { write!(text, "{net}") } else { write!(text, "{}", net.addr()) };
                 out.extend_from_slice(&text);
             }
         }

@@ -1,13 +1,16 @@
 //! Which requests a rule is about.
 
+use std::net::IpAddr;
+
+use http::header::HOST;
 use http::{HeaderName, Method};
 use ipnet::IpNet;
 
+use super::forwarding::ipv4_inside;
 use super::glob::{Glob, Reading};
+use super::method;
 use super::path::{PathPattern, segments};
 use super::request::Facts;
-
-static METHOD_OVERRIDE: HeaderName = HeaderName::from_static("x-http-method-override");
 
 /// What a header or a query parameter must be.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,36 +51,29 @@ impl Matcher {
     pub(super) fn fits(&self, facts: &Facts<'_>, reading: Reading) -> bool {
         let request = &facts.request;
         (self.paths.is_empty()
-            || reading.holds(facts.paths.iter(), |path| self.paths.iter().any(|pattern| pattern.fits(path, reading))))
-            && (self.methods.is_empty() || self.method_fits(facts, reading))
-            && (self.ips.is_empty() || self.ips.iter().any(|net| net.contains(&request.ip)))
+            || reading.holds(facts.paths(reading), |path| self.paths.iter().any(|pattern| pattern.fits(path, reading))))
+            && (self.ips.is_empty() || self.ip_fits(request.ip, reading))
             && (self.hosts.is_empty()
                 || request.host().is_some_and(|host| self.hosts.iter().any(|glob| glob.fits(&host, Reading::Any))))
             && self.query.iter().all(|(name, rule)| rule.holds(request.query_values(name), reading))
             && self.headers.iter().all(|(name, rule)| {
                 // A gateway in front strips only the header's true name, so a look-alike must earn nothing.
-                let look_alike_only = || !request.headers.contains_key(name) && *rule != ValueRule::Absent;
+                let look_alike_only =
+                    || !request.headers.contains_key(name) && name != HOST && *rule != ValueRule::Absent;
                 rule.holds(request.header_values(name), reading) && !(reading == Reading::All && look_alike_only())
             })
+            && (self.methods.is_empty() || method::fits(&self.methods, facts, reading))
     }
 
-    /// GET covers HEAD, which runs the same handler. Many frameworks let a POST name another method in a header.
-    fn method_fits(&self, facts: &Facts<'_>, reading: Reading) -> bool {
-        let request = &facts.request;
-        let overrides = (request.method == Method::POST).then(|| request.header_values(&METHOD_OVERRIDE));
-        let spellings = [request.method.as_str().as_bytes()].into_iter().chain(overrides.into_iter().flatten());
-        reading.holds(spellings, |sent| {
-            let is = |name: &str| match reading {
-                Reading::Any => sent.eq_ignore_ascii_case(name.as_bytes()),
-                Reading::All => sent == name.as_bytes(),
-            };
-            self.methods.iter().any(|method| is(method.as_str()) || (method == Method::GET && is("HEAD")))
-        })
+    /// The IPv4 address inside a NAT64 or tunnel address restricts its client too.
+    fn ip_fits(&self, ip: IpAddr, reading: Reading) -> bool {
+        let is_listed = |ip: IpAddr| self.ips.iter().any(|net| net.contains(&ip));
+        is_listed(ip) || (reading == Reading::Any && ipv4_inside(ip).is_some_and(|inside| is_listed(inside.into())))
     }
 
     /// The segment that `{name}` stands for, still percent-encoded, in the most usual spelling that fits.
     pub(super) fn capture<'f>(&self, facts: &'f Facts<'_>, name: &str) -> Option<&'f [u8]> {
-        facts.paths.iter().find_map(|path| {
+        facts.paths(Reading::Any).find_map(|path| {
             let pattern = self.paths.iter().find(|pattern| pattern.fits(path, Reading::Any))?;
             segments(path).nth(pattern.position(name)?)
         })

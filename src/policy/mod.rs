@@ -1,41 +1,55 @@
 //! Turns a request's facts into charges: which logs, which limits, what cost. It touches no clock, lock or socket.
 
+mod authorization;
 mod body;
 mod charge;
+mod choices;
 mod forwarding;
 mod glob;
+mod headers;
 mod index;
 mod key;
 mod limit;
 mod matcher;
+mod method;
 mod path;
+mod problem;
+mod reader;
 mod request;
 mod rule;
 mod source;
 mod span;
 mod spelling;
+mod text;
 
 use std::sync::Arc;
 
-use http::Method;
+use ahash::AHashSet;
+use http::{HeaderName, Method};
 
-pub use charge::{Bill, Charge, Problem, Rejection};
-pub use forwarding::{Forwarding, X_FORWARDED_FOR, addresses_from_right, parse_address};
+pub use charge::{Bill, Charge, Rejection};
+pub use forwarding::{
+    CLOUDFRONT_VIEWER_ADDRESS, Forwarding, Sender, X_FORWARDED_FOR, addresses_from_right, client_network, parse_address,
+};
 pub use glob::Glob;
+pub use headers::{clean_headers, clean_trailers};
 pub use key::{KeySpec, Name, OnMissingKey};
 pub use limit::{Limit, Limits};
 pub use matcher::{Matcher, ValueRule};
 pub use path::PathPattern;
+pub use problem::Problem;
 pub use request::{Account, Body, Claims, Identities, Request};
 pub use rule::{ActualCost, Cost, Policy, RefusalStyle, Tier};
 pub use source::{Credentials, Source};
 pub use span::Span;
+pub use text::tokens;
 
+use choices::Choices;
 use glob::Reading;
 use index::PathIndex;
 use matcher::first_fit;
+use reader::Reader;
 use request::Facts;
-use source::Reader;
 
 /// What became of one policy for one request.
 #[derive(Debug)]
@@ -48,6 +62,8 @@ pub enum Outcome<'p> {
     Skipped(&'p Source),
     Rejected(Rejection<'p>),
     Charged(Charge<'p>),
+    /// The request is a batch, or names its client in several ways. There is one charge for each client.
+    ChargedEach(Vec<Charge<'p>>),
 }
 
 /// All policies of one version of the settings.
@@ -59,6 +75,9 @@ pub struct Policies {
     index: PathIndex,
     exempt: Vec<Matcher>,
     credentials: Credentials,
+    headers_read: Vec<HeaderName>,
+    /// How far a compressed body is expanded.
+    most_body_bytes: usize,
 }
 
 impl Policies {
@@ -67,7 +86,19 @@ impl Policies {
         let mut index = PathIndex::default();
         policies.iter().enumerate().for_each(|(at, policy)| index.insert(at, &policy.matchers));
         let for_preflights = policies.iter().map(|policy| Arc::new(policy.for_preflights())).collect();
-        Self { all: policies.into_iter().map(Arc::new).collect(), for_preflights, index, exempt, credentials }
+        let headers_read = headers_read(&policies, &exempt, &credentials);
+        let all = policies.into_iter().map(Arc::new).collect();
+        Self { all, for_preflights, index, exempt, credentials, headers_read, most_body_bytes: 0 }
+    }
+
+    /// Lets keys read compressed bodies that expand to at most this size.
+    pub fn expanding_bodies_to(self, most_body_bytes: usize) -> Self {
+        Self { most_body_bytes, ..self }
+    }
+
+    /// The headers that some matcher, key or credential names.
+    pub fn headers_read(&self) -> &[HeaderName] {
+        &self.headers_read
     }
 
     pub fn all(&self) -> &[Arc<Policy>] {
@@ -87,28 +118,33 @@ impl Policies {
     }
 
     /// Adds the request's charges to `bill`, which the caller owns so that it is never copied.
+    ///
+    /// After [`Problem::BodyUnread`], `bill` has the charges that need no body. If those are refused, the body need
+    /// not be read.
     #[inline]
     pub fn bill<'p>(&'p self, request: Request<'_>, bill: &mut Bill<'p>) -> Result<(), Rejection<'p>> {
-        let facts = Facts::new(request).ok_or(AMBIGUOUS_PATH)?;
-        if first_fit(&self.exempt, &facts, Reading::All).is_some() {
-            return Ok(());
-        }
-        for index in self.index.candidates(facts.paths.iter()) {
-            match self.apply(index, &facts) {
-                Outcome::Charged(charge) => bill.charges.push(charge),
-                Outcome::Rejected(rejection) if self.all[index].shadow && rejection.problem != Problem::BodyUnread => {
-                    bill.shadow_rejections.push(index);
+        let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
+        let mut lacks_body = None;
+        if first_fit(&self.exempt, &facts, Reading::All).is_none() {
+            for index in self.index.candidates(facts.paths(Reading::Any)) {
+                match self.apply(index, &facts) {
+                    Outcome::Charged(charge) => bill.charges.push(charge),
+                    Outcome::ChargedEach(charges) => bill.charges.extend(charges),
+                    Outcome::Rejected(rejection) if rejection.problem == Problem::BodyUnread => {
+                        lacks_body = lacks_body.or(Some(rejection));
+                    }
+                    Outcome::Rejected(_) if self.all[index].shadow => bill.shadow_rejections.push(index),
+                    Outcome::Rejected(rejection) => return Err(rejection),
+                    _ => {}
                 }
-                Outcome::Rejected(rejection) => return Err(rejection),
-                _ => {}
             }
         }
-        Ok(())
+        lacks_body.or(facts.wants_body().then_some(BODY_UNREAD)).map_or(Ok(()), Err)
     }
 
     /// The outcome for each of [`Self::all`].
     pub fn explain(&self, request: Request<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
-        let facts = Facts::new(request).ok_or(AMBIGUOUS_PATH)?;
+        let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
         let exempt = first_fit(&self.exempt, &facts, Reading::All);
         Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| self.apply(index, &facts), Outcome::Exempt)).collect())
     }
@@ -122,16 +158,64 @@ impl Policies {
         if first_fit(&policy.unless, facts, Reading::All).is_some() {
             return Outcome::Unless;
         }
-        let reject = |problem, source| Outcome::Rejected(Rejection { problem, policy: Some((index, policy)), source });
         if policy.deny {
-            return reject(Problem::Denied, None);
+            return self.reject(index, Problem::Denied, None);
         }
         if facts.request.is_preflight() && !matcher.methods.contains(&Method::OPTIONS) {
             let mut log = policy.log_name(b"preflight@");
             policy.key.write_address(facts.request.ip, &mut log);
             return Outcome::Charged(Charge { policy: &self.for_preflights[index], index, log, tier: 0, cost: 1 });
         }
-        let reader = Reader { facts, credentials: &self.credentials, matcher };
+        let mut choices = Choices::default();
+        let first = self.charge(index, Reader { facts, credentials: &self.credentials, matcher, choices: &choices });
+        if matches!(first, Outcome::Rejected(_)) || !choices.advance() {
+            return first;
+        }
+        self.charge_each(index, facts, matcher)
+    }
+
+    /// Charges every client that the request may stand for, once for each item of a batch that names it.
+    #[cold]
+    fn charge_each<'p>(&'p self, index: usize, facts: &Facts<'_>, matcher: &Matcher) -> Outcome<'p> {
+        let mut choices = Choices::default();
+        // Each with the last item that it was charged for.
+        let mut charges: Vec<(Charge<'p>, usize)> = Vec::new();
+        loop {
+            let item = choices.item();
+            let outcome =
+                self.charge(index, Reader { facts, credentials: &self.credentials, matcher, choices: &choices });
+            let is_last = !choices.advance();
+            match outcome {
+                Outcome::Charged(charge) => match charges.iter_mut().find(|(known, _)| known.log == charge.log) {
+                    Some((_, last_item)) if *last_item == item => {}
+                    Some((known, last_item)) => {
+                        known.cost = known.cost.saturating_add(charge.cost);
+                        *last_item = item;
+                        if known.limits().smallest_count().is_some_and(|count| known.cost > count) {
+                            return self.reject(index, Problem::BatchOverLimit, None);
+                        }
+                    }
+                    None => charges.push((charge, item)),
+                },
+                Outcome::Skipped(_) if !(is_last && charges.is_empty()) => {}
+                _ => return outcome,
+            }
+            if is_last {
+                return Outcome::ChargedEach(charges.into_iter().map(|(charge, _)| charge).collect());
+            }
+        }
+    }
+
+    fn reject<'p>(&'p self, index: usize, problem: Problem, source: Option<&'p Source>) -> Outcome<'p> {
+        Outcome::Rejected(Rejection { problem, policy: Some((index, &self.all[index])), source })
+    }
+
+    /// The charge for one reading of the request.
+    #[inline(always)]
+    fn charge<'p>(&'p self, index: usize, reader: Reader<'_, '_>) -> Outcome<'p> {
+        let policy = &self.all[index];
+        let facts = reader.facts;
+        let reject = |problem, source| self.reject(index, problem, source);
         let mut log = policy.log_name(b"");
         let client_start = log.len();
         let anonymous = match (policy.key.write(reader, &mut log), policy.key.on_missing) {
@@ -147,4 +231,18 @@ impl Policies {
     }
 }
 
+fn headers_read(policies: &[Policy], exempt: &[Matcher], credentials: &Credentials) -> Vec<HeaderName> {
+    let matchers = policies.iter().flat_map(|policy| {
+        let tiers = policy.tiers.iter().flat_map(|tier| &tier.matchers);
+        let costs = policy.costs.iter().flat_map(|cost| &cost.matchers);
+        policy.matchers.iter().chain(&policy.unless).chain(tiers).chain(costs)
+    });
+    let matched = matchers.chain(exempt).flat_map(|matcher| &matcher.headers).map(|(name, _)| name);
+    let keys = policies.iter().flat_map(|policy| &policy.key.sources);
+    let sources = keys.chain(&credentials.account_from).chain(&credentials.token_from);
+    let keyed = sources.filter_map(|source| if let Source::Header(name) = source { Some(name) } else { None });
+    matched.chain(keyed).cloned().collect::<AHashSet<_>>().into_iter().collect()
+}
+
 const AMBIGUOUS_PATH: Rejection<'static> = Rejection { problem: Problem::AmbiguousPath, policy: None, source: None };
+const BODY_UNREAD: Rejection<'static> = Rejection { problem: Problem::BodyUnread, policy: None, source: None };

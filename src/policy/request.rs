@@ -1,20 +1,31 @@
 //! The facts about a request that policies read.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use http::header::{self, HeaderMap, HeaderName};
 use http::{Method, Uri};
+use smallvec::SmallVec;
 
-use super::glob::fold_case;
-use super::spelling::Spellings;
+use super::body::{Content, Field, Found};
+use super::glob::Reading;
+use super::headers::header_values;
+use super::method::Overrides;
+use super::problem::Problem;
+use super::spelling::{Spellings, stems};
+use super::text::{fold_case, form_decoded, form_pairs};
 
-/// The body, which is read only for a request that matches a policy keyed on it.
+/// The body, which is read only if a policy is keyed on it, or if a `_method` in it would change what applies.
 #[derive(Clone, Copy, Debug)]
 pub enum Body<'a> {
+    /// The caller reads it on [`Problem::BodyUnread`], and asks again.
     Unread,
+    /// The caller does not have it. A key that needs it gets [`Problem::BodyUnread`].
+    Unavailable,
+    /// As it was sent, compressed or not.
     Whole(&'a [u8]),
     TooLarge,
 }
@@ -58,21 +69,17 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// The header's values, with those of `X_Api_Key` for `X-Api-Key`: CGI-style servers read the two as one.
+    /// The header's values, with those of its look-alikes. A host in the target is the `Host` that the upstream gets.
     pub(super) fn header_values(&self, name: &'a HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        let wanted = name.as_str().as_bytes();
-        let dashed = |byte: &u8| if *byte == b'_' { b'-' } else { *byte };
-        self.headers.iter().filter_map(move |(found, value)| {
-            let found = found.as_str().as_bytes();
-            let same = found.len() == wanted.len()
-                && (found == wanted || found.iter().map(dashed).eq(wanted.iter().map(dashed)));
-            same.then(|| value.as_bytes().trim_ascii())
-        })
+        let authority = self.uri.authority().filter(|_| name == header::HOST);
+        let in_target = authority.and_then(|authority| authority.as_str().rsplit('@').next()).map(str::as_bytes);
+        in_target.into_iter().chain(header_values(self.headers, name).filter(move |_| in_target.is_none()))
     }
 
     pub(super) fn query_values(&self, name: &'a str) -> impl Iterator<Item = Cow<'a, [u8]>> + use<'a> {
-        form_pairs(self.uri.query().unwrap_or_default().as_bytes())
-            .filter_map(move |(found, value)| (*found == *name.as_bytes()).then_some(value))
+        form_pairs(self.uri.query().unwrap_or_default().as_bytes(), name.len())
+            .filter(move |(found, _)| *form_decoded(found) == *name.as_bytes())
+            .map(|(_, value)| form_decoded(value))
     }
 
     /// In lower case, without a port or a final dot.
@@ -94,41 +101,74 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Decodes to bytes, not to text: values that differ only in invalid UTF-8 are still different clients.
-pub(super) fn form_pairs(text: &[u8]) -> impl Iterator<Item = (Cow<'_, [u8]>, Cow<'_, [u8]>)> {
-    fn decode(text: &[u8]) -> Cow<'_, [u8]> {
-        if !text.contains(&b'+') {
-            return percent_encoding::percent_decode(text).into();
-        }
-        let spaced: Vec<u8> = text.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
-        Cow::Owned(percent_encoding::percent_decode(&spaced).collect())
-    }
-    text.split(|&byte| byte == b'&').map(|pair| {
-        let (name, value) = split_once(pair, b'=').unwrap_or((pair, b""));
-        (decode(name), decode(value))
-    })
-}
-
-pub(super) fn split_once(text: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
-    memchr::memchr(separator, text).map(|at| (&text[..at], &text[at + 1..]))
-}
-
-pub(super) fn unquote(text: &[u8]) -> &[u8] {
-    let text = text.trim_ascii();
-    text.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(text)
-}
-
 /// A request, with what is worked out at most once for all policies.
 pub(super) struct Facts<'a> {
     pub request: Request<'a>,
-    pub paths: Spellings<'a>,
-    pub account: OnceCell<Option<Account<'a>>>,
-    pub claims: OnceCell<Option<Arc<Claims>>>,
+    paths: Spellings<'a>,
+    /// Several if the credential is a repeated cookie.
+    pub accounts: OnceCell<SmallVec<[Account<'a>; 1]>>,
+    pub claims: OnceCell<SmallVec<[Arc<Claims>; 1]>>,
+    pub head_overrides: OnceCell<Overrides>,
+    pub body_overrides: OnceCell<Overrides>,
+    most_body_bytes: usize,
+    content: OnceCell<Content<'a>>,
+    fields: RefCell<Vec<(Field, Rc<Found>)>>,
+    wants_body: Cell<bool>,
 }
 
 impl<'a> Facts<'a> {
-    pub fn new(request: Request<'a>) -> Option<Self> {
-        let paths = Spellings::of(request.uri.path().as_bytes())?;
-        Some(Self { request, paths, account: OnceCell::new(), claims: OnceCell::new() })
+    /// `None` if the path has too many spellings.
+    pub fn new(request: Request<'a>, most_body_bytes: usize) -> Option<Self> {
+        Some(Self {
+            request,
+            paths: Spellings::of(request.uri.path().as_bytes())?,
+            accounts: OnceCell::new(),
+            claims: OnceCell::new(),
+            head_overrides: OnceCell::new(),
+            body_overrides: OnceCell::new(),
+            most_body_bytes,
+            content: OnceCell::new(),
+            fields: RefCell::default(),
+            wants_body: Cell::new(false),
+        })
+    }
+
+    /// For a GET, `/login.css` is a file beside `/login`. For other methods it is the same route.
+    pub fn drops_format_suffix(&self) -> bool {
+        !matches!(*self.request.method, Method::GET | Method::HEAD)
+    }
+
+    /// The path's spellings, the most usual first. Dropping a format suffix earns no favour, and loses none.
+    pub fn paths(&self, reading: Reading) -> impl Iterator<Item = &[u8]> {
+        let has_stems = reading == Reading::Any && self.drops_format_suffix();
+        self.paths.iter().chain(self.paths.iter().filter(move |_| has_stems).flat_map(stems))
+    }
+
+    /// Whether something has asked for a body that is still unread, so that the outcome is not final.
+    pub fn wants_body(&self) -> bool {
+        self.wants_body.get()
+    }
+
+    pub fn content(&self) -> Result<&Content<'a>, Problem> {
+        match self.request.body {
+            Body::Whole(sent) => {
+                Ok(self.content.get_or_init(|| Content::new(self.request.headers, sent, self.most_body_bytes)))
+            }
+            Body::TooLarge => Err(Problem::BodyTooLarge),
+            Body::Unavailable => Err(Problem::BodyUnread),
+            Body::Unread => {
+                self.wants_body.set(true);
+                Err(Problem::BodyUnread)
+            }
+        }
+    }
+
+    pub fn field(&self, field: Field) -> Result<Rc<Found>, Problem> {
+        if let Some((_, found)) = self.fields.borrow().iter().find(|(known, _)| *known == field) {
+            return Ok(found.clone());
+        }
+        let found = Rc::new(self.content()?.find(&field, self.request.uri.query().unwrap_or_default().as_bytes())?);
+        self.fields.borrow_mut().push((field, found.clone()));
+        Ok(found)
     }
 }

@@ -8,8 +8,8 @@ use http::{HeaderName, HeaderValue, StatusCode};
 
 use super::glob::Reading;
 use super::matcher::first_fit;
+use super::reader::Reader;
 use super::request::Facts;
-use super::source::Reader;
 use super::{KeySpec, Limits, Matcher, Name, Problem, Span};
 use crate::keyspace::LOG_PREFIX;
 

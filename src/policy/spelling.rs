@@ -2,10 +2,17 @@
 
 use std::borrow::Cow;
 
-/// All spellings of one path together. Only a path built to be ambiguous comes near it.
-const MAX_BYTES: usize = 512 * 1024;
+use super::text::escaped_byte;
 
-type Step = fn(&[u8]) -> Vec<u8>;
+/// A path may have spellings of this many bytes in all...
+const SMALL_TOTAL_BYTES: usize = 16 * 1024;
+/// ...or this many spellings, which is more than a path with a twice-encoded URL in it has...
+const MOST_SPELLINGS: usize = 24;
+/// ...as long as they come to no more than this.
+const MOST_TOTAL_BYTES: usize = 512 * 1024;
+
+/// Borrows a path that it does not change, which it finds out quickly.
+type Step = fn(&[u8]) -> Cow<'_, [u8]>;
 
 /// What servers and frameworks do to a path. Each may do any of these steps and skip the others.
 const STEPS: [Step; 10] = [
@@ -34,20 +41,22 @@ impl<'a> Spellings<'a> {
         if is_plain(path) {
             return Some(Self::Plain(path));
         }
-        let sent = with_unsendable_bytes_decoded(path).into_owned();
-        let usual = with_dots_resolved(&with_slashes_merged(&decoded_within_segments(&without_parameters(&sent))));
-        let mut all = vec![sent];
+        let most = (SMALL_TOTAL_BYTES / path.len()).max(MOST_SPELLINGS).min(MOST_TOTAL_BYTES / path.len());
+        let mut all = vec![with_unsendable_bytes_decoded(path).into_owned()];
         for step in STEPS {
             for index in 0..all.len() {
-                let changed = step(&all[index]);
-                if !all.contains(&changed) {
+                if let Cow::Owned(changed) = step(&all[index])
+                    && !all.contains(&changed)
+                {
                     all.push(changed);
                 }
-                if all.len() * path.len() > MAX_BYTES {
+                if all.len() > most {
                     return None;
                 }
             }
         }
+        let usual = with_dots_resolved(&with_slashes_merged(&decoded_within_segments(&without_parameters(&all[0]))))
+            .into_owned();
         all.retain(|spelling| *spelling != usual);
         all.push(usual);
         all.reverse();
@@ -73,69 +82,102 @@ pub(super) fn with_unsendable_bytes_decoded(path: &[u8]) -> Cow<'_, [u8]> {
     decode_where(path, |byte| byte == b' ' || !byte.is_ascii())
 }
 
-/// Leaves what would split a segment or be decoded again, so that a segment of the result can still be decoded once.
-fn decoded_within_segments(path: &[u8]) -> Vec<u8> {
-    decode_where(path, |byte| !matches!(byte, b'/' | b'%')).into_owned()
+/// The path without what a router may take for a format: Rails drops `.json` from `/login.json`,
+/// and Spring all of `.a.b`.
+pub(super) fn stems(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let end = path.iter().rposition(|&byte| byte != b'/').map_or(0, |at| at + 1);
+    // A dot that starts the segment starts no suffix.
+    let start = memchr::memrchr(b'/', &path[..end]).map_or(end, |slash| slash + 2);
+    let last_dot = memchr::memrchr(b'.', &path[start..end]);
+    let first_dot = memchr::memchr(b'.', &path[start..start + last_dot.unwrap_or(0)]);
+    last_dot.into_iter().chain(first_dot).map(move |dot| &path[..start + dot])
 }
 
-fn decoded(path: &[u8]) -> Vec<u8> {
-    percent_encoding::percent_decode(path).collect()
+/// Leaves what would split a segment or be decoded again, so that a segment of the result can still be decoded once.
+fn decoded_within_segments(path: &[u8]) -> Cow<'_, [u8]> {
+    decode_where(path, |byte| !matches!(byte, b'/' | b'%'))
+}
+
+fn decoded(path: &[u8]) -> Cow<'_, [u8]> {
+    decode_where(path, |_| true)
 }
 
 fn decode_where(path: &[u8], wanted: impl Fn(u8) -> bool) -> Cow<'_, [u8]> {
-    let (mut out, mut copied) = (Vec::new(), 0);
-    for at in memchr::memchr_iter(b'%', path) {
-        let mut escape = percent_encoding::percent_decode(path.get(at..at + 3).unwrap_or_default());
-        if let (Some(byte), None) = (escape.next(), escape.next())
-            && wanted(byte)
-        {
-            out.extend_from_slice(&path[copied..at]);
-            out.push(byte);
-            copied = at + 3;
-        }
+    let Some(first) = memchr::memchr(b'%', path) else { return Cow::Borrowed(path) };
+    let mut out = Vec::with_capacity(path.len());
+    out.extend_from_slice(&path[..first]);
+    let mut rest = &path[first..];
+    while let [next, ..] = rest {
+        let escaped = escaped_byte(rest).filter(|&byte| wanted(byte));
+        out.push(escaped.unwrap_or(*next));
+        rest = &rest[if escaped.is_some() { 3 } else { 1 }..];
     }
-    if copied == 0 {
-        return Cow::Borrowed(path);
-    }
-    out.extend_from_slice(&path[copied..]);
-    Cow::Owned(out)
+    if out.len() == path.len() { Cow::Borrowed(path) } else { Cow::Owned(out) }
 }
 
 /// Java servers drop `;name=value` from each segment.
-fn without_parameters(path: &[u8]) -> Vec<u8> {
-    map_segments(path, |segment| &segment[..memchr::memchr(b';', segment).unwrap_or(segment.len())])
+fn without_parameters(path: &[u8]) -> Cow<'_, [u8]> {
+    if memchr::memchr(b';', path).is_none() {
+        return Cow::Borrowed(path);
+    }
+    let mut in_parameters = false;
+    let mut kept = path.to_vec();
+    kept.retain(|&byte| {
+        in_parameters = byte == b';' || (in_parameters && byte != b'/');
+        !in_parameters
+    });
+    Cow::Owned(kept)
 }
 
 /// Some routers trim `/login%20`, and C strings end at `%00`.
-fn without_trailing_blanks(path: &[u8]) -> Vec<u8> {
-    map_segments(&path[..memchr::memchr(0, path).unwrap_or(path.len())], <[u8]>::trim_ascii_end)
+fn without_trailing_blanks(path: &[u8]) -> Cow<'_, [u8]> {
+    if path.iter().min().is_none_or(|&lowest| lowest > b' ') {
+        return Cow::Borrowed(path);
+    }
+    let mut kept = Vec::with_capacity(path.len());
+    for segment in path[..memchr::memchr(0, path).unwrap_or(path.len())].split(|&byte| byte == b'/') {
+        kept.extend_from_slice(segment.trim_ascii_end());
+        kept.push(b'/');
+    }
+    kept.pop();
+    Cow::Owned(kept)
 }
 
-fn map_segments(path: &[u8], map: fn(&[u8]) -> &[u8]) -> Vec<u8> {
-    path.split(|&byte| byte == b'/').map(map).collect::<Vec<_>>().join(&b'/')
-}
-
-fn with_backslashes_as_slashes(path: &[u8]) -> Vec<u8> {
+fn with_backslashes_as_slashes(path: &[u8]) -> Cow<'_, [u8]> {
+    if memchr::memchr(b'\\', path).is_none() {
+        return Cow::Borrowed(path);
+    }
     path.iter().map(|&byte| if byte == b'\\' { b'/' } else { byte }).collect()
 }
 
-fn with_slashes_merged(path: &[u8]) -> Vec<u8> {
+fn with_slashes_merged(path: &[u8]) -> Cow<'_, [u8]> {
+    if memchr::memmem::find(path, b"//").is_none() {
+        return Cow::Borrowed(path);
+    }
     let mut merged = path.to_vec();
     merged.dedup_by(|a, b| *a == b'/' && *b == b'/');
-    merged
+    Cow::Owned(merged)
 }
 
-fn with_dots_resolved(path: &[u8]) -> Vec<u8> {
-    let mut kept: Vec<&[u8]> = Vec::new();
-    for segment in path.split(|&byte| byte == b'/') {
+fn with_dots_resolved(path: &[u8]) -> Cow<'_, [u8]> {
+    if memchr::memmem::find(path, b"/.").is_none() {
+        return Cow::Borrowed(path);
+    }
+    let mut segments = path.split(|&byte| byte == b'/');
+    let mut kept = Vec::with_capacity(path.len());
+    kept.extend_from_slice(segments.next().unwrap_or_default());
+    for segment in segments {
         match segment {
             b"." => {}
-            b".." => kept.truncate(kept.len().saturating_sub(1).max(1)),
-            _ => kept.push(segment),
+            b".." => kept.truncate(kept.iter().rposition(|&byte| byte == b'/').unwrap_or(kept.len())),
+            _ => {
+                kept.push(b'/');
+                kept.extend_from_slice(segment);
+            }
         }
     }
     if path.ends_with(b"/.") || path.ends_with(b"/..") {
-        kept.push(b"");
+        kept.push(b'/');
     }
-    kept.join(&b'/')
+    Cow::Owned(kept)
 }

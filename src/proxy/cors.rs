@@ -2,11 +2,14 @@
 
 use http::header::{self, HeaderMap, HeaderValue};
 
+use super::respond::GRPC_STATUS;
 use crate::config::Config;
 
-const EXPOSED: HeaderValue = HeaderValue::from_static(
-    "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset",
-);
+const EXPOSED: &str =
+    "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset";
+/// A gRPC-Web call's refusal is in its headers alone.
+const EXPOSED_OF_GRPC: &str = "grpc-status, grpc-message, grpc-retry-pushback-ms, \
+    Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset";
 
 /// Whether a page may read the upstream's own response stays the upstream's decision.
 #[inline]
@@ -23,7 +26,8 @@ pub(super) fn add(headers: &mut HeaderMap, config: &Config, origin: Option<&Head
     if !is_listed && !origins.iter().any(|listed| listed.0.0 == "*") {
         return;
     }
-    headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
+    let exposed = if is_ours && headers.contains_key(&GRPC_STATUS) { EXPOSED_OF_GRPC } else { EXPOSED };
+    headers.append(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(exposed));
     if is_ours && is_listed {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));

@@ -70,12 +70,13 @@ impl RateLimiter {
 
     /// Admits a request from `peer`, or gives the response to send instead, such as a 429 with `Retry-After`.
     ///
-    /// `peer` is the connection's address; `trusted_proxies` applies. `body` is needed only by `form:` and `json:`
-    /// keys, which refuse a request without it. It must run on a Tokio runtime with timers.
+    /// `peer` is the connection's address; `trusted_proxies` applies. `body` is as it was sent. `form:` and `json:`
+    /// keys refuse a request without it, and a `_method` in it is seen only if it is given. It must run on a Tokio
+    /// runtime with timers.
     pub async fn check(&self, head: &Parts, peer: IpAddr, body: Option<&[u8]>) -> Result<Admission, Response<Bytes>> {
         let (config, headers, peer) = (&*self.config, &head.headers, peer.to_canonical());
         let ip = config.forwarding.client_of(peer, headers);
-        let (method, uri, body) = (&head.method, &head.uri, body.map_or(Body::Unread, Body::Whole));
+        let (method, uri, body) = (&head.method, &head.uri, body.map_or(Body::Unavailable, Body::Whole));
         let mut bill = Bill::default();
         let billed = self
             .rules
@@ -106,9 +107,12 @@ impl RateLimiter {
         match outcome {
             Ok(ticket) => Ok(Admission { ticket, quota: added }),
             Err(stop) => {
-                let grpc = headers.get(header::CONTENT_TYPE).is_some_and(is_grpc);
-                let mut response =
-                    Responder { headers: HeaderMap::new(), grpc, pen }.stop(&stop, &bill.charges, verdict.as_ref());
+                let grpc_type = headers.get(header::CONTENT_TYPE).filter(|kind| is_grpc(kind)).cloned();
+                let mut response = Responder { headers: HeaderMap::new(), grpc_type, pen }.stop(
+                    &stop,
+                    &bill.charges,
+                    verdict.as_ref(),
+                );
                 response.headers_mut().extend(added);
                 Err(response.map(|content| if let Content::Whole(bytes) = content { bytes } else { Bytes::new() }))
             }

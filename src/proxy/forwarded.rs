@@ -1,14 +1,14 @@
 //! Which headers pass through the proxy, and which it adds.
 
-use http::Version;
 use http::header::{self, HeaderMap, HeaderName};
 use http::request::Parts;
+use http::{HeaderValue, Version};
 use smallvec::SmallVec;
 
 use super::client::Client;
-use super::inspect::{Asks, has_token};
+use super::inspect::Asks;
 use crate::config::Config;
-use crate::policy::X_FORWARDED_FOR;
+use crate::policy::{self, X_FORWARDED_FOR};
 use crate::zset::EntryId;
 
 pub(super) static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -30,13 +30,36 @@ pub(super) fn is_hop_by_hop(name: &HeaderName) -> bool {
     }
 }
 
-/// A request on its way to the upstream.
+/// Leaves in `head` only what the upstream will get, beside the headers of the connection itself. Policies run after
+/// this, and nothing that they could have read is changed later. Returns the `Upgrade` that is passed on.
+pub(super) fn clean_head(head: &mut Parts, config: &Config, trusted: bool) -> Option<HeaderValue> {
+    if head.version == Version::HTTP_2 {
+        join_cookies(&mut head.headers);
+    }
+    policy::clean_headers(&mut head.headers, &config.forwarding, trusted, head.version == Version::HTTP_11)
+}
+
+/// HTTP/2 clients send each cookie as a header of its own, and applications expect one.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies = headers.get_all(header::COOKIE);
+    if cookies.iter().nth(1).is_some() {
+        let values: Vec<&[u8]> = cookies.iter().map(HeaderValue::as_bytes).collect();
+        if let Ok(joined) = HeaderValue::from_bytes(&values.join(&b"; "[..])) {
+            headers.insert(header::COOKIE, joined);
+        }
+    }
+}
+
+pub(super) fn clean_trailers(trailers: &mut HeaderMap, config: &Config) {
+    policy::clean_trailers(trailers, &config.forwarding, config.policies.headers_read());
+}
+
+/// A cleaned request on its way to the upstream.
 pub(super) struct Outbound<'a> {
     pub head: &'a Parts,
     pub asks: &'a Asks,
     pub client: &'a Client,
     pub config: &'a Config,
-    pub trusted: bool,
     pub id: EntryId,
 }
 
@@ -62,16 +85,11 @@ impl Outbound<'_> {
     #[inline]
     pub fn for_each_header(&self, mut emit: impl FnMut(&HeaderName, &[u8])) {
         let headers = &self.head.headers;
-        let split_cookies = self.head.version == Version::HTTP_2;
         let (mut has_id, mut has_host, mut has_proto) = (false, false, false);
-        let (mut chain, mut cookies) = (SmallVec::<[u8; 96]>::new(), Vec::new());
+        let mut chain = SmallVec::<[u8; 96]>::new();
         for (name, value) in headers {
             let (text, value) = (name.as_str(), value.as_bytes());
-            if matches!(*name, header::HOST | header::EXPECT)
-                || is_hop_by_hop(name)
-                || (self.asks.names_hop_headers && is_named_by_connection(headers, name))
-                || (!self.trusted && self.speaks_for_the_client(name))
-            {
+            if matches!(*name, header::HOST | header::EXPECT) || is_hop_by_hop(name) {
                 continue;
             }
             match text {
@@ -81,19 +99,12 @@ impl Outbound<'_> {
                     chain.extend_from_slice(b", ");
                     continue;
                 }
-                "cookie" if split_cookies => {
-                    cookies.push(value);
-                    continue;
-                }
                 "x-request-id" => has_id = true,
                 "x-forwarded-host" => has_host = true,
                 "x-forwarded-proto" => has_proto = true,
                 _ => {}
             }
             emit(name, value);
-        }
-        if !cookies.is_empty() {
-            emit(&header::COOKIE, &cookies.join(&b"; "[..]));
         }
         chain.extend_from_slice(self.client.peer_text.as_bytes());
         emit(&X_FORWARDED_FOR, &chain);
@@ -107,22 +118,4 @@ impl Outbound<'_> {
             emit(&X_REQUEST_ID, &self.id.text());
         }
     }
-
-    /// The application trusts us, so it would believe these from anyone whom we pass them on from. CGI-style servers
-    /// read `_` as `-`.
-    #[inline]
-    fn speaks_for_the_client(&self, name: &HeaderName) -> bool {
-        match name.as_str().as_bytes() {
-            [b'x', b'-' | b'_', rest @ ..]
-                if rest.starts_with(b"forwarded") || matches!(rest, b"real-ip" | b"real_ip") =>
-            {
-                true
-            }
-            _ => name == header::FORWARDED || name == self.config.forwarding.header,
-        }
-    }
-}
-
-fn is_named_by_connection(headers: &HeaderMap, name: &HeaderName) -> bool {
-    headers.get_all(header::CONNECTION).iter().any(|value| has_token(value.as_bytes(), name.as_str()))
 }

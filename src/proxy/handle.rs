@@ -1,7 +1,7 @@
 //! The way of one request: policies, the limiter, the upstream, and back.
 
 use std::convert::Infallible;
-use std::mem::{replace, take};
+use std::mem::take;
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::body::{Content, RequestBody, ResponseBody};
 use super::client::{Client, InFlight, ResponseEnd, Upgrade};
-use super::forwarded::Outbound;
+use super::forwarded::{Outbound, clean_head};
 use super::inspect::Asks;
 use super::pen::Pen;
 use super::respond::{Responder, Stop};
@@ -23,7 +23,7 @@ use super::worker::View;
 use super::{access, burst, cors, forward_auth, hints, http2, quota, upstream};
 use crate::limiter::{Outcome, Ticket, Verdict};
 use crate::net::{Dialer, Protocol};
-use crate::policy::{self, Bill, Body, Problem, Rejection};
+use crate::policy::{self, Bill, Body, Problem, Rejection, Sender};
 use crate::zset::EntryId;
 
 type Answered = Result<Response<ResponseBody>, Infallible>;
@@ -72,14 +72,19 @@ async fn answer(in_flight: InFlight, request: Request<Incoming>) -> Answered {
 impl<'v> Call<'v> {
     #[inline]
     fn new(view: &'v View, client: &'v Rc<Client>, request: Request<Incoming>) -> Self {
-        let (config, (head, body)) = (view.config(), request.into_parts());
+        let config = view.config();
+        let (mut head, body) = request.into_parts();
         let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
-        let asks = Asks::of(&head, client);
+        let mut asks = Asks::of(&head, client);
         let body = RequestBody::new(body, timeouts.body.duration(), client);
         client.begin_request(body.is_some());
-        let trusted = client.over_unix_socket || forwarding.trusts(client.peer);
-        let ip = if trusted { forwarding.client_behind(client.peer, &head.headers) } else { client.peer };
-        hints::look(&client.worker, forwarding, &head.headers, trusted, ip);
+        let sender = forwarding.sender(client.peer, client.over_unix_socket, &head.headers);
+        hints::look(&client.worker, forwarding, &head.headers, sender);
+        let Sender { ip, trusted, .. } = sender;
+        // In decision mode, what the upstream gets is up to the proxy that asks.
+        if config.dialer.is_some() {
+            asks.upgrade = clean_head(&mut head, config, trusted);
+        }
         Self {
             view,
             client,
@@ -104,7 +109,11 @@ impl<'v> Call<'v> {
         if dialer.is_none() {
             self.describe_original()?;
         }
-        let mut billed = self.make_bill(Body::Unread);
+        let mut billed = self.make_bill(match (dialer, &self.body) {
+            (None, _) => Body::Unavailable,
+            (_, None) => Body::Whole(b""),
+            (_, Some(_)) => Body::Unread,
+        });
         if billed.is_err_and(|rejection| rejection.problem == Problem::BodyUnread) {
             billed = Box::pin(self.make_bill_from_body()).await.map_err(Stop::Failed)?;
         }
@@ -155,7 +164,7 @@ impl<'v> Call<'v> {
     #[inline(never)]
     fn describe_original(&mut self) -> Result<(), Stop<'v>> {
         // To the proxy that asks, gRPC's way of refusing with a 200 would mean yes.
-        self.asks.grpc = false;
+        self.asks.grpc_type = None;
         if !self.trusted {
             return Err(Stop::Untrusted);
         }
@@ -195,11 +204,10 @@ impl<'v> Call<'v> {
         if let Some(body) = self.body.as_mut().filter(|_| is_grpc_call) {
             body.patience = config.settings.timeouts.stream.duration();
         }
-        let reads_grpc_status = replace(&mut self.asks.grpc, is_grpc_call);
-        let request = Outbound { head: &self.head, asks: &self.asks, client, config, trusted: self.trusted, id };
-        let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await;
-        self.asks.grpc = reads_grpc_status;
-        let answer = prepared?.answer(take(&mut self.head.headers), dialer, pool, config).await?;
+        self.asks.grpc = is_grpc_call;
+        let request = Outbound { head: &self.head, asks: &self.asks, client, config, id };
+        let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await?;
+        let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
         let response = answer.response;
         client.worker.meters.answered(response.status(), answer.at - started);
         self.ticket.on_response(response.status(), response.headers());
@@ -222,7 +230,8 @@ impl<'v> Call<'v> {
         let mut response = match result {
             Ok(response) => take(response),
             Err(stop) => {
-                let responder = Responder { headers: take(&mut self.head.headers), grpc: self.asks.grpc, pen };
+                let responder =
+                    Responder { headers: take(&mut self.head.headers), grpc_type: self.asks.grpc_type.take(), pen };
                 responder.stop(stop, charges, self.verdict.as_ref())
             }
         };

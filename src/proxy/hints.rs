@@ -1,4 +1,4 @@
-//! Noticing that every client is being counted as one balancer, and saying once which setting is missing.
+//! Noticing that clients are being counted as their balancer, and saying why.
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use http::header::{FORWARDED, HeaderMap, HeaderName};
 
 use super::worker::Worker;
-use crate::policy::{Forwarding, X_FORWARDED_FOR, addresses_from_right};
+use crate::policy::{CLOUDFRONT_VIEWER_ADDRESS, Forwarding, Sender, X_FORWARDED_FOR, addresses_from_right};
+use crate::telemetry::Throttle;
 
 static X_REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 static CF_CONNECTING_IP: HeaderName = HeaderName::from_static("cf-connecting-ip");
@@ -15,9 +16,15 @@ static CF_CONNECTING_IP: HeaderName = HeaderName::from_static("cf-connecting-ip"
 const CHANGES: u32 = 3;
 /// The first requests are all looked at, and then one in this many.
 const SAMPLE: u64 = 256;
+/// How much of an unreadable address is logged.
+const SHOWN_BYTES: usize = 100;
 
 #[derive(Default)]
-pub(super) struct Hinted(AtomicBool);
+pub(super) struct Hinted {
+    /// Advice on a missing setting is given once.
+    advised: AtomicBool,
+    unreadable: Throttle,
+}
 
 #[derive(Default)]
 pub(super) struct Streak {
@@ -28,17 +35,30 @@ pub(super) struct Streak {
 }
 
 #[inline]
-pub(super) fn look(worker: &Worker, forwarding: &Forwarding, headers: &HeaderMap, trusted: bool, counted: IpAddr) {
+pub(super) fn look(worker: &Worker, forwarding: &Forwarding, headers: &HeaderMap, sender: Sender<'_>) {
+    let Sender { ip: counted, trusted, unreadable } = sender;
+    if let Some(entry) = unreadable {
+        return report_unreadable(&worker.proxy.hinted.unreadable, &forwarding.header, entry, counted);
+    }
     let mut streak = worker.streak.borrow_mut();
     streak.requests += 1;
     if (streak.requests < SAMPLE || streak.requests.is_multiple_of(SAMPLE))
-        && !worker.proxy.hinted.0.load(Relaxed)
+        && !worker.proxy.hinted.advised.load(Relaxed)
         && let Some(advice) = streak.advice(forwarding, headers, trusted, counted)
-        && !worker.proxy.hinted.0.swap(true, Relaxed)
+        && !worker.proxy.hinted.advised.swap(true, Relaxed)
     {
         tracing::warn!(
             "requests that name other clients are all counted as {counted}; if that is your balancer, {advice}"
         );
+    }
+}
+
+#[cold]
+fn report_unreadable(throttle: &Throttle, header: &HeaderName, entry: &[u8], counted: IpAddr) {
+    metrics::counter!("weirgate_unreadable_addresses_total").increment(1);
+    if throttle.is_due() {
+        let entry = entry[..entry.len().min(SHOWN_BYTES)].escape_ascii();
+        tracing::warn!("cannot read the address \"{entry}\" in {header}, so its request is counted as {counted}");
     }
 }
 
@@ -51,9 +71,17 @@ impl Streak {
         trusted: bool,
         counted: IpAddr,
     ) -> Option<String> {
-        let names = [&forwarding.header, &X_FORWARDED_FOR, &FORWARDED, &X_REAL_IP, &CF_CONNECTING_IP];
-        let (name, claimed) =
-            names.into_iter().find_map(|name| Some((name, addresses_from_right(headers, name).last()?)))?;
+        let names = [
+            &forwarding.header,
+            &X_FORWARDED_FOR,
+            &FORWARDED,
+            &X_REAL_IP,
+            &CF_CONNECTING_IP,
+            &CLOUDFRONT_VIEWER_ADDRESS,
+        ];
+        let (name, claimed) = names
+            .into_iter()
+            .find_map(|name| Some((name, addresses_from_right(headers, name).map_while(Result::ok).last()?)))?;
         self.changes = match self.last.replace((counted, claimed)) {
             Some((was_counted, was_claimed)) if was_counted == counted => {
                 self.changes + u32::from(was_claimed != claimed)

@@ -5,26 +5,23 @@ use http::request::Parts;
 use http::{Method, Version};
 
 use super::client::Client;
+pub(super) use crate::policy::tokens;
 
 #[derive(Default)]
 pub(super) struct Asks {
     /// From the target if it has one, as RFC 9112 requires, and else from `Host`.
     pub host: Option<HeaderValue>,
     pub origin: Option<HeaderValue>,
+    /// Set when the head is cleaned.
     pub upgrade: Option<HeaderValue>,
-    /// `Connection` names headers of its own.
-    pub names_hop_headers: bool,
     pub awaits_continue: bool,
     pub takes_trailers: bool,
     pub has_content_length: bool,
     pub grpc: bool,
+    /// The type of a gRPC or gRPC-Web call, which its refusal must have too.
+    pub grpc_type: Option<HeaderValue>,
     /// Why the request must go no further.
     pub flaw: Option<&'static str>,
-}
-
-/// The items of a comma-separated header.
-pub(super) fn tokens(value: &[u8]) -> impl Iterator<Item = &[u8]> {
-    value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|token| !token.is_empty())
 }
 
 pub(super) fn has_token(value: &[u8], wanted: &str) -> bool {
@@ -40,17 +37,14 @@ impl Asks {
     #[inline]
     pub fn of(head: &Parts, client: &Client) -> Self {
         let mut asks = Self::default();
-        let (mut hosts, mut codings, mut connection_upgrades) = (0, 0, false);
+        let mut hosts = 0;
+        let mut codings = 0;
         for (name, value) in &head.headers {
             let bytes = value.as_bytes();
             match *name {
                 header::HOST => {
                     hosts += 1;
                     asks.host = Some(value.clone());
-                }
-                header::CONNECTION if !bytes.eq_ignore_ascii_case(b"keep-alive") => {
-                    asks.names_hop_headers = true;
-                    connection_upgrades |= has_token(bytes, "upgrade");
                 }
                 header::TRANSFER_ENCODING => {
                     codings += 1;
@@ -60,18 +54,18 @@ impl Asks {
                     }
                 }
                 header::CONTENT_LENGTH => asks.has_content_length = true,
-                header::CONTENT_TYPE => asks.grpc = is_grpc(value),
+                header::CONTENT_TYPE => {
+                    asks.grpc = is_grpc(value);
+                    asks.grpc_type = asks.grpc.then(|| value.clone());
+                }
                 header::EXPECT => {
                     asks.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue")
                 }
                 header::ORIGIN => asks.origin = Some(value.clone()),
                 header::TE => asks.takes_trailers |= has_token(bytes, "trailers"),
-                header::UPGRADE => asks.upgrade = Some(value.clone()),
                 _ => {}
             }
         }
-        asks.upgrade
-            .take_if(|protocols| !connection_upgrades || head.version != Version::HTTP_11 || carries_http(protocols));
         if let Some(authority) = head.uri.authority() {
             asks.host = authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok());
         }
@@ -86,15 +80,6 @@ impl Asks {
         }
         asks
     }
-}
-
-/// Requests inside such a tunnel would reach the upstream uncounted.
-fn carries_http(protocols: &HeaderValue) -> bool {
-    let is_http = |token: &[u8]| {
-        let token = token.to_ascii_lowercase();
-        [&b"h2"[..], b"http/", b"tls/"].iter().any(|start| token.starts_with(start))
-    };
-    tokens(protocols.as_bytes()).any(is_http)
 }
 
 /// With any of these, an application could read another host or path from it than policies do.

@@ -62,7 +62,11 @@ pub(super) fn add(
         let is_overridden = verdict.standings.iter().any(|standing| standing.overridden.is_some());
         if is_overridden || !tiers().eq(last.tiers.iter().copied()) {
             let mut separator = "";
-            for (charge, limits, _) in advertised() {
+            // A policy's charges for several clients are next to each other, and it is listed once.
+            let mut listed = None;
+            for (charge, limits, _) in
+                advertised().filter(|(charge, ..)| listed.replace(charge.index) != Some(charge.index))
+            {
                 for &limit in limits.as_slice() {
                     label(pen.text(separator), charge, limits, limit).text(";q=").number(limit.count());
                     pen.text(";w=").number(limit.window().millis().div_ceil(1000));

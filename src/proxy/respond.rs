@@ -14,7 +14,7 @@ use crate::policy::{Charge, Problem, RefusalStyle, Rejection, Source};
 use crate::zset::Millis;
 
 const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
-static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(super) static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 static GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
@@ -43,7 +43,8 @@ impl Stop<'_> {
 /// Builds a response on a header map that is done with, in the form that the client reads.
 pub(super) struct Responder<'a, 'b> {
     pub headers: HeaderMap,
-    pub grpc: bool,
+    /// The request's type, if it is a gRPC or gRPC-Web call.
+    pub grpc_type: Option<HeaderValue>,
     pub pen: &'a mut Pen<'b>,
 }
 
@@ -96,10 +97,10 @@ impl Responder<'_, '_> {
             Cause::Ban => "Temporarily Banned",
             Cause::Busy => "Too Many Requests in Flight",
         };
-        if self.grpc {
+        if let Some(grpc_type) = self.grpc_type.take() {
             self.pen.number(retry_at.saturating_sub(verdict.now)).append_to(&mut self.headers, &GRPC_PUSHBACK);
             let message = format!("{title}: policy {}, client {}", charge.policy.name, charge.client());
-            return self.grpc_status(StatusCode::TOO_MANY_REQUESTS, &message);
+            return self.grpc_status(grpc_type, StatusCode::TOO_MANY_REQUESTS, &message);
         }
         let style = &charge.policy.refusal;
         let status = style.status.unwrap_or(StatusCode::TOO_MANY_REQUESTS);
@@ -109,8 +110,12 @@ impl Responder<'_, '_> {
         let pen = &mut *self.pen;
         pen.text(r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","title":""#).text(title);
         pen.text(r#"","status":"#).text(status.as_str()).text(r#","violated-policies":[""#).text(&charge.policy.name);
+        let mut listed = charge.index;
         for (other, _) in objectors().filter(|(other, _)| other.index != charge.index) {
-            pen.text(r#"",""#).text(&other.policy.name);
+            // A policy's charges for several clients are next to each other.
+            if std::mem::replace(&mut listed, other.index) != other.index {
+                pen.text(r#"",""#).text(&other.policy.name);
+            }
         }
         let body = pen.text(r#""],"client":""#).bytes(charge.client_bytes()).text("\"}\n").take();
         self.finish(status, PROBLEM_JSON, body)
@@ -119,18 +124,19 @@ impl Responder<'_, '_> {
     #[cold]
     fn rejection(mut self, rejection: &Rejection<'_>) -> Response<Content> {
         let (mut status, policy) = (rejection.problem.status(), rejection.policy.map(|(_, policy)| policy));
-        if let (Problem::Denied, Some(policy), false) = (rejection.problem, policy, self.grpc) {
+        if let (Problem::Denied, Some(policy), None) = (rejection.problem, policy, &self.grpc_type) {
             status = policy.refusal.status.unwrap_or(status);
             if let Some(body) = &policy.refusal.body {
                 return self.styled(status, &policy.refusal, body.clone());
             }
         }
         if rejection.problem == Problem::MissingKey {
-            let takes_tokens = matches!(rejection.source, Some(Source::Bearer | Source::Jwt(_) | Source::Account));
-            self.headers.insert(
-                header::WWW_AUTHENTICATE,
-                HeaderValue::from_static(if takes_tokens { "Bearer" } else { "ApiKey" }),
-            );
+            let challenge = match rejection.source {
+                Some(Source::Bearer | Source::Jwt(_) | Source::Account) => "Bearer",
+                Some(Source::BasicUser) => r#"Basic realm="restricted", charset="UTF-8""#,
+                _ => "ApiKey",
+            };
+            self.headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge));
         }
         let detail = rejection
             .source
@@ -146,9 +152,9 @@ impl Responder<'_, '_> {
 
     /// RFC 9457.
     #[cold]
-    fn problem(self, status: StatusCode, detail: &str, policy: Option<&str>) -> Response<Content> {
-        if self.grpc {
-            return self.grpc_status(status, detail);
+    fn problem(mut self, status: StatusCode, detail: &str, policy: Option<&str>) -> Response<Content> {
+        if let Some(grpc_type) = self.grpc_type.take() {
+            return self.grpc_status(grpc_type, status, detail);
         }
         let mut body = json!({ "title": status.canonical_reason(), "status": status.as_u16(), "detail": detail });
         if let Some(policy) = policy {
@@ -159,7 +165,7 @@ impl Responder<'_, '_> {
 
     /// A gRPC client reads its status from the headers of an empty 200.
     #[cold]
-    fn grpc_status(mut self, status: StatusCode, message: &str) -> Response<Content> {
+    fn grpc_status(mut self, content_type: HeaderValue, status: StatusCode, message: &str) -> Response<Content> {
         let code = match status.as_u16() {
             400 | 415 => 3,
             408 | 504 => 4,
@@ -171,7 +177,7 @@ impl Responder<'_, '_> {
         self.pen.number(code).append_to(&mut self.headers, &GRPC_STATUS);
         let message = utf8_percent_encode(message, const { &CONTROLS.add(b'%') }).to_string();
         self.pen.text(&message).append_to(&mut self.headers, &GRPC_MESSAGE);
-        self.finish(StatusCode::OK, HeaderValue::from_static("application/grpc"), Bytes::new())
+        self.finish(StatusCode::OK, content_type, Bytes::new())
     }
 
     #[inline]

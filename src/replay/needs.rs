@@ -78,7 +78,7 @@ fn field_of(source: &Source, credentials: &Credentials) -> Option<Field> {
         Source::Account => return field_of(credentials.account_from.as_ref()?, credentials),
         Source::Jwt(_) => return field_of(credentials.token_from.as_ref()?, credentials),
         Source::Host => Field::Header(HOST),
-        Source::Bearer => Field::Header(AUTHORIZATION),
+        Source::Bearer | Source::BasicUser => Field::Header(AUTHORIZATION),
         Source::Cookie(_) => Field::Header(COOKIE),
         Source::Header(name) => Field::Header(name.clone()),
         Source::Query(_) => Field::Query,

@@ -71,6 +71,7 @@ fn describe() {
     describe_counter!("weirgate_malformed_requests_total", "HTTP/1 requests whose head could not be parsed, by kind");
     describe_gauge!("weirgate_admin_unread_bytes", "Replies that admin connections have not read yet");
     describe_counter!("weirgate_admin_replies_refused_total", "Admin replies refused because too much was unread");
+    describe_counter!("weirgate_unreadable_addresses_total", "Requests whose forwarded address could not be read");
     describe_counter!("weirgate_reloads_total", "Attempts to reload the settings, by outcome");
     describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
     describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");
@@ -89,6 +90,7 @@ fn describe() {
     // An alert on an increase misses a series that first appears at 1.
     gauge!("weirgate_settings_stale").set(0);
     counter!("weirgate_evictions_total").absolute(0);
+    counter!("weirgate_unreadable_addresses_total").absolute(0);
     counter!("weirgate_admin_replies_refused_total").absolute(0);
     for outcome in ["ok", "failed"] {
         counter!("weirgate_reloads_total", "outcome" => outcome).absolute(0);

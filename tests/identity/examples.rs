@@ -145,7 +145,7 @@ fn login(store: Option<&str>) {
         (JSON, r#"{"username":"bob","username":"alice"}"#, 400),
         (JSON, r#"{"username":["alice"]}"#, 400),
         (JSON, r#"{"username":"alice",}"#, 400),
-        ("Content-Encoding: gzip", "username=alice", 415),
+        ("Content-Encoding: br", "username=alice", 415),
         ("Content-Type: application/xml", "<username>alice</username>", 415),
         ("Content-Type: application/json; charset=utf-16", "{\0}\0", 415),
         (FORM, &oversized, 413),

@@ -12,6 +12,7 @@ mod http2;
 mod lifecycle;
 mod limiting;
 mod signals;
+mod spellings;
 mod transports;
 
 /// For tests that are not about limits.

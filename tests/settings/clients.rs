@@ -158,3 +158,56 @@ fn the_first_tier_that_fits_replaces_the_limit() {
         ["99/s", "10/s", "10/s", "2/s"]
     );
 }
+
+#[test]
+fn every_address_form_that_balancers_send_is_read() {
+    let name = namer("trusted_proxies = '10.0.0.1'", "ipv6_prefix = 128");
+    for (entry, expected) in [
+        ("192.0.2.1:50001", "192.0.2.1"),
+        ("::ffff:192.0.2.1:50001", "192.0.2.1"),
+        ("[::ffff:192.0.2.1]:50001", "192.0.2.1"),
+        ("\"192.0.2.1:_hidden\"", "192.0.2.1"),
+        ("2001:db8:1:0:5:6:7:8:443", "2001:db8:1:0:5:6:7:8"),
+        ("2001:db8::1:50001", "2001:db8::1"),
+        ("2001:db8::1:443", "2001:db8::1:443"),
+        ("[2001:db8::1]", "2001:db8::1"),
+        ("fe80::1%eth0", "fe80::1"),
+        ("[fe80::1%25eth0]:80", "fe80::1"),
+        ("192.0.2.1:http", "10.0.0.1"),
+    ] {
+        assert_eq!(name("10.0.0.1", "/", &[&format!("X-Forwarded-For: {entry}")]), expected, "{entry}");
+    }
+}
+
+#[test]
+fn a_client_behind_nat64_or_a_tunnel_is_its_ipv4_address_but_gains_no_trust_by_it() {
+    let name = namer(
+        "trusted_proxies = '10.0.0.1'\nexempt.ip = '10.0.0.1'\npolicy.no = { match.ip = '198.51.100.0/24', deny = true }",
+        "",
+    );
+    for (peer, expected) in [
+        ("64:ff9b::c000:201", "192.0.2.1"),
+        ("64:ff9b::c000:202", "192.0.2.2"),
+        ("::ffff:0:c000:201", "192.0.2.1"),
+        ("::c000:201", "192.0.2.1"),
+        ("2002:c000:201:7::1", "192.0.2.1"),
+        ("2001:0:4136:e378:8000:63bf:3fff:fdd2", "192.0.2.45"),
+        ("64:ff9b:1::c000:201", "64:ff9b:1::c000:201"),
+        ("::1", "::/64"),
+        ("2001:db8::c000:201", "2001:db8::/64"),
+        ("2002:a00:1::1", "10.0.0.1"),
+        ("64:ff9b::c633:6401", "403"),
+    ] {
+        assert_eq!(name(peer, "/", &["X-Forwarded-For: 6.6.6.6"]), expected, "{peer}");
+    }
+}
+
+#[test]
+fn names_that_the_last_release_stored_are_unchanged_and_case_can_be_kept() {
+    let name = namer("", "key = 'form:u'\nhash_key = false");
+    // RENÉ and ΟΔΟΣ.
+    assert_eq!(name("192.0.2.1", "/?u=REN%C3%89", &[]), "ren%C3%A9");
+    assert_eq!(name("192.0.2.1", "/?u=%CE%9F%CE%94%CE%9F%CE%A3", &[]), "%CE%BF%CE%B4%CE%BF%CF%82");
+    let name = namer("", "key = 'form:u'\nhash_key = false\nfold_case = false");
+    assert_eq!(name("192.0.2.1", "/?u=%EF%BC%B2ene%CC%81", &[]), "Ren%C3%A9");
+}

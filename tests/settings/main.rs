@@ -1,6 +1,7 @@
 //! From a settings file to what it makes of a request, without a server; and checks on the repository itself.
 #![allow(clippy::unwrap_used)]
 
+mod bodies;
 mod clients;
 mod files;
 mod matching;

@@ -147,3 +147,12 @@ fn a_path_built_to_be_ambiguous_is_refused() {
     let target = format!("GET {}", "/a;b/%252e%252e//%2e%2e%5c%3b/../%20".repeat(1500));
     assert_eq!(bill(&load("policy.p.limit = '1/s'"), "192.0.2.1", &target, &[]), ["400"]);
 }
+
+#[test]
+fn a_long_path_may_have_the_spellings_of_an_encoded_url_but_not_hundreds() {
+    let config = load("policy.p = { match.path = '/img/**', limit = '1/s' }");
+    let charges =
+        |part: &str| bill(&config, "192.0.2.1", &format!("GET /img{}", part.repeat(1900 / part.len())), &[]).concat();
+    assert!(charges("/w;q=1/https%3A%2F%2Fa.test%2Fcaf%C3%A9%2520b.png%3Fa%3D1%3Bb").starts_with("p:"));
+    assert_eq!(charges("/a;b/%252e%252e//%2e%2e%5c%3b/../%20"), "400");
+}

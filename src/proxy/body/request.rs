@@ -15,6 +15,7 @@ use super::Piece;
 use crate::net::Stall;
 use crate::proxy::bounds::BufferLease;
 use crate::proxy::client::{Client, InFlight};
+use crate::proxy::forwarded::clean_trailers;
 use crate::proxy::upstream::Failure;
 
 /// A refused request's body is read and dropped if it is this small and comes this soon, to save the connection.
@@ -31,7 +32,7 @@ pub(in crate::proxy) struct RequestBody {
     /// How long the client may pause.
     pub patience: Duration,
     stall: Stall,
-    _in_flight: InFlight,
+    in_flight: InFlight,
 }
 
 impl RequestBody {
@@ -47,7 +48,7 @@ impl RequestBody {
                 length,
                 patience,
                 stall: Stall::default(),
-                _in_flight: InFlight::for_body(client.clone()),
+                in_flight: InFlight::for_body(client.clone()),
             })
         })
     }
@@ -91,7 +92,7 @@ impl RequestBody {
 
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
-        let Poll::Ready(piece) = Pin::new(&mut *rest).poll_frame(cx) else {
+        let Poll::Ready(mut piece) = Pin::new(&mut *rest).poll_frame(cx) else {
             return self.stall.poll(cx, self.patience).map(|()| Some(Err(Failure::ClientStalled)));
         };
         // An HTTP/2 client could send empty frames for ever.
@@ -100,6 +101,11 @@ impl RequestBody {
         }
         if piece.as_ref().is_none_or(|piece| piece.is_ok() && rest.is_end_stream()) {
             self.rest = None;
+        }
+        if let Some(Ok(frame)) = &mut piece
+            && let Some(trailers) = frame.trailers_mut()
+        {
+            clean_trailers(trailers, self.in_flight.client.worker.view().config());
         }
         Poll::Ready(piece.map(|piece| piece.map_err(|_| Failure::ClientBody)))
     }

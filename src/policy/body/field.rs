@@ -1,0 +1,62 @@
+//! A field's name, and finding it in a query or a form.
+
+use super::super::problem::Problem;
+use super::super::text::{fold_case, folds_to, form_decode_into, form_pairs};
+
+/// A field's place, case-folded: `user[email]` in a form is `/user/email` in JSON.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Field {
+    pub(super) steps: Vec<Vec<u8>>,
+}
+
+impl Field {
+    pub fn of_form(name: &str) -> Self {
+        Self { steps: form_steps(name.as_bytes()).map(|step| fold_case(step).into_owned()).collect() }
+    }
+
+    pub fn of_pointer(pointer: &str) -> Self {
+        let steps = pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~"));
+        Self { steps: steps.map(|step| fold_case(step.as_bytes()).into_owned()).collect() }
+    }
+
+    /// Whether a form's decoded `name` is this field, or a part of it.
+    pub(super) fn is_named(&self, name: &[u8]) -> bool {
+        let mut found = form_steps(name);
+        self.steps
+            .iter()
+            .all(|step| found.next().is_some_and(|found| folds_to(found, step) || is_read_by_php_as(found, step)))
+    }
+
+    /// Gives `found` each of the field's values, decoded.
+    pub fn find_in_form(
+        &self,
+        form: &[u8],
+        mut found: impl FnMut(&[u8]) -> Result<(), Problem>,
+    ) -> Result<(), Problem> {
+        // No letter folds to more ASCII letters than it has bytes.
+        let shortest = self.steps.iter().flatten().filter(|byte| byte.is_ascii()).count();
+        let mut decoded = Vec::new();
+        for (name, value) in form_pairs(form, shortest).filter(|(name, _)| name.len() >= shortest) {
+            decoded.clear();
+            form_decode_into(name, &mut decoded);
+            if self.is_named(&decoded) {
+                decoded.clear();
+                form_decode_into(value, &mut decoded);
+                found(&decoded)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// PHP ends a name at a zero byte.
+fn form_steps(name: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let name = &name[..memchr::memchr(0, name).unwrap_or(name.len())];
+    name.split(|byte| matches!(byte, b'[' | b']')).map(<[u8]>::trim_ascii).filter(|step| !step.is_empty())
+}
+
+/// PHP turns dots and spaces in a name into `_`.
+fn is_read_by_php_as(name: &[u8], step: &[u8]) -> bool {
+    let read = |byte: &u8| if matches!(byte, b'.' | b' ') { b'_' } else { byte.to_ascii_lowercase() };
+    name.len() == step.len() && name.iter().map(read).eq(step.iter().copied())
+}

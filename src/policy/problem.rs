@@ -1,0 +1,47 @@
+//! Why policies reject a request without asking the limiter.
+
+use http::StatusCode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    #[error("the request is not allowed")]
+    Denied,
+    #[error("the request lacks a valid credential")]
+    MissingKey,
+    #[error("the request has different values where one is expected")]
+    Repeated,
+    #[error("the path can be read in too many ways")]
+    AmbiguousPath,
+    /// Not the client's fault: read the body, and ask again.
+    #[error("the body has not been read")]
+    BodyUnread,
+    #[error("the body is too large to be read for a rate limit")]
+    BodyTooLarge,
+    #[error("the body must be JSON or a form, in UTF-8, and plain or in gzip, deflate or zstd")]
+    BodyType,
+    #[error("the body is malformed, or the field in it is not text or a number")]
+    BodyMalformed,
+    #[error("the batch has too many items: send smaller ones")]
+    BatchTooLong,
+    #[error("the batch alone is more than the limit allows: send smaller ones")]
+    BatchOverLimit,
+}
+
+impl Problem {
+    pub fn status(self) -> StatusCode {
+        match self {
+            Self::Denied => StatusCode::FORBIDDEN,
+            Self::MissingKey => StatusCode::UNAUTHORIZED,
+            Self::BodyTooLarge | Self::BatchTooLong => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::BodyType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            Self::BatchOverLimit => StatusCode::TOO_MANY_REQUESTS,
+            Self::Repeated | Self::AmbiguousPath | Self::BodyUnread | Self::BodyMalformed => StatusCode::BAD_REQUEST,
+        }
+    }
+}
+
+/// The one value given, however often. With two, the application might read the other.
+pub(super) fn sole<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Result<Option<T>, Problem> {
+    let first = values.next();
+    if values.all(|other| Some(other) == first) { Ok(first) } else { Err(Problem::Repeated) }
+}
