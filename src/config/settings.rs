@@ -42,6 +42,8 @@ pub struct Settings {
     pub upstream_ca_file: Option<Text<PathBuf>>,
     /// The Host that the upstream receives, in place of the client's.
     pub upstream_host: Option<Text<http::HeaderValue>>,
+    /// Whether an https:// upstream is offered HTTP/2. False holds it to HTTP/1.1.
+    pub upstream_http2: bool,
     /// Peers whose forwarding headers are believed.
     pub trusted_proxies: List<Text<IpNet>>,
     /// Further forwarded addresses to skip, for balancers that append their own public address.
@@ -85,6 +87,7 @@ impl Default for Settings {
             upstream: None,
             upstream_ca_file: None,
             upstream_host: None,
+            upstream_http2: true,
             trusted_proxies: List::default(),
             trusted_hops: 0,
             client_ip_header: Text(X_FORWARDED_FOR.clone()),
@@ -211,6 +214,8 @@ pub struct Bounds {
     pub connections: Option<NonZeroUsize>,
     /// Connections from one untrusted address. The default is 4096 or half of `connections`, and none for loopback.
     pub connections_per_address: Option<NonZeroU32>,
+    /// Connections to the upstream, in equal parts for the threads. The default fits the limit on open files.
+    pub upstream_connections: Option<NonZeroUsize>,
     /// Requests at once on one HTTP/2 connection.
     pub http2_streams: NonZeroU32,
     /// Streams that an HTTP/2 client may have reset before they were taken up.
@@ -225,6 +230,7 @@ impl Default for Bounds {
             key_body_size: Text(Size(4 << 20)),
             connections: None,
             connections_per_address: None,
+            upstream_connections: None,
             http2_streams: STREAMS,
             // A browser that leaves a page resets all its streams at once.
             http2_resets: STREAMS,

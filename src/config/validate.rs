@@ -44,6 +44,11 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
     if let Some(upstream) = &settings.upstream {
         let is_https = upstream.protocol == Protocol::Https;
         require(is_https || settings.upstream_ca_file.is_none(), "upstream_ca_file", "it needs an https:// upstream")?;
+        require(
+            settings.upstream_http2 || upstream.protocol != Protocol::H2c,
+            "upstream_http2",
+            "an h2c upstream always speaks HTTP/2: write http:// or unix: for HTTP/1.1",
+        )?;
         let loops = upstream.authority().parse().is_ok_and(|address: Address| match (&address, &*settings.listen) {
             (Address::Tcp(to), Address::Tcp(own)) if own.ip().is_unspecified() => {
                 address.is_local() && to.port() == own.port()

@@ -64,7 +64,7 @@ impl RemoteKeys {
     /// Waits for the first attempt. If that fails, no token verifies until a later one succeeds.
     pub fn follow(url: &JwksUrl, ca_file: Option<&Path>, every: Duration) -> Result<Self, String> {
         let latest = Arc::new(Latest::default());
-        let dialer = Dialer::new(url.server.clone(), ca_file)?;
+        let dialer = Dialer::new(url.server.clone(), ca_file)?.using_reserve();
         let refresher = Refresher { url: url.clone(), dialer, every, latest: latest.clone(), document: Bytes::new() };
         let ((nudge, nudges), (tried, first_attempt)) = (mpsc::sync_channel(1), mpsc::sync_channel(1));
         let thread = std::thread::Builder::new().name("jwks".into());

@@ -34,7 +34,7 @@ impl AddressShares {
 }
 
 /// One IPv6 host has a whole /64.
-fn host_of(ip: IpAddr) -> IpAddr {
+pub fn host_of(ip: IpAddr) -> IpAddr {
     client_network(ip, 64).addr()
 }
 

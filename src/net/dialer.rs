@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,13 +10,13 @@ use std::time::Duration;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::{TcpSocket, TcpStream, UnixSocket};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::listener::KEEPALIVE;
 use super::upstream::Place;
-use super::{Alpn, Protocol, Stream, Upstream, tls};
+use super::{Alpn, Descriptors, Protocol, Stream, Upstream, tls};
 
 /// How long a name's addresses are used before it is looked up again.
 const ADDRESSES_LAST: Duration = Duration::from_secs(5);
@@ -25,6 +26,7 @@ const NEXT_ADDRESS_AFTER: Duration = Duration::from_secs(1);
 pub struct Dialer {
     upstream: Upstream,
     tls: Option<Arc<ClientConfig>>,
+    may_use_reserve: bool,
     /// Locked during a look-up, so that a burst of connections makes one.
     addresses: tokio::sync::Mutex<Option<(Instant, Vec<SocketAddr>)>>,
 }
@@ -32,7 +34,12 @@ pub struct Dialer {
 impl Dialer {
     pub fn new(upstream: Upstream, ca_file: Option<&Path>) -> Result<Self, String> {
         let tls = (upstream.protocol == Protocol::Https).then(|| tls::client_config(ca_file)).transpose()?;
-        Ok(Self { upstream, tls: tls.map(Arc::new), addresses: None.into() })
+        Ok(Self { upstream, tls: tls.map(Arc::new), may_use_reserve: false, addresses: None.into() })
+    }
+
+    /// For weirgate's own few connections, which must work when clients have taken all other descriptors.
+    pub fn using_reserve(self) -> Self {
+        Self { may_use_reserve: true, ..self }
     }
 
     pub fn upstream(&self) -> &Upstream {
@@ -42,7 +49,7 @@ impl Dialer {
     /// The caller sets the timeout.
     pub async fn connect(&self, alpn: Alpn) -> io::Result<Stream> {
         let (name, port) = match &self.upstream.place {
-            Place::Unix(path) => return connect_unix(path).await,
+            Place::Unix(path) => return self.connect_unix(path).await,
             Place::Host { name, port } => (name, *port),
         };
         let stream = self.connect_tcp(name, port).await?;
@@ -60,7 +67,7 @@ impl Dialer {
         let mut result = Err(io::Error::other("the name has no address"));
         for (index, &address) in addresses.iter().enumerate() {
             let patience = if index + 1 < addresses.len() { NEXT_ADDRESS_AFTER } else { Duration::MAX };
-            result = timeout(patience, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
+            result = timeout(patience, self.connect_to(address)).await.unwrap_or_else(|late| Err(late.into()));
             if result.is_ok() {
                 break;
             }
@@ -71,6 +78,30 @@ impl Dialer {
             *stale_at = Instant::now();
         }
         result
+    }
+
+    async fn connect_to(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+        self.checked(socket?)?.connect(address).await
+    }
+
+    /// A Unix socket with a full backlog fails at once, where TCP would wait.
+    async fn connect_unix(&self, path: &Path) -> io::Result<Stream> {
+        loop {
+            match self.checked(UnixSocket::new_stream()?)?.connect(path).await {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    tokio::time::sleep(Duration::from_millis(2)).await
+                }
+                result => return result.map(Stream::Unix),
+            }
+        }
+    }
+
+    fn checked<S: AsFd>(&self, socket: S) -> io::Result<S> {
+        if !self.may_use_reserve {
+            Descriptors::of_process().check(&socket)?;
+        }
+        Ok(socket)
     }
 
     /// While the resolver fails, the last answer stands.
@@ -88,17 +119,5 @@ impl Dialer {
             None => tokio::net::lookup_host((name, port)).await?.collect(),
         };
         Ok(known.insert((Instant::now() + ADDRESSES_LAST, addresses)).1.clone())
-    }
-}
-
-/// A Unix socket with a full backlog fails at once, where TCP would wait.
-async fn connect_unix(path: &Path) -> io::Result<Stream> {
-    loop {
-        match UnixStream::connect(path).await {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                tokio::time::sleep(Duration::from_millis(2)).await
-            }
-            result => return result.map(Stream::Unix),
-        }
     }
 }

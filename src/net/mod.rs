@@ -15,7 +15,7 @@ mod tls;
 mod upstream;
 
 pub use address::Address;
-pub use address_shares::AddressShares;
+pub use address_shares::{AddressShares, host_of};
 pub use alarm::{Alarm, Stall};
 pub use descriptors::Descriptors;
 pub use dialer::Dialer;

@@ -5,8 +5,8 @@ use std::mem::take;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use super::burst::BurstStream;
 use super::spare;
+use super::upstream::{Logins, Tunnel};
 use super::worker::Worker;
 use crate::limiter::Ticket;
 
@@ -18,6 +18,7 @@ pub(super) struct Client {
     pub peer_text: String,
     pub over_unix_socket: bool,
     pub over_tls: bool,
+    pub logins: Logins,
     state: RefCell<State>,
     activity: Cell<Activity>,
 }
@@ -50,7 +51,7 @@ pub(super) enum ResponseEnd {
 }
 
 pub(super) struct Upgrade {
-    pub upstream: BurstStream,
+    pub upstream: Tunnel,
     /// Holds the request's slots while the tunnel lasts.
     pub _ticket: Ticket,
 }
@@ -99,6 +100,7 @@ impl Client {
             peer_text: peer.to_string(),
             over_unix_socket,
             over_tls,
+            logins: Logins::default(),
             state: RefCell::new(State::Http1(Http1::default())),
             activity: Cell::default(),
         })

@@ -5,7 +5,7 @@ use http::request::Parts;
 use http::{HeaderValue, Version};
 use smallvec::SmallVec;
 
-use super::client::Client;
+use super::hop_by_hop::is_hop_by_hop;
 use super::inspect::Asks;
 use crate::config::Config;
 use crate::policy::{self, X_FORWARDED_FOR};
@@ -14,21 +14,6 @@ use crate::zset::EntryId;
 pub(super) static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 pub(super) static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-
-/// Headers about one connection, in either direction. Each side states its own framing, too.
-#[inline]
-pub(super) fn is_hop_by_hop(name: &HeaderName) -> bool {
-    match *name {
-        header::CONNECTION
-        | header::CONTENT_LENGTH
-        | header::PROXY_AUTHENTICATE
-        | header::PROXY_AUTHORIZATION
-        | header::TE
-        | header::TRANSFER_ENCODING
-        | header::UPGRADE => true,
-        _ => matches!(name.as_str(), "keep-alive" | "proxy-connection" | "http2-settings"),
-    }
-}
 
 /// Leaves in `head` only what the upstream will get, beside the headers of the connection itself. Policies run after
 /// this, and nothing that they could have read is changed later. Returns the `Upgrade` that is passed on.
@@ -58,7 +43,9 @@ pub(super) fn clean_trailers(trailers: &mut HeaderMap, config: &Config) {
 pub(super) struct Outbound<'a> {
     pub head: &'a Parts,
     pub asks: &'a Asks,
-    pub client: &'a Client,
+    /// The address of the connection's other end.
+    pub peer_text: &'a str,
+    pub over_tls: bool,
     pub config: &'a Config,
     pub id: EntryId,
 }
@@ -106,10 +93,10 @@ impl Outbound<'_> {
             }
             emit(name, value);
         }
-        chain.extend_from_slice(self.client.peer_text.as_bytes());
+        chain.extend_from_slice(self.peer_text.as_bytes());
         emit(&X_FORWARDED_FOR, &chain);
         if !has_proto {
-            emit(&X_FORWARDED_PROTO, if self.client.over_tls { b"https" } else { b"http" });
+            emit(&X_FORWARDED_PROTO, if self.over_tls { b"https" } else { b"http" });
         }
         if let Some(host) = self.asks.host.as_ref().filter(|_| !has_host) {
             emit(&X_FORWARDED_HOST, host.as_bytes());

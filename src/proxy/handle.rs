@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::body::{Content, RequestBody, ResponseBody};
 use super::client::{Client, InFlight, ResponseEnd, Upgrade};
+use super::failure::Failure;
 use super::forwarded::{Outbound, clean_head};
 use super::inspect::Asks;
 use super::pen::Pen;
@@ -185,7 +186,7 @@ impl<'v> Call<'v> {
         self.view.rules().policies.bill(request, &mut self.bill)
     }
 
-    async fn make_bill_from_body(&mut self) -> Result<Result<(), Rejection<'v>>, upstream::Failure> {
+    async fn make_bill_from_body(&mut self) -> Result<Result<(), Rejection<'v>>, Failure> {
         let most = self.view.config().settings.bounds.key_body_size.0.0;
         let held = match &mut self.body {
             Some(body) => body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most)).await?,
@@ -196,7 +197,7 @@ impl<'v> Call<'v> {
     }
 
     #[inline]
-    async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, upstream::Failure> {
+    async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {
         let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
         // Any client can write gRPC's type. Only a call that is HTTP/2 on both sides gets the timeouts of a stream.
         let is_grpc_call =
@@ -205,8 +206,17 @@ impl<'v> Call<'v> {
             body.patience = config.settings.timeouts.stream.duration();
         }
         self.asks.grpc = is_grpc_call;
-        let request = Outbound { head: &self.head, asks: &self.asks, client, config, id };
-        let prepared = upstream::prepare(&request, &mut self.body, dialer, pool, started).await?;
+        let request = Outbound {
+            head: &self.head,
+            asks: &self.asks,
+            peer_text: &client.peer_text,
+            over_tls: client.over_tls,
+            config,
+            id,
+        };
+        let is_proxied = self.trusted || self.asks.names_a_proxy;
+        let requester = upstream::Requester { address: self.ip, is_proxied, logins: &client.logins };
+        let prepared = upstream::prepare(&request, requester, &mut self.body, dialer, pool, started).await?;
         let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
         let response = answer.response;
         client.worker.meters.answered(response.status(), answer.at - started);

@@ -5,7 +5,7 @@ use http::request::Parts;
 use http::{Method, Version};
 
 use super::client::Client;
-pub(super) use crate::policy::tokens;
+use crate::policy::{X_FORWARDED_FOR, tokens};
 
 #[derive(Default)]
 pub(super) struct Asks {
@@ -17,6 +17,8 @@ pub(super) struct Asks {
     pub awaits_continue: bool,
     pub takes_trailers: bool,
     pub has_content_length: bool,
+    /// A header says that it came through a proxy, which may be a lie.
+    pub names_a_proxy: bool,
     pub grpc: bool,
     /// The type of a gRPC or gRPC-Web call, which its refusal must have too.
     pub grpc_type: Option<HeaderValue>,
@@ -63,7 +65,8 @@ impl Asks {
                 }
                 header::ORIGIN => asks.origin = Some(value.clone()),
                 header::TE => asks.takes_trailers |= has_token(bytes, "trailers"),
-                _ => {}
+                header::VIA | header::FORWARDED => asks.names_a_proxy = true,
+                _ => asks.names_a_proxy |= name == X_FORWARDED_FOR,
             }
         }
         if let Some(authority) = head.uri.authority() {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::StatusCode;
 use metrics::{Counter, Histogram, counter, histogram};
 
-use super::upstream::Failure;
+use super::failure::Failure;
 use crate::telemetry::Throttle;
 
 pub(super) struct Meters {
@@ -48,6 +48,7 @@ impl Meters {
             Failure::Connect(_) => "connect",
             Failure::ConnectTimeout | Failure::ResponseTimeout => "timeout",
             Failure::Closed | Failure::Http2(_) => "closed",
+            Failure::NoConnection(_) => "busy",
             Failure::Invalid(_) => "invalid",
             Failure::ClientStalled | Failure::ClientBody | Failure::ClientTarget | Failure::NoBufferRoom => return,
         };

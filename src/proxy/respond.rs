@@ -7,8 +7,8 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
 use super::body::Content;
+use super::failure::Failure;
 use super::pen::Pen;
-use super::upstream::Failure;
 use crate::limiter::{Cause, Decision, Verdict};
 use crate::policy::{Charge, Problem, RefusalStyle, Rejection, Source};
 use crate::zset::Millis;
@@ -72,7 +72,7 @@ impl Responder<'_, '_> {
                     Failure::ConnectTimeout | Failure::ResponseTimeout => StatusCode::GATEWAY_TIMEOUT,
                     Failure::ClientStalled => StatusCode::REQUEST_TIMEOUT,
                     Failure::ClientBody | Failure::ClientTarget => StatusCode::BAD_REQUEST,
-                    Failure::NoBufferRoom => StatusCode::SERVICE_UNAVAILABLE,
+                    Failure::NoBufferRoom | Failure::NoConnection(_) => StatusCode::SERVICE_UNAVAILABLE,
                 };
                 self.problem(status, &failure.to_string(), None)
             }

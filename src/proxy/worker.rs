@@ -13,7 +13,7 @@ use super::drain::Drain;
 use super::hints::Streak;
 use super::meters::Meters;
 use super::quota::Listing;
-use super::upstream::Pool;
+use super::upstream::{self, Pool};
 use super::{Live, Proxy};
 use crate::config::Config;
 use crate::limiter::Rules;
@@ -90,7 +90,7 @@ impl Worker {
     pub async fn upkeep(self: Rc<Self>) {
         loop {
             sleep(UPKEEP_EVERY).await;
-            self.view().pool.prune();
+            upstream::prune(&self.view().pool);
             // The allocator gives memory back only on the thread that allocated it.
             mimalloc::collect(false);
         }

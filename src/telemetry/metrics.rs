@@ -54,6 +54,8 @@ fn describe() {
     describe_counter!("weirgate_decisions_total", "Requests by policy and outcome");
     describe_counter!("weirgate_upstream_responses_total", "The upstream's responses by status");
     describe_counter!("weirgate_upstream_errors_total", "Exchanges with the upstream that failed, by kind");
+    describe_gauge!("weirgate_upstream_connections", "Connections to the upstream, in use or idle");
+    describe_counter!("weirgate_upstream_waits_total", "Requests that had to wait for a connection to the upstream");
     describe_histogram!("weirgate_upstream_duration_seconds", "From admission to the head of the upstream's response");
     describe_gauge!("weirgate_keys", "Logs, bans, overrides and in-flight sets in this process");
     describe_gauge!("weirgate_entries", "Entries in those keys");
@@ -90,13 +92,14 @@ fn describe() {
     // An alert on an increase misses a series that first appears at 1.
     gauge!("weirgate_settings_stale").set(0);
     counter!("weirgate_evictions_total").absolute(0);
+    counter!("weirgate_upstream_waits_total").absolute(0);
     counter!("weirgate_unreadable_addresses_total").absolute(0);
     counter!("weirgate_admin_replies_refused_total").absolute(0);
     for outcome in ["ok", "failed"] {
         counter!("weirgate_reloads_total", "outcome" => outcome).absolute(0);
         counter!("weirgate_state_saves_total", "outcome" => outcome).absolute(0);
     }
-    for kind in ["connect", "timeout", "closed", "invalid"] {
+    for kind in ["connect", "timeout", "closed", "invalid", "busy"] {
         counter!("weirgate_upstream_errors_total", "kind" => kind).absolute(0);
     }
     counter!("weirgate_descriptors_refused_total").absolute(0);

@@ -64,8 +64,9 @@ async fn clients_and_operators_use_tls_and_a_new_certificate_needs_no_restart() 
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_https_upstream_is_verified_and_spoken_to_in_the_version_it_picks() {
-    for protocol in ["h2", "http/1.1"] {
+async fn an_https_upstream_is_verified_and_spoken_to_in_the_version_it_picks_unless_that_is_held_to_http1() {
+    let both = ["h2", "http/1.1"];
+    for (offered, may_use_http2) in [(&both[..1], true), (&both[1..], true), (&both[..], true), (&both[..], false)] {
         let folder = folder_with_certificate();
         let chain = vec![CertificateDer::from_pem_file(folder.path().join("cert.pem")).unwrap()];
         let key = PrivateKeyDer::from_pem_file(folder.path().join("key.pem")).unwrap();
@@ -73,7 +74,7 @@ async fn an_https_upstream_is_verified_and_spoken_to_in_the_version_it_picks() {
             .with_safe_default_protocol_versions()
             .unwrap();
         let mut config = builder.with_no_client_auth().with_single_cert(chain, key).unwrap();
-        config.alpn_protocols = vec![protocol.into()];
+        config.alpn_protocols = offered.iter().map(|&protocol| protocol.into()).collect();
         let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let upstream = format!("https://localhost:{}", listener.local_addr().unwrap().port());
@@ -83,8 +84,8 @@ async fn an_https_upstream_is_verified_and_spoken_to_in_the_version_it_picks() {
                 let (Ok(mut stream), address) = (acceptor.accept(stream).await, plain.address.clone()) else {
                     continue;
                 };
-                match protocol {
-                    "h2" => tokio::spawn(http2::serve_echo(stream)),
+                match stream.get_ref().1.alpn_protocol() {
+                    Some(b"h2") => tokio::spawn(http2::serve_echo(stream)),
                     _ => tokio::spawn(async move {
                         let _ = tokio::io::copy_bidirectional(
                             &mut stream,
@@ -95,11 +96,18 @@ async fn an_https_upstream_is_verified_and_spoken_to_in_the_version_it_picks() {
                 };
             }
         });
-        let settings = format!("upstream_ca_file = 'cert.pem'{OPEN}");
+        let settings = format!("upstream_ca_file = 'cert.pem'\nupstream_http2 = {may_use_http2}{OPEN}");
         let gate = Gate::start_in(folder, &settings, &upstream);
         for _ in 0..3 {
             let response = gate.connect().ask("POST /", &[], b"hello");
-            assert_eq!((response.text(), response.header("seen").is_some()), ("hello", protocol == "h2"));
+            assert_eq!(
+                (response.text(), response.header("seen").is_some()),
+                ("hello", may_use_http2 && offered[0] == "h2")
+            );
+        }
+        if offered.contains(&"http/1.1") {
+            let login = gate.ask("GET /", &["Authorization: NTLM hello"]);
+            assert_eq!((login.status(), login.header("seen")), (200, None), "NTLM needs HTTP/1.1");
         }
         assert_eq!(Gate::start_in(folder_with_certificate(), &settings, &upstream).status("GET /", &[]), 502);
     }

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use hyper::body::Frame;
 
 pub(super) use request::RequestBody;
-pub(super) use response::{Content, ResponseBody};
+pub(super) use response::{Content, Download, ResponseBody};
 
-use super::upstream::Failure;
+use super::failure::Failure;
 
 pub(super) type Piece = Option<Result<Frame<Bytes>, Failure>>;

@@ -15,8 +15,8 @@ use super::Piece;
 use crate::net::Stall;
 use crate::proxy::bounds::BufferLease;
 use crate::proxy::client::{Client, InFlight};
+use crate::proxy::failure::Failure;
 use crate::proxy::forwarded::clean_trailers;
-use crate::proxy::upstream::Failure;
 
 /// A refused request's body is read and dropped if it is this small and comes this soon, to save the connection.
 const DISCARDED_BYTES: u64 = 64 * 1024;

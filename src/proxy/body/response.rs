@@ -9,7 +9,16 @@ use hyper::body::{Body, Frame, SizeHint};
 use super::Piece;
 use crate::limiter::Ticket;
 use crate::proxy::client::{InFlight, ResponseEnd};
-use crate::proxy::upstream::{Download, Failure};
+use crate::proxy::failure::Failure;
+
+/// A response's body that is still arriving.
+pub(in crate::proxy) trait Download {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece>;
+    /// Bytes still to come, if the upstream said.
+    fn remaining(&self) -> Option<u64>;
+    /// Whether not even trailers are to come.
+    fn is_over(&self) -> bool;
+}
 
 pub(in crate::proxy) enum Content {
     Whole(Bytes),

@@ -27,8 +27,8 @@ use super::timer::{IDLE_WHILE_DRAINING, Timer};
 use crate::net::Stall;
 use crate::proxy::body::{Piece, ResponseBody};
 use crate::proxy::client::Phase;
+use crate::proxy::failure::Failure;
 use crate::proxy::handle::handle;
-use crate::proxy::upstream::Failure;
 
 /// hyper takes a whole slice as soon as the window has room for one byte of it. So this is how much a client must
 /// accept within the timeout.

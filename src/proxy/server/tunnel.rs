@@ -21,8 +21,8 @@ pub(super) async fn serve(mut socket: Socket, mut upgrade: Box<Upgrade>, timer: 
     let mut to_upstream = Direction::Reading;
     let mut to_client = Direction::Reading;
     let copying = timer.run(|cx| {
-        let sent = to_upstream.poll_copy(cx, &mut socket, &mut upgrade.upstream)?;
-        ready!(to_client.poll_copy(cx, &mut upgrade.upstream, &mut socket))?;
+        let sent = to_upstream.poll_copy(cx, &mut socket, &mut upgrade.upstream.stream)?;
+        ready!(to_client.poll_copy(cx, &mut upgrade.upstream.stream, &mut socket))?;
         sent.map(io::Result::Ok)
     });
     copying.await;

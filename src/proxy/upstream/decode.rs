@@ -5,11 +5,13 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use httparse::Status;
 use hyper::body::Frame;
 
-use super::Failure;
-use super::response::LARGEST_HEAD;
-
+pub const LARGEST_HEAD: usize = 256 * 1024;
 const MOST_TRAILERS: usize = 64;
-const MALFORMED: Failure = Failure::Invalid("its chunks are malformed");
+const MALFORMED: Malformed = Malformed("its chunks are malformed");
+
+/// How a response breaks the rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);
 
 /// What comes next on the wire. `Length(0)` is the end, however it was reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +31,7 @@ impl Decoder {
     }
 
     /// `None` if it needs more bytes, or is done.
-    pub fn next(&mut self, received: &mut BytesMut) -> Result<Option<Frame<Bytes>>, Failure> {
+    pub fn next(&mut self, received: &mut BytesMut) -> Result<Option<Frame<Bytes>>, Malformed> {
         while !received.is_empty() && !self.is_done() {
             let mut take = |most: u64| received.split_to(most.min(received.len() as u64) as usize).freeze();
             match *self {
@@ -52,6 +54,7 @@ impl Decoder {
                     let Some((length, size)) = whole(httparse::parse_chunk_size(received).ok(), received)? else {
                         break;
                     };
+                    require_crlf(&received[..length])?;
                     received.advance(length);
                     *self = if size == 0 { Self::Trailers } else { Self::Chunk(size) };
                 }
@@ -66,6 +69,7 @@ impl Decoder {
                         Some((found.name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(found.value).ok()?))
                     };
                     let trailers: HeaderMap = found.iter().map(field).collect::<Option<_>>().ok_or(MALFORMED)?;
+                    require_crlf(&received[..length])?;
                     received.advance(length);
                     *self = Self::Length(0);
                     return Ok((!trailers.is_empty()).then(|| Frame::trailers(trailers)));
@@ -76,7 +80,12 @@ impl Decoder {
     }
 }
 
-fn whole<T>(parsed: Option<Status<T>>, received: &[u8]) -> Result<Option<T>, Failure> {
+/// Parsers disagree on whether a bare line feed ends a line here, and so on where the response ends.
+fn require_crlf(lines: &[u8]) -> Result<(), Malformed> {
+    lines.split_inclusive(|&byte| byte == b'\n').all(|line| line.ends_with(b"\r\n")).then_some(()).ok_or(MALFORMED)
+}
+
+fn whole<T>(parsed: Option<Status<T>>, received: &[u8]) -> Result<Option<T>, Malformed> {
     match parsed {
         Some(Status::Complete(found)) => Ok(Some(found)),
         Some(Status::Partial) if received.len() < LARGEST_HEAD => Ok(None),
@@ -88,7 +97,7 @@ fn whole<T>(parsed: Option<Status<T>>, received: &[u8]) -> Result<Option<T>, Fai
 mod tests {
     use super::*;
 
-    fn decode(wire: &[u8], step: usize) -> Result<(Vec<u8>, HeaderMap, bool), Failure> {
+    fn decode(wire: &[u8], step: usize) -> Result<(Vec<u8>, HeaderMap, bool), Malformed> {
         let (mut decoder, mut received, mut data, mut trailers) =
             (Decoder::ChunkSize, BytesMut::new(), vec![], HeaderMap::new());
         for part in wire.chunks(step) {

@@ -11,21 +11,39 @@ use http::{Method, Response, StatusCode};
 use tokio::task::spawn_local;
 use tokio::time::Instant;
 
-use super::decode::Decoder;
-use super::pool::{Connection, Pool};
+use super::answer::{Answer, Tunnel, patience_for_body, patience_for_head};
+use super::connection::Connection;
+use super::decode::{Decoder, Malformed};
+use super::logins::Login;
+use super::permits::Permit;
+use super::pool::{Checkout, Pool, reconnect};
 use super::response::{self, Head};
 use super::upload::{Progress, Upload};
-use super::{Answer, Download, Failure, connect, patience_for_body, patience_for_head};
 use crate::config::Config;
-use crate::net::{Alpn, Dialer};
-use crate::proxy::body::{Content, Piece, RequestBody};
+use crate::net::Dialer;
+use crate::proxy::body::{Content, Download, Piece, RequestBody};
 use crate::proxy::burst;
+use crate::proxy::failure::Failure;
 use crate::proxy::forwarded::Outbound;
+
+impl From<Malformed> for Failure {
+    fn from(Malformed(cause): Malformed) -> Self {
+        Self::Invalid(cause)
+    }
+}
+
+/// Where a connection goes after the exchange.
+pub struct Owner {
+    pub pool: Rc<Pool>,
+    pub permit: Permit,
+    /// With this, it goes to the client and never to the pool.
+    pub login: Option<Box<Login>>,
+}
 
 pub struct Exchange {
     connection: Box<Connection>,
     upload: Upload,
-    pool: Rc<Pool>,
+    owner: Owner,
     patience: Duration,
     to_head_request: bool,
     may_upgrade: bool,
@@ -37,10 +55,10 @@ impl Exchange {
     #[inline]
     pub fn new(
         mut connection: Box<Connection>,
+        owner: Owner,
         request: &Outbound<'_>,
         body: Option<Box<RequestBody>>,
         dialer: &Dialer,
-        pool: Rc<Pool>,
         now: Instant,
     ) -> Self {
         let patience = patience_for_head(&request.config.settings.timeouts, request.asks.grpc);
@@ -48,7 +66,7 @@ impl Exchange {
         Self {
             upload: Upload::new(request, body, dialer, &mut connection.outgoing),
             connection,
-            pool,
+            owner,
             patience,
             to_head_request: request.head.method == Method::HEAD,
             may_upgrade: request.asks.upgrade.is_some(),
@@ -63,7 +81,7 @@ impl Exchange {
             if !self.met_an_idle_close(&result) {
                 return self.finish(result?, headers, config);
             }
-            let mut fresh = Connection::new(Box::pin(connect(dialer, config, Alpn::Http1)).await?, dialer);
+            let mut fresh = Box::pin(reconnect(dialer, config)).await?;
             fresh.outgoing = std::mem::take(&mut self.connection.outgoing);
             self.connection = fresh;
             self.upload.rewind();
@@ -131,8 +149,9 @@ impl Exchange {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
             let Connection { stream, received, .. } = *self.connection;
             stream.put_back(&received);
-            return Ok(Answer { response, at, tunnel: Some(stream) });
+            return Ok(Answer { response, at, tunnel: Some(Tunnel::new(stream, self.owner.permit)) });
         }
+        let keep_alive = keep_alive && self.owner.login.as_ref().is_none_or(|login| login.continues_after(&response));
         let length = if let Decoder::Length(length) = decoder { Some(length) } else { None };
         let is_all_here = length.is_some_and(|length| length <= self.connection.received.len() as u64);
         if self.upload.is_client_sending() && !status.is_success() {
@@ -165,8 +184,14 @@ impl Exchange {
 
     #[inline]
     fn release(self, keep_alive: bool, now: Instant) {
-        if keep_alive && self.connection.received.is_empty() && !self.connection.stream.has_unsent() {
-            self.pool.put_back(self.connection, now);
+        let Self { mut connection, owner, .. } = self;
+        if !keep_alive || !connection.received.is_empty() || connection.stream.has_unsent() {
+            return;
+        }
+        connection.go_idle(now);
+        match owner.login {
+            Some(login) => login.keep(Checkout::Http1(connection, owner.permit)),
+            None => owner.pool.put_back(connection),
         }
     }
 
@@ -174,6 +199,8 @@ impl Exchange {
     #[cold]
     fn finish_upload(mut self) {
         spawn_local(poll_fn(move |cx| {
+            // Without this the closure would take only the fields that it uses, and the permit would go back early.
+            let _owner = &self.owner;
             match self.upload.advance(cx, &mut self.connection).map(|()| self.upload.progress) {
                 Ok(Progress::WaitingForClient) => Poll::Pending,
                 Ok(Progress::WaitingForUpstream) => self.connection.stall.poll(cx, self.patience),

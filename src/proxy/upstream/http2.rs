@@ -1,199 +1,111 @@
-//! One exchange on a shared HTTP/2 connection.
+//! One exchange on an HTTP/2 connection.
 
-use std::cell::Cell;
+use std::error::Error;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::{self, HeaderValue};
 use http::{Method, Request, Response, Uri, Version};
-use hyper::body::{Body, Incoming, SizeHint};
-use hyper::client::conn::http2::{Builder, SendRequest};
-use hyper_util::rt::TokioIo;
-use tokio::task::spawn_local;
-use tokio::time::Instant;
+use hyper::body::{Body, Incoming};
+use tokio::time::{Instant, sleep};
 
-use super::pool::{Opened, Pool};
-use super::{Answer, Download, Failure, patience_for_body, patience_for_head};
+use super::answer::{Answer, patience_for_body};
+use super::logins::Login;
+use super::multiplexed::Multiplexed;
+use super::pool::{Checkout, Lease, Pool, Wanted};
+use super::resend::Attempt;
 use crate::config::Config;
-use crate::net::{Alarm, Dialer, Protocol, Stall, Stream};
-use crate::proxy::body::{Content, Piece, RequestBody};
+use crate::net::{Alarm, Dialer, Protocol, Stall};
+use crate::proxy::body::{Content, Download, Piece, RequestBody};
+use crate::proxy::failure::Failure;
 use crate::proxy::forwarded::Outbound;
 
-/// Servers allow at least this many streams as a rule. Past it another connection is opened, so that long streams
-/// never make a short request queue.
-const STREAMS_PER_CONNECTION: usize = 100;
-const LARGEST_HEAD: u32 = super::response::LARGEST_HEAD as u32;
+/// A busy server that ends each connection after a few requests can turn the same one away several times.
+const MOST_RESENDS: u32 = 16;
+/// The pause before a resend grows by this much each time, so that a server that refuses all is not flooded.
+const PAUSE_STEP: Duration = Duration::from_millis(2);
 
-/// Runs hyper's HTTP/2 tasks on the current worker.
-#[derive(Clone, Copy)]
-pub struct LocalTasks;
-
-impl<F: Future + 'static> hyper::rt::Executor<F> for LocalTasks {
-    fn execute(&self, task: F) {
-        spawn_local(task);
+pub fn head_of(outbound: &Outbound<'_>, dialer: &Dialer) -> Result<Request<()>, Failure> {
+    let mut request = Request::new(());
+    let upstream = dialer.upstream();
+    let host =
+        outbound.host().filter(|host| !host.is_empty()).map_or_else(|| upstream.authority().into(), <[u8]>::to_vec);
+    let uri = Uri::builder().scheme(if upstream.protocol == Protocol::Https { "https" } else { "http" });
+    *request.uri_mut() =
+        uri.authority(host).path_and_query(outbound.target().concat()).build().map_err(|_| Failure::ClientTarget)?;
+    *request.method_mut() = outbound.head.method.clone();
+    let headers = request.headers_mut();
+    headers.reserve(outbound.head.headers.len() + 5);
+    outbound.for_each_header(|name, value| {
+        if let Ok(value) = HeaderValue::from_bytes(value) {
+            headers.append(name, value);
+        }
+    });
+    if outbound.asks.takes_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
-}
-
-struct Usage {
-    last_used: Cell<Instant>,
-    /// A request failed on it without an answer, perhaps because the server is closing it.
-    suspect: Cell<bool>,
-}
-
-pub struct Multiplexed {
-    sender: SendRequest<Sending>,
-    /// Each stream holds a reference.
-    usage: Rc<Usage>,
-    retire_at: Option<Instant>,
-}
-
-pub struct Lease {
-    sender: SendRequest<Sending>,
-    usage: Rc<Usage>,
-}
-
-impl Multiplexed {
-    pub async fn start(stream: Stream, retire_at: Option<Instant>) -> Result<Self, Failure> {
-        let handshake = Builder::new(LocalTasks).max_header_list_size(LARGEST_HEAD).handshake(TokioIo::new(stream));
-        let (sender, connection) = handshake.await.map_err(Failure::Http2)?;
-        spawn_local(connection);
-        Ok(Self {
-            sender,
-            usage: Rc::new(Usage { last_used: Instant::now().into(), suspect: false.into() }),
-            retire_at,
-        })
-    }
-
-    pub fn has_room(&self) -> bool {
-        self.is_usable() && Rc::strong_count(&self.usage) <= STREAMS_PER_CONNECTION
-    }
-
-    pub fn lease(&self) -> Lease {
-        self.usage.last_used.set(Instant::now());
-        Lease { sender: self.sender.clone(), usage: self.usage.clone() }
-    }
-
-    /// Streams that are under way keep the connection open by themselves.
-    pub fn is_worth_keeping(&self, now: Instant, longest_idle: Duration) -> bool {
-        self.is_usable() && now - self.usage.last_used.get() < longest_idle && self.retire_at.is_none_or(|at| now < at)
-    }
-
-    fn is_usable(&self) -> bool {
-        !self.sender.is_closed() && !self.usage.suspect.get()
-    }
-}
-
-/// How the upload is going, which hyper runs in a task of its own.
-#[derive(Default)]
-struct Uploading {
-    moved_at: Cell<Option<Instant>>,
-    failure: Cell<Option<Failure>>,
-}
-
-#[derive(Default)]
-pub struct Sending {
-    body: Option<Box<RequestBody>>,
-    state: Rc<Uploading>,
-}
-
-impl Body for Sending {
-    type Data = Bytes;
-    type Error = &'static str;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<hyper::body::Frame<Bytes>, Self::Error>>> {
-        let Self { body, state } = self.get_mut();
-        state.moved_at.set(Some(Instant::now()));
-        body.as_deref_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx)).map_err(|failure| {
-            state.failure.set(Some(failure));
-            "the client's body failed"
-        })
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(|body| body.is_end_stream())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.as_ref().map_or(SizeHint::with_exact(0), |body| body.size_hint())
-    }
+    Ok(request)
 }
 
 pub struct Exchange {
-    lease: Lease,
-    request: Request<Sending>,
-    patience: Duration,
-    replayable: bool,
+    pub lease: Lease,
+    pub login: Option<Box<Login>>,
+    pub wanted: Wanted,
+    pub head: Request<()>,
+    pub body: Option<Box<RequestBody>>,
+    pub patience: Duration,
+}
+
+enum Outcome {
+    Answered(Response<Incoming>),
+    /// The server has done nothing with the request, so any request may be sent again (RFC 9113, section 8.7).
+    Unprocessed(hyper::Error),
+    /// The server may have acted on it.
+    Unanswered(hyper::Error),
 }
 
 impl Exchange {
-    pub fn new(
-        lease: Lease,
-        outbound: &Outbound<'_>,
-        body: Option<Box<RequestBody>>,
-        dialer: &Dialer,
-        replayable: bool,
-    ) -> Result<Self, Failure> {
-        let mut request = Request::new(Sending { body, state: Rc::default() });
-        let upstream = dialer.upstream();
-        let host =
-            outbound.host().filter(|host| !host.is_empty()).map_or_else(|| upstream.authority().into(), <[u8]>::to_vec);
-        let uri = Uri::builder().scheme(if upstream.protocol == Protocol::Https { "https" } else { "http" });
-        *request.uri_mut() = uri
-            .authority(host)
-            .path_and_query(outbound.target().concat())
-            .build()
-            .map_err(|_| Failure::ClientTarget)?;
-        *request.method_mut() = outbound.head.method.clone();
-        let headers = request.headers_mut();
-        headers.reserve(outbound.head.headers.len() + 5);
-        outbound.for_each_header(|name, value| {
-            if let Ok(value) = HeaderValue::from_bytes(value) {
-                headers.append(name, value);
-            }
-        });
-        if outbound.asks.takes_trailers {
-            headers.insert(header::TE, HeaderValue::from_static("trailers"));
-        }
-        Ok(Self {
-            lease,
-            request,
-            patience: patience_for_head(&outbound.config.settings.timeouts, outbound.asks.grpc),
-            replayable,
-        })
-    }
-
     pub async fn answer(self, dialer: &Dialer, pool: &Pool, config: &Config) -> Result<Answer, Failure> {
-        let Self { mut lease, request, patience, replayable } = self;
-        let to_head_request = request.method() == Method::HEAD;
-        let spare = replayable.then(|| {
-            let mut spare = Request::new(Sending::default());
-            (*spare.method_mut(), *spare.uri_mut()) = (request.method().clone(), request.uri().clone());
-            spare.headers_mut().clone_from(request.headers());
-            spare
-        });
-        let response = match lease.send(request, patience).await {
-            Err((Failure::Http2(error), unsent)) => {
-                lease.usage.suspect.set(true);
-                let Some(request) = unsent.map(|request| *request).or(spare) else { return Err(Failure::Http2(error)) };
-                let Opened::Http2(fresh) = pool.open(dialer, config, true).await? else {
-                    return Err(Failure::Http2(error));
-                };
-                lease = fresh;
-                lease.send(request, patience).await
+        let Self { mut lease, login, mut wanted, head, body, patience } = self;
+        let mut attempt = Attempt::first(body, &pool.copied);
+        let mut resends = 0;
+        let response = loop {
+            let error = match send(&mut lease.connection, head.clone().map(|()| attempt.clone()), patience).await? {
+                Outcome::Answered(response) => break response,
+                Outcome::Unprocessed(error) => error,
+                Outcome::Unanswered(error) if wanted.replayable => {
+                    wanted.replayable = false;
+                    error
+                }
+                Outcome::Unanswered(error) => return Err(Failure::Http2(error)),
+            };
+            let Some(next) = attempt.next().filter(|_| resends < MOST_RESENDS) else {
+                return Err(Failure::Http2(error));
+            };
+            attempt = next;
+            drop(lease);
+            if resends > 0 {
+                sleep(PAUSE_STEP * resends).await;
             }
-            result => result,
+            resends += 1;
+            let Checkout::Http2(fresh) = pool.checkout(wanted, dialer, config).await? else {
+                return Err(Failure::Http2(error));
+            };
+            lease = fresh;
         };
-        let (mut head, body) = response.map_err(|(failure, _)| failure)?.into_parts();
+        attempt.drop_copy();
+
+        let login = login.filter(|login| login.continues_after(&response));
+        let to_head_request = head.method() == Method::HEAD;
+        let (mut head, body) = response.into_parts();
         head.version = Version::HTTP_11;
         if !to_head_request {
             head.headers.remove(header::CONTENT_LENGTH);
+        }
+        if let Some(login) = login {
+            login.keep(Checkout::http2(lease.connection.share(), None));
         }
         let content = match body.is_end_stream() || to_head_request {
             true => Content::default(),
@@ -206,24 +118,40 @@ impl Exchange {
     }
 }
 
-impl Lease {
-    /// A failure comes with the request, if that was never sent.
-    async fn send(
-        &mut self,
-        request: Request<Sending>,
-        patience: Duration,
-    ) -> Result<Response<Incoming>, (Failure, Option<Box<Request<Sending>>>)> {
-        let (uploading, started, mut alarm) = (request.body().state.clone(), Instant::now(), Alarm::default());
-        let mut response = pin!(self.sender.try_send_request(request));
-        let result = poll_fn(|cx| match response.as_mut().poll(cx) {
-            Poll::Ready(result) => Poll::Ready(Some(result)),
-            Poll::Pending => alarm.poll(cx, uploading.moved_at.get().unwrap_or(started) + patience).map(|()| None),
-        });
-        result.await.ok_or((Failure::ResponseTimeout, None))?.map_err(|mut error| {
-            let unsent = error.take_message().map(Box::new);
-            (uploading.failure.take().unwrap_or_else(|| Failure::Http2(error.into_error())), unsent)
-        })
+async fn send(connection: &mut Multiplexed, request: Request<Attempt>, patience: Duration) -> Result<Outcome, Failure> {
+    let attempt = request.body().clone();
+    let started = Instant::now();
+    let mut alarm = Alarm::default();
+    let mut response = pin!(connection.sender.try_send_request(request));
+    let result = poll_fn(|cx| match response.as_mut().poll(cx) {
+        Poll::Ready(result) => Poll::Ready(Some(result)),
+        Poll::Pending => alarm.poll(cx, attempt.polled_at().unwrap_or(started) + patience).map(|()| None),
+    });
+    let mut failed = match result.await.ok_or(Failure::ResponseTimeout)? {
+        Ok(response) => return Ok(Outcome::Answered(response)),
+        Err(failed) => failed,
+    };
+    if let Some(failure) = attempt.take_failure() {
+        return Err(failure);
     }
+    let is_unsent = failed.take_message().is_some();
+    let error = failed.into_error();
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>());
+    // A stream's own error says nothing of the connection, which other clients are using.
+    if cause.is_none_or(|cause| cause.is_go_away() || cause.is_io()) {
+        connection.retire();
+    }
+    // h2 reports the server's GOAWAY only to the streams that lie past the last one it names.
+    let is_turned_away = cause.is_some_and(|cause| {
+        cause.is_remote() && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
+    });
+    // hyper cancels a request that was still waiting for a free stream when the connection ended.
+    let was_waiting = error.is_canceled() && attempt.is_untouched();
+    Ok(if is_unsent || is_turned_away || was_waiting {
+        Outcome::Unprocessed(error)
+    } else {
+        Outcome::Unanswered(error)
+    })
 }
 
 struct Streaming {

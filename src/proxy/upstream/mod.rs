@@ -3,68 +3,47 @@
 //! HTTP/1 is spoken here, on httparse, inside the request's own task: hyper's client would add a task and two channels
 //! to every request, and would not say whether a failed request had been written. HTTP/2 is hyper's.
 
+#[cfg(test)]
+mod agreement;
+mod answer;
+mod connection;
 mod decode;
 mod http1;
 mod http2;
+mod logins;
+mod multiplexed;
+mod permits;
 mod pool;
+mod resend;
 mod response;
 mod upload;
 
-use std::io;
+use std::net::IpAddr;
 use std::rc::Rc;
-use std::task::{Context, Poll};
-use std::time::Duration;
 
-use http::{HeaderMap, Response};
-use tokio::time::{Instant, timeout};
+use http::HeaderMap;
+use tokio::time::Instant;
 
+pub(super) use answer::{Answer, Tunnel};
+pub(super) use logins::Logins;
 pub(super) use pool::Pool;
 
-use super::body::{Content, Piece, RequestBody};
-use super::burst::BurstStream;
+use super::body::RequestBody;
+use super::failure::Failure;
 use super::forwarded::Outbound;
-use crate::config::{Config, Timeouts};
-use crate::net::{Alpn, Dialer, Protocol, Stream};
+use crate::config::Config;
+use crate::net::{Dialer, Protocol};
+use pool::{Checkout, Wanted};
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
-    #[error("cannot connect to the upstream")]
-    Connect(#[source] io::Error),
-    #[error("connecting to the upstream took too long")]
-    ConnectTimeout,
-    #[error("the upstream took too long to answer")]
-    ResponseTimeout,
-    #[error("the upstream closed the connection before it had answered in full")]
-    Closed,
-    #[error("the upstream's response is not valid HTTP: {0}")]
-    Invalid(&'static str),
-    #[error("the upstream's HTTP/2 stream failed")]
-    Http2(#[source] hyper::Error),
-    #[error("the request's body stopped arriving")]
-    ClientStalled,
-    #[error("the request's body is cut short or malformed")]
-    ClientBody,
-    #[error("the request's host or target cannot be sent over HTTP/2")]
-    ClientTarget,
-    #[error("too many request bodies are being read at once")]
-    NoBufferRoom,
-}
-
-/// A response's body that is still arriving.
-pub(super) trait Download {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece>;
-    /// Bytes still to come, if the upstream said.
-    fn remaining(&self) -> Option<u64>;
-    /// Whether not even trailers are to come.
-    fn is_over(&self) -> bool;
-}
-
-pub(super) struct Answer {
-    pub response: Response<Content>,
-    /// When its head was read.
-    pub at: Instant,
-    /// The upstream's side of a connection that has switched protocols.
-    pub tunnel: Option<BurstStream>,
+/// What the pool needs to know of whoever sent a request.
+#[derive(Clone, Copy)]
+pub(super) struct Requester<'a> {
+    /// The client's address, after trusted proxies are looked through.
+    pub address: IpAddr,
+    /// The request came through a proxy, trusted or not.
+    pub is_proxied: bool,
+    /// Those of the connection that the request came on.
+    pub logins: &'a Logins,
 }
 
 /// A request that is ready to go, and no longer needs the head that it was made from.
@@ -77,33 +56,57 @@ pub(super) enum Prepared {
 #[inline]
 pub(super) async fn prepare(
     request: &Outbound<'_>,
+    requester: Requester<'_>,
     body: &mut Option<Box<RequestBody>>,
     dialer: &Dialer,
     pool: &Rc<Pool>,
-    now: Instant,
+    mut now: Instant,
 ) -> Result<Prepared, Failure> {
-    let replayable = request.is_replayable(body.is_some());
-    let protocol = dialer.upstream().protocol;
-    // Only HTTP/1 can switch protocols.
-    let may_use_http2 = protocol != Protocol::Http1 && request.asks.upgrade.is_none();
-    let prefers_http2 = may_use_http2 && pool.may_speak_http2();
-    let idle = if prefers_http2 { None } else { pool.take_http1(now, replayable) };
-    let connection = match idle {
-        Some(connection) => connection,
-        None => match Box::pin(pool.open(dialer, request.config, may_use_http2)).await? {
-            pool::Opened::Http1(connection) => connection,
-            pool::Opened::Http2(lease) => {
-                return Ok(Prepared::Http2(Box::new(http2::Exchange::new(
-                    lease,
-                    request,
-                    body.take(),
-                    dialer,
-                    replayable,
-                )?)));
-            }
-        },
+    let Requester { address, is_proxied, logins } = requester;
+    let (login, kept) = logins.find(request.head, address, is_proxied, pool).unzip();
+    let wanted = Wanted {
+        address,
+        replayable: request.is_replayable(body.is_some()),
+        may_use_http2: may_use_http2(request, dialer, login.is_some()),
+        is_private: login.is_some(),
     };
-    Ok(Prepared::Http1(http1::Exchange::new(connection, request, body.take(), dialer, pool.clone(), now)))
+    let checkout = match kept.flatten().or_else(|| pool.try_checkout(wanted, request.config, now)) {
+        Some(checkout) => checkout,
+        None => {
+            let checkout = Box::pin(pool.checkout(wanted, dialer, request.config)).await?;
+            now = Instant::now();
+            checkout
+        }
+    };
+    Ok(match checkout {
+        Checkout::Http1(connection, permit) => {
+            let owner = http1::Owner { pool: pool.clone(), permit, login };
+            Prepared::Http1(http1::Exchange::new(connection, owner, request, body.take(), dialer, now))
+        }
+        Checkout::Http2(lease) => {
+            let head = http2::head_of(request, dialer)?;
+            let patience = answer::patience_for_head(&request.config.settings.timeouts, request.asks.grpc);
+            Prepared::Http2(Box::new(http2::Exchange { lease, login, wanted, head, body: body.take(), patience }))
+        }
+    })
+}
+
+fn may_use_http2(request: &Outbound<'_>, dialer: &Dialer, is_login: bool) -> bool {
+    let is_allowed = match dialer.upstream().protocol {
+        Protocol::Http1 => false,
+        Protocol::H2c => true,
+        // Servers take NTLM and Negotiate only over HTTP/1, unless they serve gRPC.
+        Protocol::Https => request.config.settings.upstream_http2 && (!is_login || request.asks.grpc),
+    };
+    // Only HTTP/1 can switch protocols.
+    is_allowed && request.asks.upgrade.is_none()
+}
+
+/// Closes this worker's connections that are of no more use. Call it once a second.
+pub(super) fn prune(pool: &Pool) {
+    let now = Instant::now();
+    logins::prune(now);
+    pool.prune(now);
 }
 
 impl Prepared {
@@ -121,20 +124,4 @@ impl Prepared {
             Self::Http2(exchange) => Box::pin(exchange.answer(dialer, pool, config)).await,
         }
     }
-}
-
-async fn connect(dialer: &Dialer, config: &Config, alpn: Alpn) -> Result<Stream, Failure> {
-    let connected = timeout(config.settings.timeouts.connect.duration(), dialer.connect(alpn)).await;
-    connected.map_err(|_| Failure::ConnectTimeout)?.map_err(Failure::Connect)
-}
-
-/// A gRPC stream may send its headers only with its first message.
-#[inline]
-fn patience_for_head(timeouts: &Timeouts, grpc: bool) -> Duration {
-    if grpc { timeouts.stream } else { timeouts.response }.duration()
-}
-
-/// A body of unknown length may be a stream of events, which is quiet for as long as nothing happens.
-fn patience_for_body(timeouts: &Timeouts, length: Option<u64>) -> Duration {
-    if length.is_some() { timeouts.response } else { timeouts.stream }.duration()
 }

@@ -9,12 +9,10 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::ext::ReasonPhrase;
 use smallvec::SmallVec;
 
-use super::Failure;
-use super::decode::Decoder;
-use crate::proxy::forwarded::is_hop_by_hop;
-use crate::proxy::inspect::tokens;
+use super::decode::{Decoder, LARGEST_HEAD, Malformed};
+use crate::policy::tokens;
+use crate::proxy::hop_by_hop::is_hop_by_hop;
 
-pub const LARGEST_HEAD: usize = 256 * 1024;
 const MOST_HEADERS: usize = 256;
 
 pub struct Head {
@@ -27,7 +25,11 @@ pub struct Head {
 
 /// Takes a head from the front of `received`, if it is all there, and puts its end-to-end headers into `headers`.
 #[inline]
-pub fn parse(received: &mut BytesMut, headers: &mut HeaderMap, to_head_request: bool) -> Result<Option<Head>, Failure> {
+pub fn parse(
+    received: &mut BytesMut,
+    headers: &mut HeaderMap,
+    to_head_request: bool,
+) -> Result<Option<Head>, Malformed> {
     let mut slots = [const { MaybeUninit::uninit() }; MOST_HEADERS];
     let mut parsed = httparse::Response::new(&mut []);
     let outcome = httparse::ParserConfig::default()
@@ -37,29 +39,29 @@ pub fn parse(received: &mut BytesMut, headers: &mut HeaderMap, to_head_request: 
         Ok(httparse::Status::Complete(length)) => length,
         Ok(httparse::Status::Partial) if received.len() < LARGEST_HEAD => return Ok(None),
         Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
-            return Err(Failure::Invalid("its head is too large"));
+            return Err(Malformed("its head is too large"));
         }
-        Err(_) => return Err(Failure::Invalid("its head is malformed")),
+        Err(_) => return Err(Malformed("its head is malformed")),
     };
-    let status =
-        parsed.code.and_then(|code| StatusCode::from_u16(code).ok()).ok_or(Failure::Invalid("it has no status"))?;
+    let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok()).ok_or(Malformed("it has no status"))?;
     let reason = parsed.reason.filter(|reason| !reason.is_empty() && Some(*reason) != status.canonical_reason());
     let reason = reason.and_then(|reason| ReasonPhrase::try_from(reason.as_bytes()).ok());
 
-    let (mut keep_alive, mut closes, mut content_length, mut chunked) = (parsed.version == Some(1), false, None, false);
+    let is_http_1_0 = parsed.version == Some(0);
+    let (mut keep_alive, mut closes, mut content_length, mut chunked) = (!is_http_1_0, false, None, false);
     let mut kept = SmallVec::<[(HeaderName, Range<usize>); 16]>::new();
     let mut named_by_connection = Vec::new();
     for found in &*parsed.headers {
-        let name = HeaderName::from_bytes(found.name.as_bytes())
-            .map_err(|_| Failure::Invalid("a header's name is malformed"))?;
+        let name =
+            HeaderName::from_bytes(found.name.as_bytes()).map_err(|_| Malformed("a header's name is malformed"))?;
         match name {
             header::CONTENT_LENGTH => {
                 let stated =
                     decimal(found.value).filter(|&stated| content_length.is_none_or(|earlier| earlier == stated));
-                content_length = Some(stated.ok_or(Failure::Invalid("its Content-Length is ambiguous"))?);
+                content_length = Some(stated.ok_or(Malformed("its Content-Length is ambiguous"))?);
             }
             header::TRANSFER_ENCODING if !chunked && found.value.eq_ignore_ascii_case(b"chunked") => chunked = true,
-            header::TRANSFER_ENCODING => return Err(Failure::Invalid("its Transfer-Encoding is not just chunked")),
+            header::TRANSFER_ENCODING => return Err(Malformed("its Transfer-Encoding is not just chunked")),
             header::CONNECTION => tokens(found.value).for_each(|token| match token {
                 _ if token.eq_ignore_ascii_case(b"keep-alive") => keep_alive = true,
                 _ if token.eq_ignore_ascii_case(b"close") => closes = true,
@@ -78,10 +80,11 @@ pub fn parse(received: &mut BytesMut, headers: &mut HeaderMap, to_head_request: 
     headers.clear();
     for (name, place) in kept.drain(..).filter(|(name, _)| !named_by_connection.contains(name)) {
         let value = HeaderValue::from_maybe_shared(bytes.slice(place));
-        headers.append(name, value.map_err(|_| Failure::Invalid("a header's value is malformed"))?);
+        headers.append(name, value.map_err(|_| Malformed("a header's value is malformed"))?);
     }
     let decoder = match (content_length, chunked) {
-        (Some(_), true) => return Err(Failure::Invalid("it has both Content-Length and Transfer-Encoding")),
+        (Some(_), true) => return Err(Malformed("it has both Content-Length and Transfer-Encoding")),
+        (None, true) if is_http_1_0 => return Err(Malformed("it has Transfer-Encoding, which HTTP/1.0 lacks")),
         (Some(length), _) if to_head_request => {
             headers.insert(header::CONTENT_LENGTH, length.into());
             Decoder::Length(0)

@@ -11,11 +11,12 @@ use hyper::body::Body;
 use tokio::io::AsyncWrite;
 use tokio::time::{Sleep, sleep};
 
-use super::Failure;
-use super::pool::Connection;
+use super::connection::Connection;
 use crate::net::Dialer;
 use crate::proxy::body::RequestBody;
-use crate::proxy::forwarded::{Outbound, is_hop_by_hop};
+use crate::proxy::failure::Failure;
+use crate::proxy::forwarded::Outbound;
+use crate::proxy::hop_by_hop::is_hop_by_hop;
 
 /// Pieces up to this size are copied, so that they leave in one write with the head.
 const COPIED_PIECE: usize = 4096;
