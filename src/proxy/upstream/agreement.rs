@@ -5,15 +5,14 @@ use std::io::Cursor;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use fastrand::Rng;
-use http::{HeaderMap, Method, Request};
+use http::{Method, Request};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, ReadBuf};
 
-use super::decode::Decoder;
-use super::response;
+use super::whole;
 
 #[derive(Debug, PartialEq)]
 struct Reading {
@@ -23,32 +22,9 @@ struct Reading {
     length: usize,
 }
 
-/// `None` if it is malformed or cut short. Bytes arrive in pieces of up to `step`.
 fn ours(wire: &[u8], method: &Method, step: usize) -> Option<Reading> {
-    let mut pieces = wire.chunks(step);
-    let mut received = BytesMut::new();
-    let head = loop {
-        match response::parse(&mut received, &mut HeaderMap::new(), method == Method::HEAD).ok()? {
-            Some(head) if head.status.is_informational() && head.status != 101 => {}
-            Some(head) => break head,
-            None => received.extend_from_slice(pieces.next()?),
-        }
-    };
-    let mut decoder = head.decoder;
-    let mut body = Vec::new();
-    while !decoder.is_done() {
-        match decoder.next(&mut received).ok()? {
-            Some(frame) => body.extend(frame.into_data().unwrap_or_default()),
-            None if decoder.is_done() => {}
-            None => match pieces.next() {
-                Some(piece) => received.extend_from_slice(piece),
-                None if decoder == Decoder::UntilClose => break,
-                None => return None,
-            },
-        }
-    }
-    let unread = received.len() + pieces.map(<[u8]>::len).sum::<usize>();
-    Some(Reading { status: head.status.as_u16(), body, length: wire.len() - unread })
+    let whole::Response { status, body, length, .. } = whole::read(wire, method == Method::HEAD, step)?;
+    Some(Reading { status, body, length })
 }
 
 /// Gives one byte at a time, and says nothing more until it is told to go on.

@@ -17,6 +17,8 @@ mod pool;
 mod resend;
 mod response;
 mod upload;
+#[cfg(test)]
+mod whole;
 
 use std::net::IpAddr;
 use std::rc::Rc;
