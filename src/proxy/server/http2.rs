@@ -31,8 +31,8 @@ use crate::proxy::failure::Failure;
 use crate::proxy::handle::handle;
 
 /// hyper takes a whole slice as soon as the window has room for one byte of it. So this is how much a client must
-/// accept within the timeout.
-const LARGEST_SLICE: usize = 64 * 1024;
+/// accept within the timeout. Half this size made large downloads 7% dearer.
+const LARGEST_SLICE: usize = 128 * 1024;
 /// A stream's task, and so its timeout, ends with its last slice. A piece longer than this ends with a slice of one
 /// byte, which hyper takes only once all before it fit the window.
 const LARGEST_UNTIMED: usize = 16 * 1024;
