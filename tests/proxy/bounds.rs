@@ -3,8 +3,13 @@
 use std::io::ErrorKind;
 use std::process::Command;
 
+use bytes::Bytes;
+use http::Request;
+use http_body_util::Full;
+
 use crate::OPEN;
 use crate::common::{Gate, Origin, Wire, eventually, start};
+use crate::http2::client_over;
 
 #[test]
 fn slow_heads_and_idle_connections_are_closed_each_by_its_own_timeout() {
@@ -152,6 +157,33 @@ fn clients_cannot_take_the_reserved_descriptors_whatever_their_bound() {
     drop(flood);
     eventually("they are gone", || gate.metric("weirgate_connections") == 0.0);
     assert_eq!(gate.status("GET /", &[]), 200);
+}
+
+/// A quarter of the usual limit and of the clients, so that this process stays within its own limit.
+#[test]
+fn a_stuck_upstream_and_many_clients_leave_the_reserved_descriptors() {
+    let origin = Origin::echo();
+    let gate = gate_with_open_files(256, "", &origin);
+    let mut clients: Vec<_> = (0..175).map(|_| gate.connect()).collect();
+    eventually("all are accepted", || gate.metric("weirgate_connections") == 175.0);
+    clients.iter_mut().for_each(|wire| _ = wire.send("GET /", &["X-Hold: 1"], b""));
+    origin.wait_for(20);
+    assert_health_checks_the_admin_port_and_saves_work(&gate);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stuck_upstream_and_many_streams_leave_the_reserved_descriptors() {
+    let origin = Origin::echo();
+    let gate = gate_with_open_files(256, "", &origin);
+    for _ in 0..5 {
+        let mut sender = client_over(tokio::net::TcpStream::connect(&gate.address).await.unwrap()).await;
+        for _ in 0..64 {
+            let request = Request::get("http://a/").header("x-hold", 1).body(Full::<Bytes>::default());
+            tokio::spawn(sender.send_request(request.unwrap()));
+        }
+    }
+    origin.wait_for(20);
+    assert_health_checks_the_admin_port_and_saves_work(&gate);
 }
 
 #[test]
