@@ -27,6 +27,9 @@ use crate::net::{Dialer, Protocol};
 use crate::policy::{self, Bill, Body, Problem, Rejection, Sender};
 use crate::zset::EntryId;
 
+/// At shutdown, lets a request that waits only for the shared store have its answer.
+const STORE_GRACE: Duration = Duration::from_secs(1);
+
 type Answered = Result<Response<ResponseBody>, Infallible>;
 
 /// A request, and what has been learnt about it so far.
@@ -152,8 +155,10 @@ impl<'v> Call<'v> {
         let worker = &self.client.worker;
         let shutting_down = async {
             worker.drain.begun().await;
-            // One that waits only for the store has its answer by then.
-            sleep(self.view.config().store.as_ref().map_or(Duration::ZERO, |store| 2 * store.timeout.duration())).await;
+            let config = self.view.config();
+            if config.store.is_some() {
+                sleep(STORE_GRACE.min(config.settings.shutdown.timeout.duration() / 2)).await;
+            }
         };
         tokio::select! {
             biased;
@@ -200,8 +205,13 @@ impl<'v> Call<'v> {
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {
         let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
         // Any client can write gRPC's type. Only a call that is HTTP/2 on both sides gets the timeouts of a stream.
-        let is_grpc_call =
-            self.asks.grpc && self.head.version == Version::HTTP_2 && dialer.upstream().protocol != Protocol::Http1;
+        let is_grpc_call = self.asks.grpc
+            && self.head.version == Version::HTTP_2
+            && match dialer.upstream().protocol {
+                Protocol::Http1 => false,
+                Protocol::H2c => true,
+                Protocol::Https => config.settings.upstream_http2,
+            };
         if let Some(body) = self.body.as_mut().filter(|_| is_grpc_call) {
             body.patience = config.settings.timeouts.stream.duration();
         }

@@ -70,7 +70,7 @@ fn describe() {
     describe_counter!("weirgate_descriptors_refused_total", "Sockets closed to keep file descriptors in reserve");
     describe_gauge!("weirgate_held_body_bytes", "Request bodies in memory for a form: or json: key");
     describe_counter!("weirgate_held_bodies_refused_total", "Bodies that there was no room to hold, by bound");
-    describe_counter!("weirgate_malformed_requests_total", "HTTP/1 requests whose head could not be parsed, by kind");
+    describe_counter!("weirgate_malformed_requests_total", "Requests whose head could not be parsed, by kind");
     describe_gauge!("weirgate_admin_unread_bytes", "Replies that admin connections have not read yet");
     describe_counter!("weirgate_admin_replies_refused_total", "Admin replies refused because too much was unread");
     describe_counter!("weirgate_unreadable_addresses_total", "Requests whose forwarded address could not be read");

@@ -10,3 +10,4 @@ mod interop;
 mod outages;
 mod settings;
 mod sharing;
+mod shutdown;
