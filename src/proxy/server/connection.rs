@@ -25,28 +25,36 @@ use crate::proxy::worker::Worker;
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) async fn serve(worker: Rc<Worker>, incoming: Incoming, mut permit: ConnectionPermit) {
-    let Some((mut socket, mut timer)) = Box::pin(open(worker, incoming, &mut permit)).await else { return };
-    let outcome =
-        if socket.stream.negotiated_http2() { Outcome::Http2 } else { http1::serve(&mut socket, &mut timer).await };
-    match outcome {
-        Outcome::Http2 => Box::pin(http2::serve(socket, &mut timer)).await,
-        Outcome::Tunnel(upgrade) => Box::pin(tunnel::serve(socket, upgrade, &mut timer)).await,
-        Outcome::Close { may_be_sending } if may_be_sending || socket.needs_shutdown() => {
-            Box::pin(close(socket, &mut timer, may_be_sending)).await
+/// Not an `async fn`, which would keep room for its arguments for as long as the connection lives.
+pub(super) fn serve(worker: Rc<Worker>, incoming: Incoming, permit: ConnectionPermit) -> impl Future<Output = ()> {
+    let opening = Box::pin(open(worker, incoming, permit));
+    async move {
+        let Some((mut socket, mut timer, _permit)) = opening.await else { return };
+        let outcome =
+            if socket.stream.negotiated_http2() { Outcome::Http2 } else { http1::serve(&mut socket, &mut timer).await };
+        match outcome {
+            Outcome::Http2 => Box::pin(http2::serve(socket, &mut timer)).await,
+            Outcome::Tunnel(upgrade) => Box::pin(tunnel::serve(socket, upgrade, &mut timer)).await,
+            Outcome::Close { may_be_sending } if may_be_sending || socket.needs_shutdown() => {
+                Box::pin(close(socket, &mut timer, may_be_sending)).await
+            }
+            Outcome::Close { .. } | Outcome::Abandon => {}
+            Outcome::Reset => socket.stream.abort(),
         }
-        Outcome::Close { .. } | Outcome::Abandon => {}
-        Outcome::Reset => socket.stream.abort(),
     }
 }
 
-async fn open(worker: Rc<Worker>, incoming: Incoming, permit: &mut ConnectionPermit) -> Option<(Socket, Timer)> {
+async fn open(
+    worker: Rc<Worker>,
+    incoming: Incoming,
+    mut permit: ConnectionPermit,
+) -> Option<(Socket, Timer, ConnectionPermit)> {
     let view = worker.view();
     let timeouts = view.config().settings.timeouts;
-    let (stream, peer) =
-        timeout(timeouts.header.duration(), handshake(incoming, view.config(), permit)).await.ok()?.ok()?;
+    let handshake = handshake(incoming, view.config(), &mut permit);
+    let (stream, peer) = timeout(timeouts.header.duration(), handshake).await.ok()?.ok()?;
     let client = Client::new(worker, peer.ip(), peer == Peer::Unix, stream.is_tls());
-    Some((Socket::new(stream, client.clone()), Timer::new(client, timeouts).await))
+    Some((Socket::new(stream, client.clone()), Timer::new(client, timeouts).await, permit))
 }
 
 async fn handshake(incoming: Incoming, config: &Config, permit: &mut ConnectionPermit) -> io::Result<(Stream, Peer)> {

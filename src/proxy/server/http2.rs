@@ -42,11 +42,8 @@ pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
     client.become_http2();
     let bounds = client.worker.view().config().settings.bounds;
     let pieces = Rc::new(Pieces::default());
-    let streams = Rc::new(Streams {
-        timeout: timer.timeouts.body.duration(),
-        pieces: pieces.clone(),
-        latest_wait: Cell::default(),
-    });
+    let streams =
+        Rc::new(Streams { timeout: timer.body_timeout(), pieces: pieces.clone(), latest_wait: Cell::default() });
     let service = service_fn(|request| {
         let streams = streams.clone();
         handle(&client, request)

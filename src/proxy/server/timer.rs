@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use crate::config::Timeouts;
 use crate::net::Alarm;
+use crate::policy::Span;
 use crate::proxy::burst;
 use crate::proxy::client::{Client, Phase, Status};
 use crate::proxy::drain::Subscription;
@@ -21,11 +22,19 @@ pub(super) const IDLE_WHILE_DRAINING: Duration = Duration::from_millis(500);
 /// It also wakes the connection's task when the worker starts to drain.
 pub(super) struct Timer {
     client: Rc<Client>,
-    pub timeouts: Timeouts,
+    timeouts: ClientTimeouts,
     alarm: Alarm,
     wait: Wait,
     since: Instant,
     _drain: Subscription,
+}
+
+/// As they were when the connection began.
+struct ClientTimeouts {
+    header: Span,
+    idle: Span,
+    body: Span,
+    stream: Span,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,8 +51,14 @@ impl Wait {
 
 impl Timer {
     pub async fn new(client: Rc<Client>, timeouts: Timeouts) -> Self {
+        let Timeouts { header, idle, body, stream, .. } = timeouts;
+        let timeouts = ClientTimeouts { header: *header, idle: *idle, body: *body, stream: *stream };
         let _drain = client.worker.drain.subscribe().await;
         Self { wait: Wait::of(&client), client, timeouts, alarm: Alarm::default(), since: burst::now(), _drain }
+    }
+
+    pub fn body_timeout(&self) -> Duration {
+        self.timeouts.body.duration()
     }
 
     /// Polls until done, or gives `None` if the client takes too long.
@@ -93,7 +108,7 @@ impl Timer {
             Phase::Head => self.timeouts.header.duration(),
             Phase::Idle => self.timeouts.idle.duration(),
             // While serving it is only the time to the next look: an HTTP/2 stream can end without waking this task.
-            Phase::Serving | Phase::Blocked => self.timeouts.body.duration(),
+            Phase::Serving | Phase::Blocked => self.body_timeout(),
             Phase::Tunnel => self.timeouts.stream.duration(),
         }
     }
