@@ -21,6 +21,8 @@ pub enum Problem {
     BodyType,
     #[error("the body is malformed, or the field in it is not text or a number")]
     BodyMalformed,
+    #[error("the form has too many fields to be read for a rate limit")]
+    TooManyFields,
     #[error("the batch has too many items: send smaller ones")]
     BatchTooLong,
     #[error("the batch alone is more than the limit allows: send smaller ones")]
@@ -32,7 +34,7 @@ impl Problem {
         match self {
             Self::Denied => StatusCode::FORBIDDEN,
             Self::MissingKey => StatusCode::UNAUTHORIZED,
-            Self::BodyTooLarge | Self::BatchTooLong => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::BodyTooLarge | Self::TooManyFields | Self::BatchTooLong => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             Self::BatchOverLimit => StatusCode::TOO_MANY_REQUESTS,
             Self::Repeated | Self::AmbiguousPath | Self::BodyUnread | Self::BodyMalformed => StatusCode::BAD_REQUEST,

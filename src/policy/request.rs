@@ -16,7 +16,7 @@ use super::headers::header_values;
 use super::method::Overrides;
 use super::problem::Problem;
 use super::spelling::{Spellings, stems};
-use super::text::{fold_case, form_decoded, form_pairs};
+use super::text::{first_pair, fold_case, form_decoded};
 
 /// The body, which is read only if a policy is keyed on it, or if a `_method` in it would change what applies.
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +77,12 @@ impl<'a> Request<'a> {
     }
 
     pub(super) fn query_values(&self, name: &'a str) -> impl Iterator<Item = Cow<'a, [u8]>> + use<'a> {
-        form_pairs(self.uri.query().unwrap_or_default().as_bytes(), name.len())
+        self.uri
+            .query()
+            .unwrap_or_default()
+            .as_bytes()
+            .split(|&byte| byte == b'&')
+            .map(first_pair)
             .filter(move |(found, _)| *form_decoded(found) == *name.as_bytes())
             .map(|(_, value)| form_decoded(value))
     }

@@ -103,16 +103,21 @@ fn decoded(path: &[u8]) -> Cow<'_, [u8]> {
 }
 
 fn decode_where(path: &[u8], wanted: impl Fn(u8) -> bool) -> Cow<'_, [u8]> {
-    let Some(first) = memchr::memchr(b'%', path) else { return Cow::Borrowed(path) };
-    let mut out = Vec::with_capacity(path.len());
-    out.extend_from_slice(&path[..first]);
-    let mut rest = &path[first..];
-    while let [next, ..] = rest {
-        let escaped = escaped_byte(rest).filter(|&byte| wanted(byte));
-        out.push(escaped.unwrap_or(*next));
-        rest = &rest[if escaped.is_some() { 3 } else { 1 }..];
+    let mut out = Vec::new();
+    let mut copied = 0;
+    for at in memchr::memchr_iter(b'%', path) {
+        if let Some(byte) = escaped_byte(&path[at..]).filter(|&byte| wanted(byte)) {
+            out.reserve(path.len() - copied);
+            out.extend_from_slice(&path[copied..at]);
+            out.push(byte);
+            copied = at + 3;
+        }
     }
-    if out.len() == path.len() { Cow::Borrowed(path) } else { Cow::Owned(out) }
+    if copied == 0 {
+        return Cow::Borrowed(path);
+    }
+    out.extend_from_slice(&path[copied..]);
+    Cow::Owned(out)
 }
 
 /// Java servers drop `;name=value` from each segment.

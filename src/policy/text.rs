@@ -1,7 +1,6 @@
 //! Splitting, decoding and comparing the bytes of a request.
 
 use std::borrow::Cow;
-use std::iter::once;
 
 use caseless::Caseless;
 use unicode_normalization::UnicodeNormalization;
@@ -23,12 +22,10 @@ pub fn tokens(value: &[u8]) -> impl Iterator<Item = &[u8]> {
     value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|token| !token.is_empty())
 }
 
-/// The names and values of a query or a form, still encoded. It passes over pairs of under `shortest` bytes.
-pub(super) fn form_pairs(text: &[u8], shortest: usize) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let mut start = 0;
-    let ends = memchr::memchr_iter(b'&', text).chain(once(text.len()));
-    let pairs = ends.map(move |end| &text[std::mem::replace(&mut start, end + 1)..end]);
-    pairs.filter(move |pair| pair.len() >= shortest).map(|pair| split_once(pair, b'=').unwrap_or((pair, b"")))
+/// The name and the value, still encoded, of the pair that a query or a form starts with.
+pub(super) fn first_pair(form: &[u8]) -> (&[u8], &[u8]) {
+    let pair = split_once(form, b'&').map_or(form, |(pair, _)| pair);
+    split_once(pair, b'=').unwrap_or((pair, b""))
 }
 
 /// Decodes to bytes, not to text: values that differ only in invalid UTF-8 are still different clients.
@@ -37,11 +34,6 @@ pub(super) fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
         return Cow::Borrowed(text);
     }
     let mut decoded = Vec::with_capacity(text.len());
-    form_decode_into(text, &mut decoded);
-    Cow::Owned(decoded)
-}
-
-pub(super) fn form_decode_into(text: &[u8], out: &mut Vec<u8>) {
     let mut rest = text;
     while let [first, after @ ..] = rest {
         let (byte, next) = match escaped_byte(rest) {
@@ -49,9 +41,10 @@ pub(super) fn form_decode_into(text: &[u8], out: &mut Vec<u8>) {
             None if *first == b'+' => (b' ', after),
             None => (*first, after),
         };
-        out.push(byte);
+        decoded.push(byte);
         rest = next;
     }
+    Cow::Owned(decoded)
 }
 
 /// What the `%41` at the start of `text` stands for.

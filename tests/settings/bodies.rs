@@ -61,3 +61,19 @@ fn a_method_in_the_body_is_waited_for_only_by_a_caller_that_can_read_it() {
     assert_eq!(post(&config, "/", "", Body::Whole(b"a=1")), (vec![], None));
     assert_eq!(post(&config, "/", "", Body::Whole(b"_method=put")), (vec!["192.0.2.1 x1".into()], None));
 }
+
+#[test]
+fn a_form_of_the_largest_size_is_read_unless_too_many_of_its_fields_must_be_compared() {
+    let config = load("policy.p = { key = 'form:user', hash_key = false, limit = '9/s' }");
+    let read = |content_type, body: String| post(&config, "/", content_type, Body::Whole(body.as_bytes()));
+    let found = (vec!["ann x1".to_owned()], None);
+    let refused = (vec![], Some(Problem::TooManyFields));
+    let form = |field: &str, count| read("", format!("{}user=ann", field.repeat(count)));
+    assert_eq!(form("a=1&", 1_000_000), found);
+    assert_eq!(form("%75ses=1&", 9_999), found);
+    assert_eq!(form("%75ses=1&", 10_000), refused);
+
+    let part = |name| format!("--b\r\nContent-Disposition: form-data; name={name}\r\n\r\nann\r\n");
+    let parts = |count| read("multipart/form-data; boundary=b", part("a").repeat(count) + &part("user") + "--b--");
+    assert_eq!([parts(9_999), parts(10_000)], [found, refused]);
+}

@@ -1,7 +1,8 @@
 //! A field's name, and finding it in a query or a form.
 
 use super::super::problem::Problem;
-use super::super::text::{fold_case, folds_to, form_decode_into, form_pairs};
+use super::super::text::{first_pair, fold_case, folds_to, form_decoded};
+use super::MOST_FIELDS;
 
 /// A field's place, case-folded: `user[email]` in a form is `/user/email` in JSON.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,19 +34,31 @@ impl Field {
         form: &[u8],
         mut found: impl FnMut(&[u8]) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        // No letter folds to more ASCII letters than it has bytes.
-        let shortest = self.steps.iter().flatten().filter(|byte| byte.is_ascii()).count();
-        let mut decoded = Vec::new();
-        for (name, value) in form_pairs(form, shortest).filter(|(name, _)| name.len() >= shortest) {
-            decoded.clear();
-            form_decode_into(name, &mut decoded);
-            if self.is_named(&decoded) {
-                decoded.clear();
-                form_decode_into(value, &mut decoded);
-                found(&decoded)?;
+        let may_start = self.first_bytes();
+        let after_separators =
+            form.windows(2).enumerate().filter(|(_, bytes)| (bytes[0] == b'&') & may_start[usize::from(bytes[1])]);
+        let starts = std::iter::once(0).chain(after_separators.map(|(at, _)| at + 1));
+        for (compared, start) in starts.enumerate() {
+            if compared == MOST_FIELDS {
+                return Err(Problem::TooManyFields);
+            }
+            let (name, value) = first_pair(&form[start..]);
+            if self.is_named(&form_decoded(name)) {
+                found(&form_decoded(value))?;
             }
         }
         Ok(())
+    }
+
+    /// For each byte, whether a spelling of the name can start with it. Most fields are passed over on that alone.
+    fn first_bytes(&self) -> [bool; 256] {
+        let Some(first) = self.steps.first().and_then(|step| step.first()) else { return [true; 256] };
+        std::array::from_fn(|byte| match byte as u8 {
+            b'%' | b'+' | b'[' | b']' | b'.' => true,
+            // The Kelvin sign folds to `k`.
+            0x80.. => first.is_ascii_alphabetic() || !first.is_ascii(),
+            byte => byte.is_ascii_whitespace() || byte.eq_ignore_ascii_case(first),
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Frameworks merge the query, forms and JSON into one set of parameters, ignore the case of names, and often ignore
 //! the content type. So a field is looked for in every such place, all finds must agree, and a body that cannot be
-//! read is refused. The time is linear in the body, and nothing is allocated for a field that is not the one wanted.
+//! read is refused. The time is linear in the body.
 
 mod coding;
 mod field;
@@ -22,6 +22,9 @@ use super::text::trimmed;
 
 /// Each item may be a client of its own, with a log of its own to check.
 pub(super) const LONGEST_BATCH: usize = 100;
+
+/// Of a form's fields, how many are compared with the one that is wanted. Frameworks stop at 1,000 to 10,000.
+const MOST_FIELDS: usize = 10_000;
 
 /// A field's value in one request, however often it is given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

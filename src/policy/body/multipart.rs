@@ -3,6 +3,7 @@
 use memchr::memmem;
 
 use super::super::problem::{Problem, sole};
+use super::MOST_FIELDS;
 use super::field::Field;
 use super::media_type::{MediaType, parameter};
 
@@ -16,7 +17,10 @@ pub fn find(
     let delimiter = [b"--", parameter(media_type.0, b"boundary")?.ok_or(Problem::BodyMalformed)?].concat();
     let mut delimiters = memmem::find_iter(body, &delimiter);
     let mut start = delimiters.next().ok_or(Problem::BodyMalformed)? + delimiter.len();
-    for end in delimiters {
+    for (compared, end) in delimiters.enumerate() {
+        if compared == MOST_FIELDS {
+            return Err(Problem::TooManyFields);
+        }
         if let Some(value) = value_in(&body[start..end], field)? {
             found(value)?;
         }
