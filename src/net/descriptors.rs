@@ -4,11 +4,13 @@
 //! the highest numbers, so those are always free for health checks, the admin port, the store and saving.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::LazyLock;
 
 /// Enough for 1,024 connections to the admin port, 256 to the metrics port and 256 files.
 const LARGEST_RESERVE: usize = 1536;
+/// Half a mebibyte of the kernel's memory.
+const LARGEST_TABLE: usize = 65_536;
 
 /// Clients and the upstream draw on the same descriptors, since many idle clients need few upstream connections and
 /// each WebSocket needs one. So the counts here are not enough: each such socket must also pass [`Self::check`].
@@ -22,6 +24,13 @@ impl Descriptors {
     pub fn of_process() -> Self {
         static LIMIT: LazyLock<u64> = LazyLock::new(|| rlimit::increase_nofile_limit(1 << 20).unwrap_or(1024));
         Self { limit: (*LIMIT).min(1 << 30) as usize }
+    }
+
+    /// Linux doubles a process's table of descriptors as it fills, and with several threads each doubling stalls a
+    /// worker for some 10 ms. Call this before any thread starts, when growing it costs nothing.
+    pub fn grow_table(self) {
+        let highest = self.limit.min(LARGEST_TABLE) - 1;
+        _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as RawFd);
     }
 
     /// The default bound on clients' connections.

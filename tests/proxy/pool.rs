@@ -124,3 +124,12 @@ fn a_post_never_takes_a_connection_that_the_server_may_be_closing() {
     std::thread::sleep(Duration::from_millis(900));
     assert_eq!(gate.connect().ask("POST /", &[], b"pay").text(), "1");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_table_of_descriptors_is_grown_before_any_client_comes() {
+    let (gate, _origin) = start(OPEN);
+    let status = std::fs::read_to_string(format!("/proc/{}/status", gate.pid())).unwrap();
+    let size: usize = status.lines().find_map(|line| line.strip_prefix("FDSize:")).unwrap().trim().parse().unwrap();
+    assert!(size >= 1024, "{size}");
+}

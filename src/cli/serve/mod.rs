@@ -20,7 +20,7 @@ use crate::admin;
 use crate::config::{self, Config, Purpose, Sources, Watched};
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::Limiter;
-use crate::net::{Address, Bound, TlsSlot, spawn_runtime};
+use crate::net::{Address, Bound, Descriptors, TlsSlot, spawn_runtime};
 use crate::policy::Identities;
 use crate::proxy::{Proxy, Workers};
 use crate::telemetry::{Endpoint, Logs, Metrics};
@@ -37,6 +37,7 @@ pub(super) struct Ports {
 }
 
 pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(), Error> {
+    Descriptors::of_process().grow_table();
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
     // A large accounts file takes a while to load, and logrotate does not wait.
     let maintenance = runtime.block_on(async { Maintenance::listen() })?;
