@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from clients import FORM, GOAWAY, PING, RST_STREAM, Http2, exchange, offer, request
-from harness.processes import until
+from harness.processes import cpu_seconds, until
 from harness.resp import Client
 from harness.tools import ROOT
 from harness.web import ask
@@ -63,6 +63,7 @@ def held_bodies(run: Run) -> None:
         for number in run.paced(32, count=65):
             # The first 64 come to just under 256 MiB, and the last needs only a little to pass that.
             offer(run.connect(gate.port), unfinished if number < 64 else unfinished[:1000])
+        time.sleep(1)
 
 
 @scenario
@@ -122,14 +123,24 @@ def stuck_streams(run: Run) -> None:
 
 @scenario
 def escaped_paths(run: Run) -> None:
-    """200 refused requests a second, each with 1.9 KB of escapes in its path."""
-    gate = run.start("policy.api = { match = { path = '/api/**' }, limit = '1/h' }" + OPEN)
-    message = request("GET /api/" + "%41" * 610 + "/a;b/%2e%2e/%252e/x%2fy%5cz//./%253b/..;/c%20")
+    """200 refused requests a second, each with 1.9 KB of escapes in its path, under 20 policies for paths."""
+    routes = "".join(f"\npolicy.r{n} = {{ match.path = '/api/*/route{n}', limit = '9/h' }}" for n in range(19))
+    gate = run.start("policy.api = { match.path = '/api/**', limit = '1/h' }" + routes)
+    message = request("GET /api/a/" + "%5c/.%253b%2f//%C3%89/.%5c/.//%3b/.//;x//..//%255c//" * 36)
     connection = run.connect(gate.port)
     exchange(connection, request("GET /api/a"))
     with run.bystander(gate):
         statuses = {exchange(connection, message) for _ in run.paced(200)}
     run.check(f"got {sorted(statuses)}", statuses <= {400, 429})
+
+    def cost(refused: bytes) -> float:
+        before = cpu_seconds(gate.process.pid)
+        for _ in range(500):
+            exchange(connection, refused)
+        return cpu_seconds(gate.process.pid) - before
+
+    times = cost(message) / cost(request("GET /api/a"))
+    run.check(f"{times:.0f}x the CPU of a plain refusal", times <= 10)
 
 
 @scenario

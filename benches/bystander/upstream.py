@@ -1,11 +1,12 @@
-"""The application. `/stuck` never answers, `/large` sends 16 MiB, `/slow` takes 50 ms, `/connections` says how many it
-has accepted, and a body with "guess" in it gets 401."""
+"""The application. `/stuck` never answers, `/large` sends 1 MiB, `/slow` takes 50 ms, `/connections` says how many it
+has accepted, and a short body with "guess" in it gets 401."""
 
 import asyncio
 import contextlib
+import gc
 import sys
 
-LARGE = bytes(16 << 20)
+LARGE = bytes(1 << 20)
 accepted = 0
 
 
@@ -16,7 +17,13 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         while True:
             line, *fields = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
             headers = dict(field.split(": ", 1) for field in fields)
-            status = 401 if b"guess" in await reader.readexactly(int(headers.get("content-length", 0))) else 200
+            unread = int(headers.get("content-length", 0))
+            start = await reader.readexactly(min(unread, 100))
+            unread -= len(start)
+            # In pieces, so that the application is not what holds the bystander up.
+            while unread and (piece := await reader.read(unread)):
+                unread -= len(piece)
+            status = 401 if b"guess" in start else 200
             path = line.split()[1]
             if path == "/stuck":
                 await reader.read()
@@ -32,4 +39,5 @@ async def main() -> None:
     await (await asyncio.start_server(serve, "127.0.0.1", int(sys.argv[1]), backlog=4096)).serve_forever()
 
 
+gc.disable()
 asyncio.run(main())
