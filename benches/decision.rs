@@ -20,13 +20,21 @@ fn client(number: usize) -> String {
 }
 
 /// Each log starts with `entries`. The clock is the real one.
-fn weirgate(criterion: &mut Criterion, name: &str, limits: &str, clients: usize, entries: u32, admits: bool) {
+fn weirgate(
+    criterion: &mut Criterion,
+    name: &str,
+    limits: &str,
+    clients: usize,
+    entries: u32,
+    cost: u64,
+    admits: bool,
+) {
     let policy = &Arc::new(Policy::new("api", limits.parse().unwrap()));
     let local = Local::new(Arc::new(Keyspace::new(Clock::system(), usize::MAX)));
     let charge =
-        |number, cost| Charge { policy, index: 0, log: policy.log_name(client(number).as_bytes()), tier: 0, cost };
-    (0..clients).for_each(|number| _ = local.decide(&[charge(number, entries)]));
-    let charges: Vec<_> = (0..clients).map(|number| [charge(number, 1)]).collect();
+        |number| Charge { policy, index: 0, log: policy.log_name(client(number).as_bytes()), tier: 0, cost, ip: None };
+    let charges: Vec<_> = (0..clients).map(|number| [charge(number)]).collect();
+    (0..entries).for_each(|_| charges.iter().for_each(|charge| _ = local.decide(charge)));
     let mut next = charges.iter().cycle();
     criterion.bench_function(name, |bencher| {
         bencher
@@ -36,10 +44,12 @@ fn weirgate(criterion: &mut Criterion, name: &str, limits: &str, clients: usize,
 
 fn decisions(criterion: &mut Criterion) {
     // With a window this short each decision also trims, as it does in a steady state.
-    weirgate(criterion, "admit, 10,000 clients", "1000000/100ms", CLIENTS, 1, true);
-    weirgate(criterion, "refuse, 10,000 clients", "100/h", CLIENTS, 100, false);
-    weirgate(criterion, "admit, one log of a million or more", "100000000/s", 1, 1_000_000, true);
-    weirgate(criterion, "refuse, one log of a million", "1000000/h", 1, 1_000_000, false);
+    weirgate(criterion, "admit, 10,000 clients", "1000000/100ms", CLIENTS, 1, 1, true);
+    weirgate(criterion, "refuse, 10,000 clients", "100/h", CLIENTS, 100, 1, false);
+    weirgate(criterion, "admit, one log of a million or more", "100000000/s", 1, 1_000_000, 1, true);
+    weirgate(criterion, "refuse, one log of a million", "1000000/h", 1, 1_000_000, 1, false);
+    weirgate(criterion, "admit at a cost of 20,000, 10,000 clients", "20G/100ms", CLIENTS, 1, 20_000, true);
+    weirgate(criterion, "admit under a month, 10,000 clients", "1G/month", CLIENTS, 1, 1, true);
 
     let governor = governor::RateLimiter::keyed(governor::Quota::per_second(NonZeroU32::new(1_000_000).unwrap()));
     let keys: Vec<String> = (0..CLIENTS).map(client).collect();

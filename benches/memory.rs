@@ -25,6 +25,8 @@ const CASES: [(usize, usize); 10] = [
     (4, 1_048_577),
 ];
 
+const COSTS: [u64; 2] = [1, 20_000];
+
 fn resident_bytes() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap().trim_end_matches("kB");
@@ -32,20 +34,23 @@ fn resident_bytes() -> f64 {
 }
 
 /// All logs grow together, one request at a time, which leaves the most freed blocks behind.
-fn measure(clients: usize, entries: usize) {
-    let policy = &Arc::new(Policy::new("default", "100000000/d".parse().unwrap()));
+fn measure(clients: usize, entries: usize, cost: u64) {
+    let policy = &Arc::new(Policy::new("default", "1000T/d".parse().unwrap()));
     let keyspace = Arc::new(Keyspace::new(Clock::system(), usize::MAX));
     let local = Local::new(keyspace.clone());
     let before = resident_bytes();
     for number in (0..entries).flat_map(|_| 0..clients) {
         let log = policy.log_name(format!("{number:016x}").as_bytes());
-        assert_eq!(local.decide(&[Charge { policy, index: 0, log, tier: 0, cost: 1 }]).decision, Decision::Admitted);
+        assert_eq!(
+            local.decide(&[Charge { policy, index: 0, log, tier: 0, cost, ip: None }]).decision,
+            Decision::Admitted
+        );
     }
     // The server does this once a second.
     mimalloc::collect(true);
     let each = |bytes: f64| bytes / (clients * entries) as f64;
     println!(
-        "| {clients} | {entries} | {:.1} | {:.1} |",
+        "| {clients} | {entries} | {cost} | {:.1} | {:.1} |",
         each(resident_bytes() - before),
         each(keyspace.used_memory() as f64)
     );
@@ -53,10 +58,12 @@ fn measure(clients: usize, entries: usize) {
 
 fn main() {
     if let Some(case) = std::env::args().nth(1).and_then(|argument| argument.parse::<usize>().ok()) {
-        return measure(CASES[case].0, CASES[case].1);
+        return measure(CASES[case % CASES.len()].0, CASES[case % CASES.len()].1, COSTS[case / CASES.len()]);
     }
-    println!("| clients | entries each | resident bytes an entry | counted for max_memory |\n|--:|--:|--:|--:|");
-    for case in 0..CASES.len() {
+    println!(
+        "| clients | entries each | cost | resident bytes an entry | counted for max_memory |\n|--:|--:|--:|--:|--:|"
+    );
+    for case in 0..CASES.len() * COSTS.len() {
         // A process for each, so that none reuses what another freed.
         assert!(Command::new(std::env::current_exe().unwrap()).arg(case.to_string()).status().unwrap().success());
     }

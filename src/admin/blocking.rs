@@ -20,6 +20,7 @@ use super::db::Db;
 use super::resp::Reply;
 use super::session::Client;
 use crate::keyspace::{Keyspace, Observer};
+use crate::limiter::Local;
 
 /// What a blocking command waits for.
 pub struct Wait {
@@ -122,25 +123,25 @@ impl Blocked {
     }
 
     #[inline]
-    pub fn serve(&self, keyspace: &Keyspace) {
+    pub fn serve(&self, limiter: &Local) {
         if self.changes.any.load(Ordering::Acquire) {
-            self.serve_changed(keyspace);
+            self.serve_changed(limiter);
         }
     }
 
-    fn serve_changed(&self, keyspace: &Keyspace) {
+    fn serve_changed(&self, limiter: &Local) {
         self.changes.any.store(false, Ordering::SeqCst);
         let keys = std::mem::take(&mut *self.changes.keys.lock());
-        keys.iter().for_each(|key| while self.serve_first(keyspace, key) {});
+        keys.iter().for_each(|key| while self.serve_first(limiter, key) {});
     }
 
     /// Says whether the line has moved.
-    fn serve_first(&self, keyspace: &Keyspace, key: &[u8]) -> bool {
+    fn serve_first(&self, limiter: &Local, key: &[u8]) -> bool {
         let first = self.lines.borrow().get(key).and_then(|line| line.values().next().cloned());
         let Some(waiter) = first else { return false };
         let mut answer = None;
         if !waiter.has_hung_up() {
-            let mut db = Db::open(keyspace, [key].into_iter());
+            let mut db = Db::open(limiter, [key].into_iter());
             if !db.exists(key) {
                 return false;
             }
@@ -150,7 +151,7 @@ impl Blocked {
             reply.settle(0, result);
             db.close(&waiter.client.peer);
         }
-        self.leave(keyspace, &waiter);
+        self.leave(limiter.keyspace(), &waiter);
         if let Some((sender, reply)) = waiter.answer.take().zip(answer) {
             _ = sender.send(reply);
         }

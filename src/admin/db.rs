@@ -6,18 +6,20 @@
 
 use std::collections::HashMap;
 use std::mem::take;
+use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
 use super::error::{Error, Result};
 use super::limits::WORK_WHILE_HOLDING_LOGS;
 use crate::keyspace::{Keyspace, LOG_PREFIX, Locked, ShardId, Shards};
+use crate::limiter::Local;
 use crate::zset::{Millis, Score, ZSet};
 
 /// How many entries of a log are copied in the time that one entry's work takes.
 pub const COPIED_PER_ENTRY: usize = 16;
 
-static NO_SET: ZSet = ZSet::new();
+static NO_SET: LazyLock<ZSet> = LazyLock::new(ZSet::new);
 
 /// What a key holds. An empty set is a key that does not exist.
 #[derive(Clone, Default)]
@@ -34,6 +36,7 @@ struct Detached {
 }
 
 pub struct Db<'a> {
+    limiter: &'a Local,
     keyspace: &'a Keyspace,
     locked: Locked<'a>,
     now: Millis,
@@ -46,6 +49,8 @@ pub struct Db<'a> {
     /// The command at work, for the record of writes to logs.
     pub command: &'static str,
     log_writes: Vec<(&'static str, Box<[u8]>)>,
+    /// `rate:` keys whose members were written, and whose expiry was not set afterwards.
+    edited_logs: Vec<Box<[u8]>>,
     /// Sets to free once no log is held.
     garbage: Vec<ZSet>,
 }
@@ -70,7 +75,8 @@ pub fn has_room(keyspace: &Keyspace, name: &[u8], more: usize) -> bool {
 impl<'a> Db<'a> {
     /// Only these keys may be used.
     #[inline(always)]
-    pub fn open(keyspace: &'a Keyspace, names: impl Iterator<Item = &'a [u8]>) -> Self {
+    pub fn open(limiter: &'a Local, names: impl Iterator<Item = &'a [u8]>) -> Self {
+        let keyspace = &**limiter.keyspace();
         let (mut shards, mut held_logs) = (Shards::NONE, SmallVec::new());
         for name in names {
             shards = shards.with(if is_log_key(name) {
@@ -82,6 +88,7 @@ impl<'a> Db<'a> {
         }
         let locked = keyspace.lock(shards);
         Self {
+            limiter,
             keyspace,
             now: locked.now(),
             locked,
@@ -91,6 +98,7 @@ impl<'a> Db<'a> {
             in_script: false,
             command: "",
             log_writes: Vec::new(),
+            edited_logs: Vec::new(),
             garbage: Vec::new(),
         }
     }
@@ -104,11 +112,12 @@ impl<'a> Db<'a> {
     }
 
     fn close_logs(self, peer: &str) {
-        let Self { keyspace, locked, now, detached, work, log_writes, mut garbage, .. } = self;
+        let Self { limiter, keyspace, locked, now, detached, work, log_writes, edited_logs, mut garbage, .. } = self;
         locked.hand_over();
         if let Some(detached) = detached {
             commit(keyspace, detached, now, &mut garbage);
         }
+        edited_logs.iter().for_each(|name| limiter.extend_expiry(name));
         for (command, key) in log_writes {
             tracing::info!(peer, command, key = %key.escape_ascii(), "admin write");
         }
@@ -166,7 +175,9 @@ impl<'a> Db<'a> {
         if let Some(copy) = self.detached.as_ref().and_then(|detached| detached.get(name)) {
             return (&copy.value.set, copy.value.expires_at);
         }
-        self.locked.get(self.keyspace.key(name)).map_or((&NO_SET, None), |record| (&record.set, record.expires_at()))
+        self.locked
+            .get(self.keyspace.key(name))
+            .map_or_else(|| (&*NO_SET, None), |record| (&record.set, record.expires_at()))
     }
 
     /// The key's set, which is empty if there is no such key.
@@ -191,6 +202,7 @@ impl<'a> Db<'a> {
     /// Edits the key's set and its expiry. `edit` says whether it changed anything, and so does this.
     #[inline]
     pub fn edit(&mut self, name: &[u8], edit: impl FnOnce(&mut ZSet, &mut Option<Millis>) -> bool) -> bool {
+        let old_expiry = is_log_key(name).then(|| self.expires_at(name));
         let changed = if let Some(copy) = self.detached.as_mut().and_then(|detached| detached.get_mut(name)) {
             copy.original.get_or_insert_with(|| copy.value.set.clone());
             let changed = edit(&mut copy.value.set, &mut copy.value.expires_at);
@@ -210,8 +222,12 @@ impl<'a> Db<'a> {
             }
             changed
         };
-        if changed && is_log_key(name) {
+        if let Some(old_expiry) = old_expiry.filter(|_| changed) {
             self.log_writes.push((self.command, name.into()));
+            self.edited_logs.retain(|other| **other != *name);
+            if self.expires_at(name) == old_expiry {
+                self.edited_logs.push(name.into());
+            }
         }
         changed
     }

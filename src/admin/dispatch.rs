@@ -96,7 +96,7 @@ fn run(
     match command.run {
         Run::Held(run) => {
             let (server, mut wait) = (&*session.server, None);
-            let mut db = Db::open(&server.keyspace, command.keys.of(args));
+            let mut db = Db::open(server.limiter.local(), command.keys.of(args));
             let result = Call { command, server, db: &mut db, reply, wait: Some(&mut wait) }.run(run, args);
             db.close(&session.client.peer);
             *pending = wait.map(Pending::Blocked);

@@ -98,7 +98,7 @@ impl Server {
 
     #[inline]
     fn serve_blocked(&self) {
-        self.blocked.serve(&self.keyspace);
+        self.blocked.serve(self.limiter.local());
     }
 }
 

@@ -169,7 +169,7 @@ fn run(session: &mut Session, queue: &Queue, watch: Option<&Watch>, reply: &mut 
         let watch = watch.filter(|_| is_first);
         let watched = watch.into_iter().flat_map(|watch| watch.keys.keys()).map(|name| &**name);
         let keys = run.iter().flat_map(|(command, args)| command.keys.of(args));
-        let mut db = Db::open(&server.keyspace, keys.chain(watched));
+        let mut db = Db::open(server.limiter.local(), keys.chain(watched));
         if watch.is_some_and(|watch| watch.is_broken(&db)) {
             return reply.null_array();
         }

@@ -2,13 +2,21 @@
 
 use std::io::{self, Write};
 
+use bytesize::ByteSize;
+
 use super::Error;
 use super::flags::SettingsFlags;
 use crate::config::{self, Config, Purpose, Watched};
+use crate::limiter;
 
 pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
     let config = Config::load(&flags.sources(), Purpose::Serve, &mut Watched::default())?;
     write!(io::stdout(), "{}", config.listing().map_err(io::Error::other)?)?;
+    for policy in config.policies.all() {
+        if let Some(bytes) = limiter::most_bytes_per_client(policy) {
+            writeln!(io::stderr(), "policy.{}: one client can take {}", policy.name, ByteSize(bytes))?;
+        }
+    }
     for warning in config::warnings(&config.policies) {
         writeln!(io::stderr(), "warning: {warning}")?;
     }

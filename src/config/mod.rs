@@ -90,7 +90,10 @@ impl Config {
         let credentials = identity::credentials(&settings)?;
         let policies = settings.policy.iter().map(|(name, written)| {
             let checked = |policy| validate::policy(&policy, *settings.mode, &credentials).map(|()| policy);
-            written.build(name).and_then(checked).map_err(|error| error.under(&format!("policy.{name}")))
+            written
+                .build(name, &settings.time_zone)
+                .and_then(checked)
+                .map_err(|error| error.under(&format!("policy.{name}")))
         });
         let policies = policies.collect::<Result<_, _>>()?;
         let policies = Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials);

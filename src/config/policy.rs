@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 
 use http::{HeaderName, HeaderValue, StatusCode};
+use jiff::tz::TimeZone;
 use schemars::JsonSchema;
 use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -13,7 +14,7 @@ use super::matcher::{MatchSettings, build_all};
 use super::spelled::words;
 use super::value::{HIDDEN, List, Text};
 use crate::policy::{
-    ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Source, Span, Tier,
+    ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Source, Span, Tier, parse_count,
 };
 
 words!(OnMissingKey { Address = "ip", Skip = "skip", Reject = "reject" });
@@ -60,7 +61,7 @@ pub struct PolicySettings {
     /// Requests to leave out.
     #[serde(skip_serializing_if = "List::is_empty")]
     unless: List<MatchSettings>,
-    /// Entries that a request spends: a number, or a list of { match, cost } of which the first that fits counts.
+    /// What a request spends: a number, or a list of { match, cost } of which the first that fits counts.
     #[serde(skip_serializing_if = "List::is_empty")]
     cost: List<CostSettings>,
     /// Settle the cost to what the upstream reports.
@@ -122,21 +123,22 @@ struct TierSettings {
 struct ActualCostSettings {
     /// The response header or trailer that holds the cost.
     header: Text<HeaderName>,
-    /// How many reported units make one entry.
+    /// How many reported units make a cost of 1.
     per: Option<NonZeroU32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct CostRule {
-    cost: u32,
+    #[serde(deserialize_with = "read_cost")]
+    cost: u64,
     r#match: Option<List<MatchSettings>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 enum CostSettings {
-    Always(u32),
+    Always(u64),
     Rule(CostRule),
 }
 
@@ -152,10 +154,7 @@ impl<'de> Deserialize<'de> for CostSettings {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<CostSettings, E> {
-                text.trim()
-                    .parse()
-                    .map(CostSettings::Always)
-                    .map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))
+                parse_count(text).map(CostSettings::Always).map_err(|problem| E::custom(format!("{text:?} {problem}")))
             }
 
             fn visit_i64<E: de::Error>(self, number: i64) -> Result<CostSettings, E> {
@@ -174,8 +173,15 @@ impl<'de> Deserialize<'de> for CostSettings {
     }
 }
 
+fn read_cost<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    match CostSettings::deserialize(deserializer)? {
+        CostSettings::Always(cost) => Ok(cost),
+        CostSettings::Rule(_) => Err(de::Error::custom("expected a whole number")),
+    }
+}
+
 impl PolicySettings {
-    pub(super) fn build(&self, name: &str) -> Result<Policy, ConfigError> {
+    pub(super) fn build(&self, name: &str, time_zone: &TimeZone) -> Result<Policy, ConfigError> {
         let key = self.key_spec();
         let tiers = self.tier.0.iter().enumerate();
         let tiers =
@@ -197,6 +203,7 @@ impl PolicySettings {
             deny: self.deny,
             limits: self.limit.as_ref().map(|list| joined("limit", list)).transpose()?.unwrap_or_default(),
             tiers: tiers.collect::<Result<_, _>>()?,
+            time_zone: time_zone.clone(),
             costs: self.cost.0.iter().map(cost).collect::<Result<_, ConfigError>>()?,
             count_status: self.count_status.as_ref().map(List::values),
             actual_cost: (self.actual_cost.as_ref())

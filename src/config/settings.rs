@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use http::HeaderName;
 use ipnet::IpNet;
+use jiff::tz::TimeZone;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +57,8 @@ pub struct Settings {
     pub cors_origins: List<Text<Origin>>,
     /// The families of quota headers to send.
     pub quota_headers: List<Text<QuotaHeaders>>,
+    /// Where the days, weeks and months of calendar limits begin.
+    pub time_zone: Text<TimeZone>,
     /// The memory for all sorted sets.
     pub max_memory: Text<Size>,
     /// Where the state is kept over a restart, or "none".
@@ -94,6 +97,7 @@ impl Default for Settings {
             proxy_protocol: false,
             cors_origins: List::default(),
             quota_headers: List(vec![Text(QuotaHeaders::Ietf)]),
+            time_zone: Text(TimeZone::UTC),
             max_memory: Text(Size(256 << 20)),
             state_file: None,
             threads: None,

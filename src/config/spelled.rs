@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 use ipnet::{IpNet, Ipv4Net};
+use jiff::tz::TimeZone;
 
 use super::error::closest;
 use super::value::Spelled;
@@ -71,6 +72,12 @@ spelled!(
     "a status from 200 to 599",
     |text| text.parse().ok().filter(|status: &StatusCode| (200..600).contains(&status.as_u16())),
     |status| status.as_str().into()
+);
+spelled!(
+    TimeZone,
+    "an IANA time zone such as \"Europe/Berlin\" or \"UTC\"",
+    |text| TimeZone::get(text).ok().filter(|zone| !zone.is_unknown()),
+    |zone| zone.iana_name().unwrap_or("UTC").into()
 );
 spelled!(IpNet, "an address or a network such as \"10.0.0.0/8\"", read_network, IpNet::to_string);
 spelled!(RangeInclusive<u16>, "a status such as 401, or a class such as \"4xx\"", read_statuses, |range| {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::MutexGuard;
 
 use super::shard::{Observer, Record, Shard};
-use super::{Key, Keyspace, ShardId, Shards};
+use super::{Key, Keyspace, Origin, ShardId, Shards};
 use crate::zset::Millis;
 
 type Guard<'a> = (ShardId, MutexGuard<'a, Shard>);
@@ -54,15 +54,21 @@ impl<'a> Locked<'a> {
     /// As [`Self::update`], for a write that may turn out to change nothing: call [`Self::touch`] if it did.
     #[inline(always)]
     pub fn edit<R>(&mut self, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
+        self.edit_for(None, key, edit)
+    }
+
+    /// As [`Self::edit`]. If the key is new, it counts towards the share of `origin`.
+    #[inline(always)]
+    pub fn edit_for<R>(&mut self, origin: Option<Origin>, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
         let now = self.now;
         self.write(key.shard(), |shard| {
             let position = match shard.position(key) {
                 Some(position) if shard.record(position).is_live(now) => position,
                 Some(expired) => {
                     shard.remove(expired);
-                    shard.insert(key)
+                    shard.insert(key, origin)
                 }
-                None => shard.insert(key),
+                None => shard.insert(key, origin),
             };
             let result = shard.edit(position, edit);
             if shard.record(position).set.is_empty() {

@@ -8,30 +8,36 @@ mod clock;
 mod key;
 mod locked;
 mod name;
+mod origins;
 mod shard;
 mod slab;
 pub mod snapshot;
 #[cfg(test)]
 mod tests;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-pub use clock::Clock;
+pub use clock::{Clock, WallOffset};
 pub use key::{Companion, Key, LOG_PREFIX, LOG_SHARDS, LogName, ShardId, Shards};
 pub use locked::Locked;
+pub use origins::Origin;
 pub use shard::{Observer, Record, Totals};
 
 use crate::zset::Millis;
+use origins::Origins;
 use shard::Shard;
 
 /// How many records a background pass visits before it lets requests have the shard.
-const RECORDS_PER_HOLD: usize = 512;
+const RECORDS_PER_HOLD: usize = 128;
+/// The percentage of `max_memory` that making room frees down to.
+pub const LOW_WATER: usize = 90;
 
 /// On its own cache lines, so that threads on neighbouring shards do not slow each other.
 #[repr(align(128))]
-#[derive(Default)]
 struct ShardLock(Mutex<Shard>);
 
 pub struct Keyspace {
@@ -42,12 +48,18 @@ pub struct Keyspace {
     max_memory: AtomicUsize,
     log_bytes: AtomicUsize,
     operator_bytes: AtomicUsize,
+    origins: Arc<Origins>,
+    id: AtomicU64,
 }
 
 impl Keyspace {
     pub fn new(clock: Clock, max_memory: usize) -> Self {
+        let origins = Arc::<Origins>::default();
+        let shard = |index| ShardLock(Mutex::new(Shard::new((index < LOG_SHARDS).then(|| origins.clone()))));
         Self {
-            shards: Shards::ALL.iter().map(|_| ShardLock::default()).collect(),
+            shards: (0..=LOG_SHARDS).map(shard).collect(),
+            origins,
+            id: ahash::RandomState::new().hash_one(0).into(),
             hasher: ahash::RandomState::new(),
             clock,
             max_memory: AtomicUsize::new(max_memory),
@@ -58,6 +70,21 @@ impl Keyspace {
 
     pub fn clock(&self) -> &Clock {
         &self.clock
+    }
+
+    /// A random number that the state file keeps. A shared store knows this replica's entries by it.
+    pub fn id(&self) -> u64 {
+        self.id.load(Relaxed)
+    }
+
+    pub fn origin(&self, ip: IpAddr) -> Origin {
+        Origin::of(ip, &self.hasher)
+    }
+
+    /// Whether the keys that an address has started leave enough memory for everyone else.
+    pub fn is_within_share(&self, origin: Origin) -> bool {
+        let room = (self.max_memory() / 100 * LOW_WATER).saturating_sub(self.operator_memory());
+        self.origins.is_within_share(origin, room)
     }
 
     /// Any key, by its full name.
@@ -119,6 +146,24 @@ impl Keyspace {
     /// As [`Self::for_each`], but `keep` may edit the record, or drop it by returning false. Expired records go too.
     pub fn retain(&self, shards: Shards, mut keep: impl FnMut(&mut Record, Millis) -> bool) {
         self.in_steps(shards, |locked, shard, cursor| locked.retain(shard, cursor, RECORDS_PER_HOLD, &mut keep));
+    }
+
+    /// Copies of the live records that `is_wanted`, a few at a time, for work that is too slow to do under a lock. A copy of a long
+    /// set shares its memory. Operators' sets come all at once, so that a member moved between two is in exactly one.
+    pub fn copies(&self, shards: Shards, is_wanted: impl Fn(&Record) -> bool + Copy) -> impl Iterator<Item = Record> {
+        shards.iter().flat_map(move |shard| {
+            let count = if shard == ShardId::OPERATOR { usize::MAX } else { RECORDS_PER_HOLD / 4 };
+            let mut cursor = usize::MAX;
+            let step = move || {
+                let locked = (cursor > 0).then(|| self.lock(shard.into()))?;
+                let mut copies = Vec::new();
+                cursor = locked
+                    .scan(shard, cursor, count, |record| copies.extend(is_wanted(record).then(|| record.clone())));
+                locked.hand_over();
+                Some(copies)
+            };
+            std::iter::from_fn(step).flatten()
+        })
     }
 
     /// Frees expired keys. Shards with nothing due cost one lock each.

@@ -5,6 +5,7 @@ use crate::zset::allocated;
 
 const INLINE: usize = 30;
 
+#[derive(Clone)]
 pub(super) enum Name {
     Inline { len: u8, bytes: [u8; INLINE] },
     Heap(Box<[u8]>),

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use hashbrown::HashTable;
 
 use super::name::Name;
+use super::origins::{Origin, Origins};
 use super::slab::Slab;
 use super::{Key, LogName};
 use crate::zset::{Millis, ZSet, allocated};
@@ -20,13 +21,25 @@ pub trait Observer: Send + Sync {
     fn changed(&self, name: &[u8]);
 }
 
+#[derive(Clone)]
 pub struct Record {
     name: Name,
     hash: u32,
     expires_at: Option<NonZeroU64>,
     pub set: ZSet,
-    /// The limiter's note of the tier that it last applied to this log. It is not saved.
+    origin: Option<Origin>,
+    pub notes: Notes,
+}
+
+const _: () = assert!(size_of::<Record>() <= 80);
+
+/// What the limiter remembers of a log. It is not saved.
+#[derive(Clone, Copy, Default)]
+pub struct Notes {
+    /// The tier that it last applied.
     pub tier: Option<u16>,
+    /// The days before the one that holds this minute of Unix time have one entry each.
+    pub merged_minute: u32,
 }
 
 impl Record {
@@ -49,6 +62,11 @@ impl Record {
     /// The memory that this key accounts for.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + self.name.heap_bytes() + self.set.heap_bytes()
+    }
+
+    /// The memory that merging cannot take this key below: itself, its place in the index, and two entries.
+    fn least_bytes(&self) -> isize {
+        (size_of::<Self>() + self.name.heap_bytes() + 80) as isize
     }
 
     #[inline]
@@ -94,6 +112,8 @@ pub(super) struct Shard {
     /// No key expires before this.
     next_expiry: Millis,
     observers: HashMap<Box<[u8]>, Vec<Arc<dyn Observer>>>,
+    /// `None` for operators' sets.
+    origins: Option<Arc<Origins>>,
 }
 
 /// hashbrown takes the slot from a hash's low bits and the tag from its top bits.
@@ -103,6 +123,10 @@ fn widen(hash: u32) -> u64 {
 }
 
 impl Shard {
+    pub fn new(origins: Option<Arc<Origins>>) -> Self {
+        Self { origins, ..Self::default() }
+    }
+
     pub fn totals(&self) -> Totals {
         Totals { keys: self.records.len(), entries: self.entries, changes: self.changes }
     }
@@ -135,12 +159,15 @@ impl Shard {
     }
 
     /// Adds an empty record, which the caller must fill or remove.
-    pub fn insert(&mut self, key: Key<'_>) -> usize {
+    pub fn insert(&mut self, key: Key<'_>, origin: Option<Origin>) -> usize {
         let position = self.records.len();
         let name = Name::of(key);
         self.companions += usize::from(key.companion.is_some());
         self.record_bytes += name.heap_bytes();
-        self.records.push(Record { name, hash: key.hash, expires_at: None, set: ZSet::new(), tier: None });
+        let record =
+            Record { name, hash: key.hash, expires_at: None, set: ZSet::new(), origin, notes: Notes::default() };
+        self.origins.iter().for_each(|origins| origins.add(origin, record.least_bytes()));
+        self.records.push(record);
         self.index.insert_unique(widen(key.hash), position as u32, |&at| widen(self.records[at as usize].hash));
         self.measure_table();
         position
@@ -174,6 +201,7 @@ impl Shard {
         if self.companions > 0 && LogName::parse(record.name()).is_some_and(|name| name.companion.is_some()) {
             self.companions -= 1;
         }
+        self.origins.iter().for_each(|origins| origins.add(record.origin, -record.least_bytes()));
         self.entries -= record.set.len();
         self.record_bytes -= record.name.heap_bytes() + record.set.heap_bytes();
         self.measure_table();

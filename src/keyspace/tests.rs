@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use super::snapshot::{Restored, StateError, StateFile};
 use super::*;
-use crate::zset::{EntryId, Score};
+use crate::zset::{Entry, EntryId, Score};
 
 const START: Millis = 1_800_000_000_000;
 
@@ -15,7 +15,7 @@ fn keyspace() -> Keyspace {
 fn put(keyspace: &Keyspace, name: &str, entries: u32, expiry: Option<Millis>) {
     let key = keyspace.key(name.as_bytes());
     keyspace.lock(key.shard().into()).update(key, |record| {
-        record.set.record(EntryId::new(START, 0), entries);
+        (0..entries).for_each(|sequence| record.set.record(EntryId::new(START, sequence.into()).into()));
         record.set_expiry(expiry);
     });
 }
@@ -119,6 +119,74 @@ fn the_version_1_file_opens_whole() {
     let path = folder.path().join("state");
     fs::write(&path, VERSION_1).unwrap();
     assert_eq!(contents(&restore(&path).0), contents(&sample()));
+}
+
+const VERSION_2: &[u8] = include_bytes!("../../tests/fixtures/state-v2");
+
+fn weighted_sample() -> Keyspace {
+    let keyspace = sample();
+    let key = keyspace.key(b"rate:tokens:acme");
+    keyspace.lock(key.shard().into()).update(key, |record| {
+        for (sequence, weight) in (0..).zip([1, 20_000, 1 << 53]) {
+            record.set.record(Entry::new(EntryId::new(START - 9, sequence), weight));
+        }
+        record.set_expiry(Some(START + 60_000));
+    });
+    keyspace
+}
+
+#[test]
+fn the_version_2_file_opens_whole_and_is_what_a_save_writes() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state");
+    let saved = weighted_sample();
+    StateFile::open(&path).unwrap().save(&saved).unwrap();
+    if VERSION_2.is_empty() {
+        fs::copy(&path, "tests/fixtures/state-v2").unwrap();
+    }
+    assert_eq!(fs::read(&path).unwrap().len(), VERSION_2.len());
+    let restored = restore(&path).0;
+    assert_eq!((restored.id(), contents(&restored)), (saved.id(), contents(&saved)));
+    fs::write(&path, VERSION_2).unwrap();
+    assert_eq!(contents(&restore(&path).0), contents(&saved));
+}
+
+#[test]
+fn a_restart_after_a_step_of_the_wall_clock_keeps_each_entrys_age() {
+    const DAY: i64 = 86_400_000;
+    for step in [DAY, -DAY] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state");
+        let saved = weighted_sample();
+        saved.clock().note_wall_offset(step);
+        StateFile::open(&path).unwrap().save(&saved).unwrap();
+
+        let wall = START.saturating_add_signed(step);
+        let restored = Keyspace::new(Clock::virtual_at(wall + 500), usize::MAX);
+        StateFile::open(&path).unwrap().restore(&restored).unwrap();
+        let key = restored.key(b"rate:tokens:acme");
+        let locked = restored.lock(key.shard().into());
+        let log = locked.get(key).unwrap();
+        assert_eq!(
+            (locked.now(), log.set.newest_time(), log.expires_at()),
+            (wall + 500, Some(wall - 9), Some(wall + 60_000))
+        );
+    }
+}
+
+#[test]
+fn the_calendar_follows_only_a_step_that_lasts() {
+    let clock = Clock::virtual_at(START);
+    for (seconds, offset, calendar) in
+        [(0, 9000, 0), (2, 9000, 0), (3, 0, 0), (99, 0, 0), (100, 5000, 0), (160, 5000, 5000)]
+    {
+        clock.advance_to(START + seconds * 1000);
+        clock.note_wall_offset(offset);
+        assert_eq!(
+            (clock.now(), clock.wall_offset()),
+            (START + seconds * 1000, WallOffset { present: offset, calendar })
+        );
+    }
 }
 
 #[test]

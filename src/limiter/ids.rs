@@ -18,19 +18,17 @@ thread_local! {
     });
 }
 
-/// An id at `millis`, with room for `count` consecutive ones. One thread's ids rise within a millisecond, so they are
-/// appended to a log, not inserted.
+/// One thread's ids rise within a millisecond, so they are appended to a log, not inserted.
 #[inline]
-pub fn fresh_id(millis: Millis, count: u32) -> EntryId {
+pub fn fresh_id(millis: Millis) -> EntryId {
     GENERATOR.with_borrow_mut(|generator| {
         if generator.millis != millis {
             generator.millis = millis;
-            // 73 of the 74 free bits, so that counting up cannot overflow. Nor does it carry out of the last 32,
-            // which is all that the shared store's script counts in.
-            generator.next = (generator.random.u128(..) >> 55) & !(1 << 31);
+            // 73 of the 74 free bits, so that counting up cannot overflow.
+            generator.next = generator.random.u128(..) >> 55;
         }
         let id = EntryId::new(millis, generator.next);
-        generator.next += u128::from(count) + 1;
+        generator.next += 1;
         id
     })
 }

@@ -1,33 +1,39 @@
 //! Turns charges into a verdict: no client has more than N requests admitted in any window of length W.
 
+mod footprint;
 mod ids;
-mod line;
 mod local;
 mod operate;
 mod refused;
+mod reservations;
 mod rules;
 mod shared;
+mod slot_queue;
+mod throttle;
 mod ticket;
 mod verdict;
+mod waiters;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
+pub use footprint::most_bytes_per_client;
 pub use ids::fresh_id;
-pub use local::{ClientStatus, Local, LogSize};
+pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
 pub use shared::{Login, OnFailure, ScanCursor, Shared, StoreError, StoreSettings, StoreUrl, Topology};
 pub use ticket::{Hold, Settlement, Ticket};
-pub use verdict::{Cause, Decision, Objection, Standing, Usage, Verdict};
+pub use verdict::{Cause, Decision, Intent, Objection, Standing, Usage, Verdict};
 
 use crate::keyspace::Keyspace;
 use crate::policy::{Bill, Charge, Policies};
 use crate::zset::Millis;
-use line::Lines;
+use reservations::Reservations;
+use slot_queue::SlotQueues;
+use waiters::{WaitPermit, Waiters};
 
 /// The wait suggested to a client with too many requests in flight.
 const BUSY_RETRY: Millis = 1000;
@@ -37,7 +43,9 @@ pub struct Limiter {
     local: Arc<Local>,
     shared: Option<Arc<Shared>>,
     rules: ArcSwap<Rules>,
-    lines: Lines,
+    waiters: Waiters,
+    reservations: Reservations,
+    slot_queues: SlotQueues,
     refused: RefusedClients,
 }
 
@@ -53,8 +61,15 @@ impl Limiter {
     }
 
     fn on(local: Arc<Local>, shared: Option<Arc<Shared>>) -> Arc<Self> {
-        let (rules, lines, refused) = Default::default();
-        Arc::new(Self { local, shared, rules, lines, refused })
+        Arc::new(Self {
+            local,
+            shared,
+            rules: ArcSwap::default(),
+            waiters: Waiters::default(),
+            reservations: Reservations::default(),
+            slot_queues: SlotQueues::default(),
+            refused: RefusedClients::default(),
+        })
     }
 
     pub fn shared(&self) -> Option<&Arc<Shared>> {
@@ -88,16 +103,50 @@ impl Limiter {
     /// what a waiting request had reserved.
     pub async fn admit(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>) -> (Verdict, Ticket) {
         let charges = bill.charges.as_slice();
-        let verdict = match charges.iter().any(may_wait_in_line) {
-            true => Box::pin(self.decide_in_line(charges)).await,
+        let verdict = match charges.iter().any(may_wait_for_slot) {
+            true => Box::pin(self.decide_in_slot_queue(charges)).await,
             false => self.decide(charges).await,
         };
-        let mut ticket = self.issue(rules, bill, &verdict);
         if verdict.delay() > 0 {
-            Box::pin(sleep(Duration::from_millis(verdict.delay()))).await;
-            ticket.depart();
+            return Box::pin(self.wait_for_reservation(rules, bill, verdict)).await;
         }
+        let ticket = self.issue(rules, bill, &verdict);
         (verdict, ticket)
+    }
+
+    async fn wait_for_reservation(
+        self: &Arc<Self>,
+        rules: &Rules,
+        bill: &Bill<'_>,
+        verdict: Verdict,
+    ) -> (Verdict, Ticket) {
+        let charges = bill.charges.as_slice();
+        let refusal = match self.wait_permit(charges) {
+            Some(_permit) => {
+                let ticket = self.issue(rules, bill, &verdict);
+                match self.reservations.wait(charges, verdict, ticket, || self.ban_refusal(charges)).await {
+                    Ok(admission) => return admission,
+                    Err(refusal) => refusal,
+                }
+            }
+            None => {
+                drop(Ticket::new(self, charges, &verdict));
+                verdict.without_waiting(charges)
+            }
+        };
+        let ticket = self.issue(rules, bill, &refusal);
+        (refusal, ticket)
+    }
+
+    fn wait_permit(&self, charges: &[Charge<'_>]) -> Option<WaitPermit<'_>> {
+        self.waiters.permit(self.local.keyspace(), charges.first().and_then(|charge| charge.ip))
+    }
+
+    /// With a shared store too, this replica hears of a ban within half a second.
+    fn ban_refusal(&self, charges: &[Charge<'_>]) -> Option<Verdict> {
+        let is_banned = charges.iter().any(|charge| !charge.policy.shadow && self.local.is_banned(charge));
+        let verdict = is_banned.then(|| self.local.decide_with(Intent::Peek, charges));
+        verdict.filter(|verdict| verdict.decision != Decision::Admitted)
     }
 
     /// As [`Self::admit`], without the cost of a future, if nothing can make the request wait. Otherwise `verdict`
@@ -105,10 +154,10 @@ impl Limiter {
     #[inline]
     pub fn admit_at_once(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &mut Option<Verdict>) -> Ticket {
         let charges = bill.charges.as_slice();
-        if charges.iter().all(|charge| charge.policy.patience().is_zero()) {
+        if charges.iter().all(|charge| charge.policy.longest_wait().is_zero()) {
             match &self.shared {
                 None => *verdict = Some(self.local.decide(charges)),
-                Some(shared) => *verdict = shared.decide_at_once(charges),
+                Some(shared) => *verdict = shared.decide_at_once(Intent::Spend, charges),
             }
         }
         verdict.as_ref().map(|verdict| self.issue(rules, bill, verdict)).unwrap_or_default()
@@ -117,31 +166,40 @@ impl Limiter {
     /// The store's verdict alone: nothing is counted, and nobody waits.
     #[inline]
     pub async fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
-        let Some(shared) = &self.shared else { return self.local.decide(charges) };
-        if let Some(verdict) = shared.decide_at_once(charges) {
+        self.decide_with(Intent::Spend, charges).await
+    }
+
+    /// As [`Self::decide`], but an admission records nothing.
+    pub async fn peek(&self, charges: &[Charge<'_>]) -> Verdict {
+        self.decide_with(Intent::Peek, charges).await
+    }
+
+    async fn decide_with(&self, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
+        let Some(shared) = &self.shared else { return self.local.decide_with(intent, charges) };
+        if let Some(verdict) = shared.decide_at_once(intent, charges) {
             return verdict;
         }
-        Box::pin(shared.decide(charges)).await
+        Box::pin(shared.decide(intent, charges)).await
     }
 
     fn settle(&self, settlement: &Settlement<'_>) {
         let hold = settlement.hold;
-        if settlement.lands || settlement.spent != hold.reserved {
-            let extra = self.local.settle(settlement);
+        if settlement.releases_slot || settlement.spent != hold.reserved {
+            let excess = self.local.settle(settlement);
             if let Some(shared) = &self.shared {
-                shared.settle(settlement, extra);
+                shared.settle(settlement, excess);
             }
         }
-        if settlement.lands && !hold.policy.patience().is_zero() {
-            self.lines.slot_freed(&hold.log);
+        if settlement.releases_slot && !hold.policy.longest_wait().is_zero() {
+            self.slot_queues.slot_freed(&hold.log);
         }
     }
 
     /// Rather than refuse a request for being one too many in flight, lets it wait its turn.
-    async fn decide_in_line(&self, charges: &[Charge<'_>]) -> Verdict {
+    async fn decide_in_slot_queue(&self, charges: &[Charge<'_>]) -> Verdict {
         let arrived = Instant::now();
         let behind_others =
-            charges.iter().find(|charge| may_wait_in_line(charge) && self.lines.has_waiters(&charge.log));
+            charges.iter().find(|charge| may_wait_for_slot(charge) && self.slot_queues.has_waiters(&charge.log));
         let blocked = match behind_others {
             Some(charge) => charge,
             None => {
@@ -150,8 +208,9 @@ impl Limiter {
                 charge
             }
         };
-        let deadline = arrived + blocked.policy.patience().duration();
-        if let Some(place) = self.lines.join(&blocked.log)
+        let deadline = arrived + blocked.policy.longest_wait().duration();
+        if let Some(_permit) = self.wait_permit(charges)
+            && let Some(place) = self.slot_queues.join(&blocked.log)
             && let Ok(_first) = timeout_at(deadline, place.reach_front()).await
         {
             loop {
@@ -188,8 +247,8 @@ impl Limiter {
 }
 
 #[inline]
-fn may_wait_in_line(charge: &Charge<'_>) -> bool {
-    charge.policy.concurrent.is_some() && !charge.policy.patience().is_zero()
+fn may_wait_for_slot(charge: &Charge<'_>) -> bool {
+    charge.policy.concurrent.is_some() && !charge.policy.longest_wait().is_zero()
 }
 
 /// The charge whose in-flight slots the request can wait for, if nothing else stands in its way.
@@ -197,7 +256,7 @@ fn waits_for<'c, 'p>(charges: &'c [Charge<'p>], verdict: &Verdict) -> Option<&'c
     let mut waits_for = None;
     for (charge, standing) in charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow) {
         match standing.objection {
-            Some(Objection { cause: Cause::Busy, .. }) if may_wait_in_line(charge) => waits_for = Some(charge),
+            Some(Objection { cause: Cause::Busy, .. }) if may_wait_for_slot(charge) => waits_for = Some(charge),
             Some(_) => return None,
             None => {}
         }

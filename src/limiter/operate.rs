@@ -41,7 +41,7 @@ impl Limiter {
         Ok(())
     }
 
-    /// The logs with the most entries in their policy's longest window, longest first.
+    /// The logs that have used most in their policy's longest window, the most first.
     pub async fn top(&self, policy: Option<&Policy>, count: usize) -> Result<Vec<LogSize>, StoreError> {
         match &self.shared {
             Some(shared) => shared.top(policy, count).await,

@@ -1,12 +1,12 @@
-//! Reserve, then settle: an admitted request's entries are added first, and corrected once more is known.
+//! Reserve, then settle: an admitted request's entry is added first, and corrected once more is known.
 
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
 use super::{Limiter, Verdict};
-use crate::policy::{Charge, Name, Policy, Span};
-use crate::zset::EntryId;
+use crate::policy::{Charge, Name, Policy, Retention};
+use crate::zset::{EntryId, Weight};
 
 /// What a request has in one log, and may yet change.
 #[derive(Clone, Debug)]
@@ -14,11 +14,11 @@ pub struct Hold {
     pub policy: Arc<Policy>,
     pub log: Name,
     pub id: EntryId,
-    /// Entries in the log, from `id` on.
-    pub reserved: u32,
+    /// The weight of its entry, or 0 if it has none.
+    pub reserved: Weight,
     /// The most that one request can be made to spend.
-    pub ceiling: u32,
-    pub retention: Span,
+    pub ceiling: Weight,
+    pub retention: Retention,
     settled: bool,
     in_flight: bool,
 }
@@ -27,13 +27,13 @@ pub struct Hold {
 #[derive(Clone, Copy, Debug)]
 pub struct Settlement<'a> {
     pub hold: &'a Hold,
-    /// The entries that the request spends in the end.
-    pub spent: u32,
+    /// What the request spends in the end.
+    pub spent: Weight,
     /// Whether its id leaves the requests in flight.
-    pub lands: bool,
+    pub releases_slot: bool,
 }
 
-/// An admitted request's open accounts. Dropping it frees its in-flight slots and leaves its entries as they are.
+/// An admitted request's open accounts. Dropping it frees its in-flight slots and leaves what it spent as it is.
 #[derive(Default)]
 pub struct Ticket(Option<Box<Open>>);
 
@@ -59,7 +59,7 @@ impl Ticket {
                     policy: policy.clone(),
                     log: charge.log.clone(),
                     id: standing.id(verdict),
-                    reserved: standing.entries(charge),
+                    reserved: standing.weight(charge),
                     ceiling,
                     retention: standing.retention(charge),
                     settled: !policy.settles_later(),
@@ -97,14 +97,14 @@ impl Ticket {
     }
 
     #[inline]
-    fn settle(&mut self, spent: impl Fn(&Hold) -> Option<u32>) {
+    fn settle(&mut self, spent: impl Fn(&Hold) -> Option<Weight>) {
         let Some(open) = &mut self.0 else { return };
         for hold in open.holds.iter_mut().filter(|hold| !hold.settled) {
             let Some(spent) = spent(hold) else { continue };
-            let lands = hold.in_flight && hold.policy.concurrent.is_none();
-            open.limiter.settle(&Settlement { hold, spent, lands });
+            let releases_slot = hold.in_flight && hold.policy.concurrent.is_none();
+            open.limiter.settle(&Settlement { hold, spent, releases_slot });
             hold.settled = true;
-            hold.in_flight &= !lands;
+            hold.in_flight &= !releases_slot;
         }
         if open.holds.iter().all(|hold| hold.settled && !hold.in_flight) {
             self.0 = None;
@@ -114,11 +114,11 @@ impl Ticket {
 
 impl Hold {
     /// A value that is not a number leaves the reservation standing.
-    fn reported_cost(&self, headers: &HeaderMap) -> Option<u32> {
+    fn reported_cost(&self, headers: &HeaderMap) -> Option<Weight> {
         let actual = self.policy.actual_cost.as_ref()?;
         let units: f64 =
             headers.get(&actual.header)?.to_str().ok()?.trim().parse().ok().filter(|units| *units >= 0.0)?;
-        Some(((units / f64::from(actual.per.get())).ceil() as u32).min(self.ceiling))
+        Some(((units / f64::from(actual.per.get())).ceil() as Weight).min(self.ceiling))
     }
 }
 
@@ -126,7 +126,7 @@ impl Drop for Open {
     fn drop(&mut self) {
         for hold in &self.holds {
             let spent = if self.waiting { 0 } else { hold.reserved };
-            self.limiter.settle(&Settlement { hold, spent, lands: hold.in_flight });
+            self.limiter.settle(&Settlement { hold, spent, releases_slot: hold.in_flight });
         }
     }
 }

@@ -2,8 +2,16 @@
 
 use smallvec::SmallVec;
 
-use crate::policy::{Charge, Limit, Limits, Span};
-use crate::zset::{EntryId, Millis};
+use crate::keyspace::WallOffset;
+use crate::policy::{Charge, Limit, Limits, Retention};
+use crate::zset::{EntryId, Millis, Weight};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    Spend,
+    /// An admission records nothing. A refusal is like any other, and may start a ban.
+    Peek,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
@@ -11,7 +19,7 @@ pub enum Decision {
     Admitted,
     /// A retry passes from this time on, unless others spend the quota first.
     Refused { retry_at: Millis },
-    /// A new client, and no memory can be freed for it.
+    /// A new client, and memory is full, or its address has taken its share of it.
     NoRoom,
     /// The shared store is away, and the settings say to admit nothing without it.
     Unavailable,
@@ -35,14 +43,14 @@ pub struct Objection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
     pub limit: Limit,
-    pub used: u32,
+    pub used: Weight,
     /// When [`Self::remaining`] next grows; the present if nothing is used.
     pub frees_at: Millis,
 }
 
 impl Usage {
     #[inline]
-    pub fn remaining(self) -> u32 {
+    pub fn remaining(self) -> Weight {
         self.limit.count().saturating_sub(self.used)
     }
 
@@ -62,7 +70,7 @@ pub struct Standing {
     pub tightest: Option<Usage>,
     /// An operator's override, which took the place of the charge's limits.
     pub overridden: Option<Limits>,
-    /// Whether the request's entries joined the log, and its id the requests in flight.
+    /// Whether the request's entry joined the log, and its id the requests in flight.
     pub recorded: bool,
     /// How far this log's clock was behind the verdict's, in milliseconds: each node of a Cluster has its own.
     pub behind: u32,
@@ -80,15 +88,16 @@ impl Standing {
         verdict.id.at(verdict.id.millis() - Millis::from(self.behind))
     }
 
-    /// How many entries recording the charge adds.
+    /// The weight that recording the charge adds.
     #[inline]
-    pub fn entries(&self, charge: &Charge<'_>) -> u32 {
+    pub fn weight(&self, charge: &Charge<'_>) -> Weight {
         if self.limits(charge).is_unlimited() { 0 } else { charge.cost }
     }
 
     #[inline]
-    pub fn retention(&self, charge: &Charge<'_>) -> Span {
-        charge.policy.retention().max(self.limits(charge).longest_window())
+    pub fn retention(&self, charge: &Charge<'_>) -> Retention {
+        let own = charge.policy.retention();
+        self.overridden.as_ref().map_or(own, |limits| limits.retention(own))
     }
 }
 
@@ -97,7 +106,8 @@ pub struct Verdict {
     pub decision: Decision,
     /// The store's time at the decision.
     pub now: Millis,
-    /// The request's id, and the first of its entries in each log.
+    pub wall_offset: WallOffset,
+    /// The request's id, and its entry's in each log.
     pub id: EntryId,
     /// One for each charge, in order.
     pub standings: SmallVec<[Standing; 1]>,
@@ -108,6 +118,18 @@ impl Verdict {
     #[inline]
     pub fn delay(&self) -> Millis {
         self.id.millis().saturating_sub(self.now)
+    }
+
+    /// The refusal of an admitted request that cannot be held until its time.
+    pub(super) fn without_waiting(mut self, charges: &[Charge<'_>]) -> Self {
+        let retry_at = self.id.millis();
+        for (charge, standing) in charges.iter().zip(&mut self.standings) {
+            standing.recorded = false;
+            if !charge.policy.longest_wait().is_zero() {
+                standing.objection = Some(Objection { cause: Cause::Limit, retry_at });
+            }
+        }
+        Self { decision: Decision::Refused { retry_at }, id: self.id.at(self.now), ..self }
     }
 
     /// Whole seconds from the response to `time`, rounded up.

@@ -1,11 +1,13 @@
 //! What policies make of a request: charges for the limiter, or a rejection that needs no limiter.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::{Limits, Name, Policy, Problem, Source};
 use crate::keyspace::LOG_PREFIX;
+use crate::zset::Weight;
 
 /// One request's claim on one log.
 #[derive(Clone, Debug)]
@@ -16,7 +18,9 @@ pub struct Charge<'p> {
     /// `rate:<policy>:<client>`, in ASCII.
     pub log: Name,
     pub tier: u16,
-    pub cost: u32,
+    pub cost: Weight,
+    /// The client's address, if it has one. Its share of the memory and of the waiting requests is bounded.
+    pub ip: Option<IpAddr>,
 }
 
 impl<'p> Charge<'p> {

@@ -1,30 +1,31 @@
 //! Limits, such as `100/min`.
 
 use std::fmt;
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 use std::str::FromStr;
 
-use super::Span;
+use super::{Retention, Window, parse_count};
+use crate::zset::{MAX_WEIGHT, Weight};
 
-/// At most `count` entries in any window of a length above zero.
+/// At most a weight of `count` in any window of a length above zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
-    count: NonZeroU32,
-    window: Span,
+    count: NonZeroU64,
+    window: Window,
 }
 
 impl Limit {
-    pub fn new(count: u32, window: Span) -> Option<Self> {
-        Some(Self { count: NonZeroU32::new(count)?, window }).filter(|_| !window.is_zero())
+    pub fn new(count: Weight, window: Window) -> Option<Self> {
+        Some(Self { count: NonZeroU64::new(count.min(MAX_WEIGHT))?, window }).filter(|_| !window.longest().is_zero())
     }
 
     #[inline]
-    pub fn count(self) -> u32 {
+    pub fn count(self) -> Weight {
         self.count.get()
     }
 
     #[inline]
-    pub fn window(self) -> Span {
+    pub fn window(self) -> Window {
         self.window
     }
 }
@@ -38,8 +39,8 @@ impl FromStr for Limit {
         let lower = text.to_ascii_lowercase();
         let (at, width) =
             lower.find('/').map(|at| (at, 1)).or(lower.find("per").map(|at| (at, 3))).ok_or_else(expected)?;
-        let (count, window) = (lower[..at].trim(), text[at + width..].trim());
-        if let Some(rate) = count.strip_suffix('r').filter(|rate| rate.ends_with(|c: char| c.is_ascii_digit())) {
+        let (count, window) = (text[..at].trim(), text[at + width..].trim());
+        if let Some(rate) = count.strip_suffix(['r', 'R']).filter(|rate| rate.ends_with(|c: char| c.is_ascii_digit())) {
             return Err(format!(
                 "{text:?} is nginx's notation, where it spaces requests evenly and `burst` allows a peak. A limit here \
                  counts requests in a window: for `rate` alone write \"{rate}/{unit}\"; for `burst=B` write B requests \
@@ -47,13 +48,14 @@ impl FromStr for Limit {
                 unit = window.split_whitespace().next().unwrap_or("s"),
             ));
         }
-        let count =
-            ["requests", "request", "reqs", "req"].iter().find_map(|word| count.strip_suffix(word)).unwrap_or(count);
-        let count = parse_count(count.trim()).ok_or_else(|| {
-            format!("the count in {text:?} must be a whole number, such as 1000000 or 10k; for a fraction, lengthen the window, as in \"1/2s\"")
+        let unit = ["requests", "request", "reqs", "req"].into_iter().find(|word| lower[..at].trim().ends_with(word));
+        let count = &count[..count.len() - unit.map_or(0, str::len)];
+        let count = parse_count(count).map_err(|problem| {
+            let is_fraction = count.trim().parse::<f64>().is_ok_and(|count| count.fract() > 0.0);
+            let hint = if is_fraction { "; for a fraction, lengthen the window, as in \"1/2s\"" } else { "" };
+            format!("the count in {text:?} {problem}{hint}")
         })?;
-        let window = if window.starts_with(char::is_alphabetic) { format!("1{window}") } else { window.into() };
-        let window: Span = window.parse().map_err(|error| format!("the window in {text:?} is wrong: {error}"))?;
+        let window = window.parse().map_err(|error| format!("the window in {text:?} is wrong: {error}"))?;
         Self::new(count, window).ok_or_else(|| match count {
             0 => format!("{text:?} admits nothing: use `deny = true` to block, or \"unlimited\" for no limit"),
             _ => format!("the window in {text:?} must be longer than zero"),
@@ -61,18 +63,10 @@ impl FromStr for Limit {
     }
 }
 
-/// Accepts `10000`, `10_000`, `10,000` and `10k`. `1,5` and `1.000` mean different things in different countries.
-fn parse_count(text: &str) -> Option<u32> {
-    let (digits, scale) = text.strip_suffix('k').map_or((text, 1), |digits| (digits, 1000));
-    let groups: Vec<&str> = digits.split([',', '_', ' ', '\u{a0}', '\u{202f}']).collect();
-    let grouped_by_thousands = !groups[0].is_empty() && groups[1..].iter().all(|group| group.len() == 3);
-    groups.concat().parse::<u32>().ok().filter(|_| grouped_by_thousands)?.checked_mul(scale)
-}
-
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.window.parts() {
-            (1, unit) => write!(f, "{}/{unit}", self.count),
+        match self.window {
+            Window::Sliding(span) if let (1, unit) = span.parts() => write!(f, "{}/{unit}", self.count),
             _ => write!(f, "{}/{}", self.count, self.window),
         }
     }
@@ -102,27 +96,26 @@ impl Limits {
         self.0.is_empty()
     }
 
-    #[inline]
-    pub fn longest_window(&self) -> Span {
-        self.0.last().map_or(Span::ZERO, |limit| limit.window)
+    /// Extends `retention` so that it keeps all that these limits count.
+    pub fn retention(&self, retention: Retention) -> Retention {
+        self.0.iter().fold(retention, |retention, limit| retention.with(limit.window))
     }
 
-    pub fn smallest_count(&self) -> Option<u32> {
+    pub fn smallest_count(&self) -> Option<Weight> {
         self.0.iter().map(|limit| limit.count()).min()
     }
 
     /// Whether all traffic within these limits is also within `other`.
     pub fn is_within(&self, other: &Self) -> bool {
         other.0.iter().all(|outer| {
-            self.0.iter().any(|inner| {
-                let windows = outer.window.millis().div_ceil(inner.window.millis());
-                windows.saturating_mul(inner.count().into()) <= outer.count().into()
-            })
+            self.0
+                .iter()
+                .any(|inner| inner.window.needed_to_cover(outer.window).saturating_mul(inner.count()) <= outer.count())
         })
     }
 
-    pub(super) fn map_counts(&self, map: impl Fn(NonZeroU32) -> NonZeroU32) -> Self {
-        Self(self.0.iter().map(|limit| Limit { count: map(limit.count), ..*limit }).collect())
+    pub(super) fn map_counts(&self, map: impl Fn(Weight) -> Weight) -> Self {
+        Self(self.0.iter().filter_map(|limit| Limit::new(map(limit.count()), limit.window)).collect())
     }
 }
 

@@ -4,6 +4,7 @@ mod authorization;
 mod body;
 mod charge;
 mod choices;
+mod count;
 mod forwarding;
 mod glob;
 mod headers;
@@ -21,13 +22,16 @@ mod source;
 mod span;
 mod spelling;
 mod text;
+mod window;
 
 use std::sync::Arc;
 
 use ahash::AHashSet;
 use http::{HeaderName, Method};
+use jiff::tz::TimeZone;
 
 pub use charge::{Bill, Charge, Rejection};
+pub use count::parse_count;
 pub use forwarding::{
     CLOUDFRONT_VIEWER_ADDRESS, Forwarding, Sender, X_FORWARDED_FOR, addresses_from_right, client_network, parse_address,
 };
@@ -43,6 +47,7 @@ pub use rule::{ActualCost, Cost, Policy, RefusalStyle, Tier};
 pub use source::{Credentials, Source};
 pub use span::Span;
 pub use text::tokens;
+pub use window::{Calendar, Period, Retention, Window};
 
 use choices::Choices;
 use glob::Reading;
@@ -105,6 +110,12 @@ impl Policies {
         &self.all
     }
 
+    /// Every policy has the same.
+    pub fn time_zone(&self) -> &TimeZone {
+        static UTC: TimeZone = TimeZone::UTC;
+        self.all.first().map_or(&UTC, |policy| &policy.time_zone)
+    }
+
     pub fn exempt(&self) -> &[Matcher] {
         &self.exempt
     }
@@ -164,7 +175,8 @@ impl Policies {
         if facts.request.is_preflight() && !matcher.methods.contains(&Method::OPTIONS) {
             let mut log = policy.log_name(b"preflight@");
             policy.key.write_address(facts.request.ip, &mut log);
-            return Outcome::Charged(Charge { policy: &self.for_preflights[index], index, log, tier: 0, cost: 1 });
+            let ip = Some(facts.request.ip);
+            return Outcome::Charged(Charge { policy: &self.for_preflights[index], index, log, tier: 0, cost: 1, ip });
         }
         let mut choices = Choices::default();
         let first = self.charge(index, Reader { facts, credentials: &self.credentials, matcher, choices: &choices });
@@ -225,7 +237,14 @@ impl Policies {
             (Ok(missing), _) => missing.is_some(),
         };
         match policy.tier_of(reader, &log[client_start..], anonymous) {
-            Ok(tier) => Outcome::Charged(Charge { policy, index, log, tier, cost: policy.cost_of(facts) }),
+            Ok(tier) => Outcome::Charged(Charge {
+                policy,
+                index,
+                log,
+                tier,
+                cost: policy.cost_of(facts),
+                ip: Some(facts.request.ip),
+            }),
             Err(problem) => reject(problem, None),
         }
     }

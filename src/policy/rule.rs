@@ -5,18 +5,20 @@ use std::ops::RangeInclusive;
 
 use ahash::AHashSet;
 use http::{HeaderName, HeaderValue, StatusCode};
+use jiff::tz::TimeZone;
 
 use super::glob::Reading;
 use super::matcher::first_fit;
 use super::reader::Reader;
 use super::request::Facts;
-use super::{KeySpec, Limits, Matcher, Name, Problem, Span};
+use super::{Calendar, KeySpec, Limits, Matcher, Name, Problem, Retention, Span};
 use crate::keyspace::LOG_PREFIX;
+use crate::zset::Weight;
 
 /// Unless the policy says otherwise, an address may send this many preflights for each request of the limit...
-const PREFLIGHTS_PER_REQUEST: NonZeroU32 = NonZeroU32::new(4).expect("not zero");
+const PREFLIGHTS_PER_REQUEST: Weight = 4;
 /// ...and at least this many in each window.
-const FEWEST_PREFLIGHTS: NonZeroU32 = NonZeroU32::new(10).expect("not zero");
+const FEWEST_PREFLIGHTS: Weight = 10;
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -28,6 +30,8 @@ pub struct Policy {
     pub key: KeySpec,
     pub limits: Limits,
     pub tiers: Vec<Tier>,
+    /// Where the days of calendar limits begin.
+    pub time_zone: TimeZone,
     /// The first that fits; 1 if none does.
     pub costs: Vec<Cost>,
     /// If given, only these upstream statuses spend quota.
@@ -57,10 +61,10 @@ pub struct Tier {
 #[derive(Clone, Debug)]
 pub struct Cost {
     pub matchers: Vec<Matcher>,
-    pub cost: u32,
+    pub cost: Weight,
 }
 
-/// The upstream reports what a request cost, in units of which `per` make one entry.
+/// The upstream reports what a request cost, in units of which `per` make a cost of 1.
 #[derive(Clone, Debug)]
 pub struct ActualCost {
     pub header: HeaderName,
@@ -86,6 +90,7 @@ impl Policy {
             key: KeySpec::default(),
             limits,
             tiers: Vec::new(),
+            time_zone: TimeZone::UTC,
             costs: Vec::new(),
             count_status: None,
             actual_cost: None,
@@ -114,14 +119,37 @@ impl Policy {
         [&self.limits].into_iter().chain(self.tiers.iter().map(|tier| &tier.limits))
     }
 
-    /// How long entries are kept: the longest window of any tier, so that changing tier erases no history.
-    #[inline]
-    pub fn retention(&self) -> Span {
-        self.tiers.iter().fold(self.limits.longest_window(), |longest, tier| longest.max(tier.limits.longest_window()))
+    /// Entries are kept for the windows of every tier, so that changing tier erases no history.
+    pub fn retention(&self) -> Retention {
+        let own = self.limits.retention(Retention::default());
+        self.tiers.iter().fold(own, |retention, tier| tier.limits.retention(retention))
     }
 
-    pub fn highest_cost(&self) -> u32 {
+    /// Whether its logs must last longer than they did under its `earlier` version.
+    pub fn outlasts(&self, earlier: Option<&std::sync::Arc<Self>>) -> bool {
+        let same_days = |earlier: &Self| !self.retention().has_calendar() || earlier.time_zone == self.time_zone;
+        !earlier.is_some_and(|earlier| earlier.retention().covers(self.retention()) && same_days(earlier))
+    }
+
+    /// `offset` is the wall clock less the limiter's, in milliseconds.
+    pub fn calendar(&self, offset: i64) -> Calendar<'_> {
+        Calendar { time_zone: &self.time_zone, offset }
+    }
+
+    /// Whether a request can spend more than 1.
+    pub fn has_weights(&self) -> bool {
+        self.actual_cost.is_some() || self.highest_cost() > 1
+    }
+
+    pub fn highest_cost(&self) -> Weight {
         self.costs.iter().map(|rule| rule.cost).max().unwrap_or(1).max(1)
+    }
+
+    /// The least that a request which spends anything reserves.
+    pub fn lowest_cost(&self) -> Weight {
+        let is_catch_all = |rule: &Cost| rule.matchers.contains(&Matcher::default());
+        let unmatched = (!self.costs.iter().any(is_catch_all)).then_some(1);
+        self.costs.iter().map(|rule| rule.cost).chain(unmatched).filter(|cost| *cost > 0).min().unwrap_or(1)
     }
 
     pub fn counts(&self, status: StatusCode) -> bool {
@@ -134,15 +162,15 @@ impl Policy {
         self.count_status.is_some() || self.actual_cost.is_some()
     }
 
-    /// Whether requests in flight are kept in the `:busy` set: to count them, or to know that a ban must wait for them.
+    /// Whether requests in flight are kept in the `:busy` set: to count them, or because they are not settled yet.
     #[inline]
     pub fn tracks_flight(&self) -> bool {
-        self.concurrent.is_some() || (self.ban.is_some() && self.settles_later())
+        self.concurrent.is_some() || self.settles_later()
     }
 
     /// How long this policy may hold a request. A shadow policy never does.
     #[inline]
-    pub fn patience(&self) -> Span {
+    pub fn longest_wait(&self) -> Span {
         if self.shadow { Span::ZERO } else { self.max_wait }
     }
 
@@ -163,11 +191,16 @@ impl Policy {
         let scaled =
             || self.limits.map_counts(|count| count.saturating_mul(PREFLIGHTS_PER_REQUEST).max(FEWEST_PREFLIGHTS));
         let limits = self.preflight_limits.clone().unwrap_or_else(scaled);
-        Self { shadow: self.shadow, advertise: false, ..Self::new(&self.name, limits) }
+        Self {
+            shadow: self.shadow,
+            advertise: false,
+            time_zone: self.time_zone.clone(),
+            ..Self::new(&self.name, limits)
+        }
     }
 
     #[inline]
-    pub(super) fn cost_of(&self, facts: &Facts<'_>) -> u32 {
+    pub(super) fn cost_of(&self, facts: &Facts<'_>) -> Weight {
         // From the last rule up, so that each is read against the cost that would apply without it.
         self.costs.iter().rev().fold(1, |otherwise, rule| {
             let reading = if rule.cost < otherwise { Reading::All } else { Reading::Any };

@@ -97,7 +97,10 @@ fn split_while(text: &str, belongs: impl Fn(char) -> bool) -> (&str, &str) {
 
 fn unit_millis(unit: &str) -> Result<Option<Millis>, String> {
     match unit.to_lowercase().as_str() {
-        "m" if unit == "M" => Err("\"M\" could be minutes or months: write \"min\", or days such as \"30d\"".into()),
+        "m" if unit == "M" => {
+            Err("\"M\" could be minutes or months: write \"min\", or \"month\" in a limit, or days such as \"30d\""
+                .into())
+        }
         "mo" | "month" | "months" | "y" | "yr" | "year" | "years" => {
             Err("months and years vary in length: write days, such as \"30d\"".into())
         }

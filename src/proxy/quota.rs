@@ -5,13 +5,16 @@ use http::header::{HeaderMap, HeaderName, HeaderValue};
 use super::pen::Pen;
 use crate::config::{QuotaHeaders, Text};
 use crate::limiter::{Cause, Objection, Usage, Verdict};
-use crate::policy::{Charge, Limit, Limits};
+use crate::policy::{Charge, Limit, Limits, Window};
 
 static RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 static RATE_LIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+/// A structured field's integer has at most 15 digits.
+const LARGEST_INTEGER: u64 = 999_999_999_999_999;
 
 /// The last `RateLimit-Policy` that a worker wrote, and the policies and tiers that it lists. The next is mostly the same.
 #[derive(Default)]
@@ -20,13 +23,18 @@ pub(super) struct Listing {
     value: Option<HeaderValue>,
 }
 
-/// `"api-1s"`, or `"api"` for a policy with one limit.
+/// `"api-1s"` or `"api-month"`, or `"api"` for a policy with one limit.
 #[inline]
 fn label<'p, 'b>(pen: &'p mut Pen<'b>, charge: &Charge<'_>, limits: &Limits, limit: Limit) -> &'p mut Pen<'b> {
     pen.text("\"").text(&charge.policy.name);
     if limits.as_slice().len() > 1 {
-        let (number, unit) = limit.window().parts();
-        pen.text("-").number(number).text(unit);
+        match limit.window() {
+            Window::Sliding(span) => {
+                let (number, unit) = span.parts();
+                pen.text("-").number(number).text(unit);
+            }
+            Window::Calendar(period) => period.name().split(' ').for_each(|word| _ = pen.text("-").text(word)),
+        }
     }
     pen.text("\"")
 }
@@ -48,7 +56,7 @@ pub(super) fn add(
         shown.filter_map(|(charge, standing)| {
             let usage = match (standing.tightest?, standing.objection) {
                 (usage, Some(Objection { cause: Cause::Ban, retry_at })) => {
-                    Usage { used: u32::MAX, frees_at: retry_at, ..usage }
+                    Usage { used: u64::MAX, frees_at: retry_at, ..usage }
                 }
                 (usage, _) => usage,
             };
@@ -59,8 +67,12 @@ pub(super) fn add(
 
     if families.contains(&Text(QuotaHeaders::Ietf)) {
         let tiers = || advertised().map(|(charge, ..)| (charge.index, charge.tier));
-        let is_overridden = verdict.standings.iter().any(|standing| standing.overridden.is_some());
-        if is_overridden || !tiers().eq(last.tiers.iter().copied()) {
+        // Periods differ in length.
+        let has_calendar =
+            |limits: &Limits| limits.as_slice().iter().any(|limit| matches!(limit.window(), Window::Calendar(_)));
+        let varies = verdict.standings.iter().any(|standing| standing.overridden.is_some())
+            || advertised().any(|(_, limits, _)| has_calendar(limits));
+        if varies || !tiers().eq(last.tiers.iter().copied()) {
             let mut separator = "";
             // A policy's charges for several clients are next to each other, and it is listed once.
             let mut listed = None;
@@ -68,20 +80,23 @@ pub(super) fn add(
                 advertised().filter(|(charge, ..)| listed.replace(charge.index) != Some(charge.index))
             {
                 for &limit in limits.as_slice() {
-                    label(pen.text(separator), charge, limits, limit).text(";q=").number(limit.count());
-                    pen.text(";w=").number(limit.window().millis().div_ceil(1000));
+                    label(pen.text(separator), charge, limits, limit)
+                        .text(";q=")
+                        .number(limit.count().min(LARGEST_INTEGER));
+                    let calendar = charge.policy.calendar(verdict.wall_offset.calendar);
+                    pen.text(";w=").number(limit.window().length_at(verdict.id.millis(), calendar).div_ceil(1000));
                     separator = ", ";
                 }
             }
             // A copy, since it outlives the pen's buffer.
             last.value = HeaderValue::from_bytes(&pen.take()).ok();
             last.tiers.clear();
-            last.tiers.extend(tiers().filter(|_| !is_overridden));
+            last.tiers.extend(tiers().filter(|_| !varies));
         }
         if let Some(value) = &last.value {
             headers.append(&RATE_LIMIT_POLICY, value.clone());
         }
-        label(pen, charge, limits, usage.limit).text(";r=").number(usage.remaining());
+        label(pen, charge, limits, usage.limit).text(";r=").number(usage.remaining().min(LARGEST_INTEGER));
         pen.text(";t=").number(verdict.seconds_until(usage.frees_at)).append_to(headers, &RATE_LIMIT);
     }
     // Unlike the draft's, these are not lists, so they cannot stand beside the upstream's own.
@@ -90,6 +105,7 @@ pub(super) fn add(
     {
         pen.number(usage.limit.count()).append_to(headers, &X_LIMIT);
         pen.number(usage.remaining()).append_to(headers, &X_REMAINING);
-        pen.number(usage.frees_at.div_ceil(1000)).append_to(headers, &X_RESET);
+        pen.number(usage.frees_at.saturating_add_signed(verdict.wall_offset.present).div_ceil(1000))
+            .append_to(headers, &X_RESET);
     }
 }

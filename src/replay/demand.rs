@@ -7,10 +7,11 @@ use std::collections::VecDeque;
 use std::hint::black_box;
 
 use hashbrown::HashTable;
+use jiff::tz::TimeZone;
 
 use super::report::{Hit, Peaks};
-use crate::policy::{Limit, Policy, Span};
-use crate::zset::Millis;
+use crate::policy::{Calendar, Limit, Policy, Span, Window};
+use crate::zset::{Millis, Weight};
 
 const MOST_IDLE_CLIENTS: usize = 100_000;
 const NOTES_AT_ONCE: usize = 256;
@@ -23,32 +24,32 @@ type Seat = u32;
 
 #[derive(Clone, Copy, Default)]
 struct Level {
-    now: u32,
-    peak: u32,
+    now: Weight,
+    peak: Weight,
 }
 
-/// Consecutive requests of one time and one cost.
+/// Consecutive requests of one cost that leave the window at one time.
 #[derive(Clone, Copy)]
 struct Run {
-    time: Millis,
-    cost: u32,
+    leaves_at: Millis,
+    cost: Weight,
     requests: u32,
 }
 
-/// One sliding window over all clients. A request raises its client's level, and lowers it again on leaving.
-struct Window {
-    span: Span,
+/// One window over all clients. A request raises its client's level, and lowers it again on leaving.
+struct Levels {
+    window: Window,
     /// By seat.
     levels: Vec<Level>,
-    highest: u32,
+    highest: Weight,
     runs: VecDeque<Run>,
     seats: VecDeque<Seat>,
 }
 
-impl Window {
+impl Levels {
     #[inline]
     fn slide_to(&mut self, now: Millis) {
-        while let Some(run) = self.runs.pop_front_if(|run| run.time + self.span.millis() <= now) {
+        while let Some(run) = self.runs.pop_front_if(|run| run.leaves_at <= now) {
             for seat in self.seats.drain(..run.requests as usize) {
                 let level = &mut self.levels[seat as usize];
                 level.now = level.now.saturating_sub(run.cost);
@@ -57,11 +58,12 @@ impl Window {
     }
 
     #[inline]
-    fn ask(&mut self, seat: Seat, time: Millis, cost: u32) {
+    fn ask(&mut self, seat: Seat, time: Millis, cost: Weight, calendar: Calendar<'_>) {
         self.slide_to(time);
+        let leaves_at = self.window.end(time, calendar);
         match self.runs.back_mut() {
-            Some(run) if (run.time, run.cost) == (time, cost) && run.requests < u32::MAX => run.requests += 1,
-            _ => self.runs.push_back(Run { time, cost, requests: 1 }),
+            Some(run) if (run.leaves_at, run.cost) == (leaves_at, cost) && run.requests < u32::MAX => run.requests += 1,
+            _ => self.runs.push_back(Run { leaves_at, cost, requests: 1 }),
         }
         self.seats.push_back(seat);
         let level = &mut self.levels[seat as usize];
@@ -96,14 +98,15 @@ impl Known {
 struct Note {
     hash: u64,
     time: Millis,
-    cost: u32,
+    cost: Weight,
     seat: Seat,
 }
 
 pub(super) struct Demand {
     noted: Vec<Note>,
     /// From the shortest to the longest.
-    windows: Vec<Window>,
+    windows: Vec<Levels>,
+    time_zone: TimeZone,
     known: HashTable<Known>,
     hasher: ahash::RandomState,
     /// By seat.
@@ -118,16 +121,17 @@ pub(super) struct Demand {
 impl Demand {
     pub fn new(policy: &Policy) -> Self {
         let limits = policy.all_limits().flat_map(|limits| limits.as_slice());
-        let mut spans: Vec<Span> = limits.map(|limit| limit.window()).collect();
-        spans.sort();
-        spans.dedup();
-        if spans.is_empty() && !policy.deny {
-            spans = USUAL_WINDOWS.into();
+        let mut windows: Vec<Window> = limits.map(|limit| limit.window()).collect();
+        windows.sort();
+        windows.dedup();
+        if windows.is_empty() && !policy.deny {
+            windows = USUAL_WINDOWS.map(Window::Sliding).into();
         }
         let window =
-            |span| Window { span, levels: Vec::new(), highest: 0, runs: VecDeque::new(), seats: VecDeque::new() };
+            |window| Levels { window, levels: Vec::new(), highest: 0, runs: VecDeque::new(), seats: VecDeque::new() };
         Self {
-            windows: spans.into_iter().map(window).collect(),
+            windows: windows.into_iter().map(window).collect(),
+            time_zone: policy.time_zone.clone(),
             noted: Vec::new(),
             known: HashTable::new(),
             // Fixed seeds, so that a run can be repeated.
@@ -144,7 +148,7 @@ impl Demand {
     }
 
     #[inline]
-    pub fn note(&mut self, name: &[u8], now: Millis, cost: u32, refused: bool) {
+    pub fn note(&mut self, name: &[u8], now: Millis, cost: Weight, refused: bool) {
         let hash = self.hasher.hash_one(name);
         if refused {
             let seat = self.seat(hash);
@@ -168,9 +172,13 @@ impl Demand {
         );
         notes.iter_mut().for_each(|note| note.seat = self.seat(note.hash));
         notes.iter().for_each(|note| self.clients[note.seat as usize].requests += 1);
+        let calendar = Calendar { time_zone: &self.time_zone, offset: 0 };
         for window in &mut self.windows {
             black_box(notes.iter().fold(0, |all, note| all ^ window.levels[note.seat as usize].now));
-            notes.iter().filter(|note| note.cost > 0).for_each(|note| window.ask(note.seat, note.time, note.cost));
+            notes
+                .iter()
+                .filter(|note| note.cost > 0)
+                .for_each(|note| window.ask(note.seat, note.time, note.cost, calendar));
         }
         notes.clear();
         self.noted = notes;
@@ -198,7 +206,7 @@ impl Demand {
         if self.known.len() <= MOST_IDLE_CLIENTS {
             return;
         }
-        let is_idle = |known: &Known| self.windows.last().is_none_or(|all| all.levels[known.seat as usize].now == 0);
+        let is_idle = |known: &Known| self.windows.iter().all(|window| window.levels[known.seat as usize].now == 0);
         let mut idle: Vec<Known> = self.known.iter().copied().filter(is_idle).collect();
         if idle.len() <= MOST_IDLE_CLIENTS {
             return;
@@ -252,13 +260,13 @@ impl Demand {
     }
 
     pub fn peaks(&self, limits: &[Limit]) -> Vec<Peaks> {
-        let of_window = |window: &Window| {
-            let mut peaks: Vec<u32> = self.sample().map(|seat| window.levels[seat].peak).collect();
+        let of_window = |window: &Levels| {
+            let mut peaks: Vec<Weight> = self.sample().map(|seat| window.levels[seat].peak).collect();
             peaks.sort_unstable();
             let per_mille = |share: usize| peaks.get((peaks.len() * share).div_ceil(1000).max(1) - 1).map_or(0, |p| *p);
             Peaks {
-                window: window.span.to_string(),
-                limit: limits.iter().find(|limit| limit.window() == window.span).map(|limit| limit.count()),
+                window: window.window.to_string(),
+                limit: limits.iter().find(|limit| limit.window() == window.window).map(|limit| limit.count()),
                 p50: per_mille(500),
                 p99: per_mille(990),
                 p999: per_mille(999),
@@ -284,15 +292,15 @@ mod tests {
             let (mut demand, mut asked, mut now) = (demand("1/20ms, 1/100ms"), Vec::new(), 1000);
             for _ in 0..60 {
                 now += [0, 1, 10, 20, 100][random.usize(..5)];
-                asked.push((now, random.u32(0..4)));
+                asked.push((now, random.u64(0..4)));
                 demand.forget_idle(now);
                 demand.note(b"c", now, asked[asked.len() - 1].1, false);
             }
             demand.catch_up();
             let ending_at =
-                |end, span| asked.iter().filter(|a| a.0 <= end && a.0 + span > end).map(|a| a.1).sum::<u32>();
+                |end, span| asked.iter().filter(|a| a.0 <= end && a.0 + span > end).map(|a| a.1).sum::<Weight>();
             let expected = [20, 100].map(|span| asked.iter().map(|a| ending_at(a.0, span)).max().unwrap());
-            assert_eq!(demand.peaks(&[]).iter().map(|peaks| peaks.max).collect::<Vec<u32>>(), expected);
+            assert_eq!(demand.peaks(&[]).iter().map(|peaks| peaks.max).collect::<Vec<Weight>>(), expected);
         }
     }
 
@@ -300,7 +308,7 @@ mod tests {
     fn endless_new_clients_are_sampled_in_bounded_memory() {
         let mut demand = demand("5/s");
         for number in 0..400_000u32 {
-            let cost = if number == 5 { 900 } else { 1 + number % 100 };
+            let cost = if number == 5 { 900 } else { 1 + u64::from(number) % 100 };
             demand.note(&number.to_le_bytes(), number.into(), cost, number == 5);
             if number % 50_000 == 0 {
                 demand.forget_idle(number.into());

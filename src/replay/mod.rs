@@ -186,6 +186,7 @@ impl<'p> Replay<'p> {
                 log: policy.log_name(ip.to_string().as_bytes()),
                 tier: 0,
                 cost: 0,
+                ip: None,
             });
         }
         Billed { ip, is_rejected: rejection.is_some(), rejections }
@@ -235,7 +236,7 @@ impl<'p> Replay<'p> {
         for (index, (policy, found)) in self.policies.all().iter().zip(&mut report.policies).enumerate() {
             self.needs[index].retain(|need| need.1 != Purpose::Key || !self.named_in_log[index]);
             found.warnings = lacking(&self.needs[index], policy.key.on_missing == OnMissingKey::Skip);
-            if policy.concurrent.is_some() && !policy.patience().is_zero() {
+            if policy.concurrent.is_some() && !policy.longest_wait().is_zero() {
                 found.warnings.push("lets requests wait for one in flight to end; those count as refused here".into());
             }
         }

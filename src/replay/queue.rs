@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::judge::{Arrival, Judge};
 use crate::policy::{Charge, Name, Policy};
-use crate::zset::Millis;
+use crate::zset::{Millis, Weight};
 
 /// How far out of order a log may be. Servers write a line when its request ends.
 pub(super) const DISORDER: Millis = 5 * 60 * 1000;
@@ -15,7 +15,7 @@ const SECOND: Millis = 1000;
 struct Packed<'p> {
     policy: &'p Arc<Policy>,
     index: u32,
-    cost: u32,
+    cost: Weight,
     name_start: u32,
     name_length: u16,
     tier: u16,
@@ -52,7 +52,7 @@ impl<'p> Queue<'p> {
         }
         let batch = &mut *self.seconds[at].1;
         let start = batch.charges.len() as u32;
-        for &Charge { policy, index, ref log, tier, cost } in charges {
+        for &Charge { policy, index, ref log, tier, cost, .. } in charges {
             let (name_start, name_length) = (batch.names.len() as u32, log.len().try_into().unwrap_or(u16::MAX));
             batch.names.extend_from_slice(log);
             batch.charges.push(Packed { policy, index: index as u32, cost, name_start, name_length, tier });
@@ -71,7 +71,7 @@ impl<'p> Queue<'p> {
                 for packed in &batch.charges[start as usize..end as usize] {
                     let Packed { policy, index, cost, name_start, name_length, tier } = *packed;
                     let log = Name::from_slice(&batch.names[name_start as usize..][..name_length.into()]);
-                    self.unpacked.push(Charge { policy, index: index as usize, log, tier, cost });
+                    self.unpacked.push(Charge { policy, index: index as usize, log, tier, cost, ip: None });
                 }
                 judge.decide(arrival, &self.unpacked);
             }

@@ -55,11 +55,11 @@ pub struct PolicyReport {
 #[derive(Debug, Serialize)]
 pub struct Peaks {
     pub window: String,
-    pub limit: Option<u32>,
-    pub p50: u32,
-    pub p99: u32,
-    pub p999: u32,
-    pub max: u32,
+    pub limit: Option<u64>,
+    pub p50: u64,
+    pub p99: u64,
+    pub p999: u64,
+    pub max: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -68,7 +68,7 @@ pub struct Hit {
     pub requests: u64,
     pub refused: u64,
     /// One for each of the policy's `peaks`.
-    pub peaks: Vec<u32>,
+    pub peaks: Vec<u64>,
 }
 
 #[derive(Debug, Serialize)]

@@ -58,7 +58,7 @@ impl Display for PolicyReport {
         let (clients, hit) = (Count(self.clients), share(self.clients_refused, self.clients));
         writeln!(f, "  {about}{clients} {noun}, of which {hit} {refused} at least once")?;
 
-        let number = |number: u32| Count(number.into()).to_string();
+        let number = |number: u64| Count(number).to_string();
         let peaks = self.peaks.iter().map(|peaks| {
             let first = [format!("in any {}", peaks.window), peaks.limit.map_or("-".into(), number)];
             first.into_iter().chain([peaks.p50, peaks.p99, peaks.p999, peaks.max].map(number)).collect()

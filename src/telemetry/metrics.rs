@@ -62,6 +62,13 @@ fn describe() {
     describe_gauge!("weirgate_memory_bytes", "Memory allocated for all sorted sets");
     describe_gauge!("weirgate_memory_max_bytes", "The max_memory setting");
     describe_counter!("weirgate_evictions_total", "Logs forgotten to stay within max_memory");
+    describe_counter!("weirgate_merged_entries_total", "Entries merged into others to stay within max_memory");
+    describe_counter!(
+        "weirgate_memory_share_refusals_total",
+        "New keys refused to an address that has its share of the memory"
+    );
+    describe_gauge!("weirgate_waiting", "Requests that max_wait holds");
+    describe_counter!("weirgate_waiters_refused_total", "Requests refused because too many were waiting");
     describe_gauge!("weirgate_connections", "Open connections from clients");
     describe_counter!(
         "weirgate_connections_refused_total",
@@ -91,7 +98,11 @@ fn describe() {
     gauge!("weirgate_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     // An alert on an increase misses a series that first appears at 1.
     gauge!("weirgate_settings_stale").set(0);
+    gauge!("weirgate_waiting").set(0);
     counter!("weirgate_evictions_total").absolute(0);
+    counter!("weirgate_merged_entries_total").absolute(0);
+    counter!("weirgate_memory_share_refusals_total").absolute(0);
+    counter!("weirgate_waiters_refused_total").absolute(0);
     counter!("weirgate_upstream_waits_total").absolute(0);
     counter!("weirgate_unreadable_addresses_total").absolute(0);
     counter!("weirgate_admin_replies_refused_total").absolute(0);

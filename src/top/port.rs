@@ -130,7 +130,7 @@ impl Port {
 
     /// Counted by the server, so a log of any length costs the same.
     pub(super) fn timeline(&mut self, row: &ClientRow, columns: usize) -> Result<Timeline, String> {
-        let window = row.quotas.iter().map(|quota| quota.limit.window()).max().unwrap_or(Span::from_secs(60));
+        let window = row.quotas.iter().map(|quota| quota.limit.window().longest()).max().unwrap_or(Span::from_secs(60));
         let log = [LOG_PREFIX.as_bytes(), row.who.policy.as_bytes(), b":", &row.who.client].concat();
         let (seconds, micros): (u64, u64) = self.ask(&[b"TIME"])?;
         let start = (seconds * 1000 + micros / 1000).saturating_sub(window.millis());

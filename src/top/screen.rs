@@ -47,7 +47,7 @@ pub struct Quota {
 
 impl Quota {
     pub fn share(self) -> f64 {
-        self.used as f64 / f64::from(self.limit.count())
+        self.used as f64 / self.limit.count() as f64
     }
 }
 

@@ -1,7 +1,7 @@
 //! Builds a whole set at once: one sort, in place of a search for each member.
 
 use super::general::General;
-use super::log::{Log, as_id};
+use super::log::{Log, as_entry};
 use super::members::{Hash, Members};
 use super::tree::Item;
 use super::{Encoding, Score, ZSet};
@@ -31,15 +31,15 @@ impl Builder {
     }
 
     pub fn finish(self) -> ZSet {
-        let ids = self.items.iter().map(|item| as_id(self.members.member(item.place), self.members.score(item.place)));
-        match ids.collect::<Option<Vec<_>>>() {
-            Some(mut ids) => {
-                ids.sort_unstable();
-                ids.shrink_to_fit();
-                ZSet(Encoding::Log(Log::from_sorted(ids)))
-            }
-            None => ZSet(Encoding::General(self.finish_general().into())),
-        }
+        ZSet(self.as_log().map_or_else(|| Encoding::General(self.finish_general().into()), Encoding::Log))
+    }
+
+    fn as_log(&self) -> Option<Log> {
+        let entry_of = |item: &Item| as_entry(self.members.member(item.place), self.members.score(item.place));
+        let mut entries: Vec<_> = self.items.iter().map(entry_of).collect::<Option<_>>()?;
+        entries.sort_unstable_by_key(|entry| entry.id());
+        let mut log = Log::default();
+        entries.into_iter().try_for_each(|entry| log.insert(entry)).ok().map(|()| log)
     }
 
     pub(super) fn finish_general(self) -> General {

@@ -4,12 +4,12 @@
 
 use std::ops::Range;
 
-use super::log::as_id;
+use super::log::{RING_LEN, as_entry};
 use super::members::Members;
-use super::{Encoding, EntryId, ZSet, allocated};
+use super::{Encoding, Entry, EntryId, ZSet, allocated};
 
-/// How many ids of a log can be moved aside in the time of one search.
-const MOVED_PER_SEARCH: usize = 128;
+/// How many entries or chunks of a log can be moved aside in the time of one search.
+const MOVED_PER_SEARCH: usize = 32;
 /// An entry's share of a tree whose leaves have just split.
 const TREE_BYTES: usize = 26;
 
@@ -20,14 +20,18 @@ impl ZSet {
         let mut cost = 0;
         for (member, score) in entries {
             // An entry that does not fit converts the set, after which nothing has to move.
-            let Some(id) = as_id(member, *score) else { return cost + self.len() + entries.len() };
-            cost += log.ids().binary_search(&id).map_or_else(|rank| self.cost_to_remove(rank..rank), |_| 1);
+            cost += match as_entry(member, *score).map(|entry| (entry, log.find(entry.id()))) {
+                Some((_, Err(rank))) => self.cost_to_remove(rank..rank),
+                Some((entry, Ok((_, present)))) if present == entry => 1,
+                _ => return cost + self.len() + entries.len(),
+            };
         }
         cost
     }
 
     pub fn cost_to_remove(&self, ranks: Range<usize>) -> usize {
-        let moved = ranks.start.min(self.len().saturating_sub(ranks.end));
+        let later = self.len().saturating_sub(ranks.end);
+        let moved = if ranks.start == 0 { 0 } else { later.min(RING_LEN) + later.min(ranks.start) / RING_LEN };
         if self.is_log() { 1 + moved / MOVED_PER_SEARCH } else { ranks.len() }
     }
 
@@ -45,8 +49,8 @@ impl ZSet {
         let as_general = |present: &Members, members, bytes| present.growth(members, bytes) + members * TREE_BYTES;
         match &self.0 {
             Encoding::General(set) => set.heap_bytes() + as_general(set.members(), members, bytes),
-            Encoding::Log(_) if entries.iter().all(|(member, score)| as_id(member, *score).is_some()) => {
-                allocated((self.len() + members) * size_of::<EntryId>())
+            Encoding::Log(log) if entries.iter().all(|(member, score)| as_entry(member, *score).is_some()) => {
+                log.heap_bytes() + allocated((log.len().min(RING_LEN) / 2 + members) * size_of::<Entry>())
             }
             Encoding::Log(_) => {
                 let bytes = bytes + self.len() * EntryId::TEXT_LEN;

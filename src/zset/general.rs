@@ -4,10 +4,12 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use super::footprint::ARC_BYTES;
-use super::members::{Hash, Members};
+use super::log::Log;
+use super::members::{HASHER, Hash, Members};
 use super::records::Place;
+use super::score::time_of;
 use super::tree::{Item, Tree};
-use super::{Order, Score, allocated};
+use super::{Entry, EntryId, Order, Score, allocated};
 
 /// A set of up to this size that is in use stays in the processor's cache.
 const CACHED_MEMBERS: usize = 4096;
@@ -16,6 +18,29 @@ const CACHED_MEMBERS: usize = 4096;
 pub(super) struct General {
     members: Members,
     tree: Tree,
+    /// For each member that weighs more than 1, the rest of its weight at its time. Most sets have none.
+    extra_weights: Log,
+}
+
+/// What stands for this member in [`General::extra_weights`], if anything does.
+fn extra_weight(member: &[u8], score: f64) -> Option<Entry> {
+    if member.get(EntryId::TEXT_LEN) != Some(&b':') {
+        return None;
+    }
+    let weight = Entry::parse(member)?.weight();
+    Some(Entry::new(EntryId::new(time_of(score), HASHER.hash_one(member).into()), weight - 1))
+}
+
+fn add_extra_weight(extra_weights: &mut Log, member: &[u8], score: f64) {
+    if let Some(entry) = extra_weight(member, score) {
+        _ = extra_weights.insert(entry);
+    }
+}
+
+fn remove_extra_weight(extra_weights: &mut Log, member: &[u8], score: f64) {
+    if let Some(entry) = extra_weight(member, score) {
+        extra_weights.remove(entry);
+    }
 }
 
 /// True of the items up to and including this entry.
@@ -32,7 +57,9 @@ fn through<'a>(members: &'a Members, score: f64, place: Place) -> impl Fn(Item) 
 
 impl General {
     pub fn from_sorted(members: Members, items: &[Item]) -> Self {
-        Self { members, tree: Tree::from_sorted(items) }
+        let mut extra_weights = Log::default();
+        items.iter().for_each(|item| add_extra_weight(&mut extra_weights, members.member(item.place), item.score));
+        Self { members, tree: Tree::from_sorted(items), extra_weights }
     }
 
     pub fn len(&self) -> usize {
@@ -40,7 +67,19 @@ impl General {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        allocated(ARC_BYTES + size_of::<Self>()) + self.members.heap_bytes() + self.tree.heap_bytes()
+        allocated(ARC_BYTES + size_of::<Self>())
+            + self.members.heap_bytes()
+            + self.tree.heap_bytes()
+            + self.extra_weights.heap_bytes()
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.extra_weights.len() > 0
+    }
+
+    /// By how much the members scored after `time` weigh more than their number.
+    pub fn extra_weight_after(&self, time: i64) -> u128 {
+        self.extra_weights.weight_from(self.extra_weights.partition_point(|id| id.millis() as i64 <= time))
     }
 
     pub fn members(&self) -> &Members {
@@ -76,11 +115,13 @@ impl General {
             Some((_, old)) if old == score => return,
             Some((place, old)) => {
                 self.tree.remove(place, through(&self.members, old, place));
+                remove_extra_weight(&mut self.extra_weights, member, old);
                 self.members.set_score(place, score);
                 place
             }
             None => self.members.add(hash, member, score),
         };
+        add_extra_weight(&mut self.extra_weights, member, score);
         self.tree.insert(Item { score, place }, through(&self.members, score, place));
     }
 
@@ -88,6 +129,7 @@ impl General {
         let hash = Hash::of(member);
         let Some(place) = self.members.find(hash, member) else { return false };
         self.tree.remove(place, through(&self.members, self.members.score(place), place));
+        remove_extra_weight(&mut self.extra_weights, member, self.members.score(place));
         self.members.remove(hash, place);
         self.reclaim();
         true
@@ -96,7 +138,10 @@ impl General {
     pub fn remove_ranks(&mut self, ranks: Range<usize>) {
         let members = &mut self.members;
         self.tree.runs(ranks.clone(), Order::Ascending, |run| {
-            run.iter().for_each(|item| members.remove(Hash::of(members.member(item.place)), item.place));
+            for item in run {
+                remove_extra_weight(&mut self.extra_weights, members.member(item.place), item.score);
+                members.remove(Hash::of(members.member(item.place)), item.place);
+            }
         });
         self.tree.remove_ranks(ranks);
         self.reclaim();

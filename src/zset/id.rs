@@ -57,9 +57,13 @@ impl EntryId {
         Self::new(millis, self.sequence())
     }
 
-    /// The id `steps` after this one, in the same millisecond.
-    pub fn plus(self, steps: u32) -> Self {
-        Self::new(self.millis(), self.sequence() + u128::from(steps))
+    pub(super) fn words(self) -> [u64; 2] {
+        [self.0 as u64, (self.0 >> 64) as u64]
+    }
+
+    /// The reverse of [`Self::words`].
+    pub(super) fn from_words([low, high]: [u64; 2]) -> Self {
+        Self(u128::from(high) << 64 | u128::from(low))
     }
 
     pub fn text(self) -> [u8; Self::TEXT_LEN] {

@@ -9,7 +9,7 @@ use super::allocated;
 use super::records::{Place, Records, record_bytes};
 
 /// One random key for the process, so that a scan's cursor stays good when a set is replaced.
-static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
+pub(super) static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
 
 /// The hash of a member. It is never zero, which marks a free slot.
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -1,12 +1,13 @@
 //! The sorted set: members ordered by score, then by their bytes.
 //!
-//! It has two encodings. A *log* holds only entries whose member is a UUIDv7 and whose score is that id's
-//! millisecond, as a ring of ids. A *general* set holds anything. A set converts itself when a write does not fit
-//! and is a log again once it is empty. Ranges by score or by member resolve to ranks first, so that reading,
-//! counting and removing are each written once.
+//! It has two encodings. A *log* holds only members that are spelled as an [`Entry`] and scored by their id's
+//! millisecond. A *general* set holds anything. A set converts itself when a write does not fit, and is a log again
+//! once it is empty. Ranges by score or by member resolve to ranks first, so that reading, counting and removing are
+//! each written once.
 
 mod builder;
 mod cost;
+mod entry;
 mod footprint;
 mod general;
 mod id;
@@ -15,16 +16,18 @@ mod members;
 mod records;
 mod score;
 mod tree;
+mod weights;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use builder::Builder;
+pub use entry::{Entry, MAX_WEIGHT, Weight};
 pub use footprint::allocated;
 use general::General;
 pub use id::{EntryId, Millis};
-use log::{Log, as_id, score_of};
+use log::{Log, as_entry, gallop, score_of};
 pub use score::Score;
 
 #[derive(Clone)]
@@ -37,7 +40,7 @@ enum Encoding {
     General(Arc<General>),
 }
 
-const _: () = assert!(size_of::<ZSet>() <= 32);
+const _: () = assert!(size_of::<ZSet>() <= 24);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -49,14 +52,14 @@ impl ZSet {
     /// Callers must not let `heap_bytes` pass this: a general set has no addresses for much more.
     pub const MAX_BYTES: u64 = 6 << 30;
 
-    pub const fn new() -> Self {
-        Self(Encoding::Log(Log::new()))
+    pub fn new() -> Self {
+        Self(Encoding::Log(Log::default()))
     }
 
     #[inline]
     pub fn len(&self) -> usize {
         match &self.0 {
-            Encoding::Log(log) => log.ids().len(),
+            Encoding::Log(log) => log.len(),
             Encoding::General(set) => set.len(),
         }
     }
@@ -80,74 +83,12 @@ impl ZSet {
         }
     }
 
-    /// A log's ids in ascending order.
-    pub fn ids(&self) -> Option<impl ExactSizeIterator<Item = EntryId>> {
-        match &self.0 {
-            Encoding::Log(log) => Some(log.ids().iter().copied()),
-            Encoding::General(_) => None,
-        }
-    }
-
-    /// Adds `count` consecutive ids, each scored by its millisecond. Doing so twice changes nothing.
-    #[inline(always)]
-    pub fn record(&mut self, first: EntryId, count: u32) {
-        match &mut self.0 {
-            Encoding::Log(log) => log.record(first, count),
-            Encoding::General(_) => self.record_as_text(first, count),
-        }
-    }
-
-    #[cold]
-    fn record_as_text(&mut self, first: EntryId, count: u32) {
-        (0..count).for_each(|step| self.insert(&first.plus(step).text(), first.into()));
-    }
-
-    /// Removes `count` consecutive ids, and says how many were there.
-    pub fn forget(&mut self, first: EntryId, count: u32) -> usize {
-        match &mut self.0 {
-            Encoding::Log(log) => log.forget(first, count),
-            Encoding::General(_) => (0..count).filter(|step| self.remove(&first.plus(*step).text())).count(),
-        }
-    }
-
-    /// `ZREMRANGEBYSCORE -inf millis`
-    #[inline(always)]
-    pub fn trim_through(&mut self, millis: i64) -> usize {
-        match &mut self.0 {
-            Encoding::Log(log) => log.trim_through(millis),
-            Encoding::General(_) => self.remove_ranks(0..self.count_through(millis)),
-        }
-    }
-
-    /// `ZCOUNT (millis +inf`
-    #[inline(always)]
-    pub fn count_after(&self, millis: i64) -> usize {
-        match &self.0 {
-            Encoding::Log(log) => log.count_after(millis),
-            Encoding::General(set) => set.len() - self.count_through(millis),
-        }
-    }
-
-    #[cold]
-    fn count_through(&self, millis: i64) -> usize {
-        self.count_scores(|score| score <= millis as f64)
-    }
-
     /// The score at an ascending rank.
     #[inline]
     pub fn score_at(&self, rank: usize) -> Option<f64> {
         match &self.0 {
-            Encoding::Log(log) => log.ids().get(rank).copied().map(score_of),
+            Encoding::Log(log) => log.id(rank).map(score_of),
             Encoding::General(_) => self.score_by_walking(rank),
-        }
-    }
-
-    /// `None` also for a set that is not a log.
-    #[inline]
-    pub fn id_at(&self, rank: usize) -> Option<EntryId> {
-        match &self.0 {
-            Encoding::Log(log) => log.ids().get(rank).copied(),
-            Encoding::General(_) => None,
         }
     }
 
@@ -169,7 +110,7 @@ impl ZSet {
     /// A member's ascending rank, and its score.
     pub fn rank(&self, member: &[u8]) -> Option<(usize, f64)> {
         match &self.0 {
-            Encoding::Log(log) => EntryId::parse(member).and_then(|id| Some((log.rank(id)?, score_of(id)))),
+            Encoding::Log(log) => Entry::parse(member).and_then(|entry| Some((log.rank(entry)?, score_of(entry.id())))),
             Encoding::General(set) => set.rank(member),
         }
     }
@@ -178,7 +119,7 @@ impl ZSet {
     #[inline]
     pub fn count_scores(&self, before: impl Fn(f64) -> bool) -> usize {
         match &self.0 {
-            Encoding::Log(log) => log.ids().partition_point(|id| before(score_of(*id))),
+            Encoding::Log(log) => log.partition_point(|id| before(score_of(id))),
             Encoding::General(set) => set.count_scores(before),
         }
     }
@@ -186,7 +127,9 @@ impl ZSet {
     /// As `count_scores`, by member. It is meaningful only where members ascend, as they do when all scores are equal.
     pub fn count_members(&self, before: impl Fn(&[u8]) -> bool) -> usize {
         match &self.0 {
-            Encoding::Log(log) => log.ids().partition_point(|id| before(&id.text())),
+            Encoding::Log(log) => {
+                gallop(log.len(), |rank| log.entries(rank..rank + 1).all(|entry| before(&entry.member())))
+            }
             Encoding::General(set) => set.count_members(before),
         }
     }
@@ -211,11 +154,9 @@ impl ZSet {
 
     fn insert_in_log(&mut self, member: &[u8], score: Score) {
         let Encoding::Log(log) = &mut self.0 else { return };
-        if let Some(id) = as_id(member, score.get()) {
-            log.record(id, 1);
-        } else {
-            let mut builder = Builder::with_room_for(log.ids().len());
-            log.ids().iter().for_each(|id| builder.insert(&id.text(), (*id).into()));
+        if as_entry(member, score.get()).is_none_or(|entry| log.insert(entry).is_err_and(|present| present != entry)) {
+            let mut builder = Builder::with_room_for(log.len());
+            log.entries(0..log.len()).for_each(|entry| builder.insert(&entry.member(), entry.id().into()));
             let mut set = builder.finish_general();
             set.upsert(member, |_| Some(score));
             self.0 = Encoding::General(Arc::new(set));
@@ -224,7 +165,7 @@ impl ZSet {
 
     pub fn remove(&mut self, member: &[u8]) -> bool {
         match &mut self.0 {
-            Encoding::Log(log) => EntryId::parse(member).is_some_and(|id| log.forget(id, 1) == 1),
+            Encoding::Log(log) => Entry::parse(member).is_some_and(|entry| log.remove(entry)),
             Encoding::General(set) => {
                 let removed = Arc::make_mut(set).remove(member);
                 if set.len() == 0 {
@@ -241,7 +182,7 @@ impl ZSet {
         let removed = ranks.len();
         match &mut self.0 {
             _ if removed == 0 => {}
-            Encoding::Log(log) => log.remove_ranks(ranks),
+            Encoding::Log(log) => log.splice(ranks, None),
             Encoding::General(set) if removed < set.len() => Arc::make_mut(set).remove_ranks(ranks),
             Encoding::General(_) => *self = Self::new(),
         }
@@ -260,10 +201,10 @@ impl ZSet {
         match &self.0 {
             Encoding::General(set) => set.walk(ranks, order, visit),
             Encoding::Log(log) => {
-                let visit = |id: &EntryId| visit(&id.text(), score_of(*id));
+                let visit = |entry: Entry| visit(&entry.member(), score_of(entry.id()));
                 match order {
-                    Order::Ascending => log.ids().range(ranks).for_each(visit),
-                    Order::Descending => log.ids().range(ranks).rev().for_each(visit),
+                    Order::Ascending => log.entries(ranks).for_each(visit),
+                    Order::Descending => log.entries(ranks).rev().for_each(visit),
                 }
             }
         }
@@ -283,7 +224,7 @@ impl ZSet {
             Encoding::Log(log) => {
                 let ranks = log.scan(cursor, count);
                 self.for_each(ranks.clone(), visit);
-                log.ids().get(ranks.end).map_or(0, |next| next.millis() << 1 | 1)
+                log.id(ranks.end).map_or(0, |next| next.millis() << 1 | 1)
             }
         }
     }

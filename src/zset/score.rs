@@ -28,3 +28,8 @@ impl From<super::EntryId> for Score {
         Self(super::log::score_of(id))
     }
 }
+
+/// The millisecond at which an entry with this score counts.
+pub(super) fn time_of(score: f64) -> super::Millis {
+    score.min(super::EntryId::MAX_MILLIS as f64).ceil() as super::Millis
+}

@@ -27,16 +27,26 @@ fn entries(set: &ZSet, ranks: Range<usize>, order: Order) -> Vec<(f64, Vec<u8>)>
     entries
 }
 
-fn some_id(rng: &mut Rng) -> EntryId {
-    // Sequences on both sides of the point where they wrap.
-    EntryId::new(rng.u64(0..60), rng.u128(0..16).wrapping_sub(4) & ((1 << 74) - 1))
+/// Its weight follows from its id, so that a log can hold any number of them.
+fn some_log_entry(rng: &mut Rng) -> Entry {
+    let id = EntryId::new(rng.u64(0..60), rng.u128(0..16));
+    let weight = [1, 1, 1, 2, 10, 1_000_000_000_000][(id.millis() as usize / 7 * id.sequence() as usize) % 6];
+    Entry::new(id, weight)
+}
+
+fn weight_of(entries: &[(f64, Vec<u8>)]) -> Weight {
+    entries.iter().map(|(_, member)| Entry::parse(member).map_or(1, Entry::weight)).sum()
 }
 
 fn some_entry(rng: &mut Rng, odd: bool) -> (Vec<u8>, f64) {
-    let id = some_id(rng);
-    match if odd { rng.u8(0..4) } else { 0 } {
-        0 => (id.text().to_vec(), id.millis() as f64),
-        1 => (id.text().to_vec(), f64::from(rng.i8(..)) / 2.0),
+    let entry = some_log_entry(rng);
+    match if odd { rng.u8(0..5) } else { 0 } {
+        0 => (entry.member().to_vec(), entry.id().millis() as f64),
+        1 => (entry.member().to_vec(), f64::from(rng.u8(1..)) / 2.0),
+        2 => (
+            format!("{}:{}", entry.id(), ["0", "1", "02", "7", "+7", "7x"][rng.usize(..6)]).into(),
+            entry.id().millis() as f64,
+        ),
         _ => {
             let score = [0.0, 7.0, f64::INFINITY, f64::NEG_INFINITY, rng.f64() * 60.0][rng.usize(0..5)];
             (rng.u16(0..400).to_string().repeat(rng.usize(0..3)).into_bytes(), score)
@@ -45,20 +55,19 @@ fn some_entry(rng: &mut Rng, odd: bool) -> (Vec<u8>, f64) {
 }
 
 fn write_something(rng: &mut Rng, set: &mut ZSet, model: &mut Model, odd: bool, growing: bool) {
-    let ((member, score), id, count) = (some_entry(rng, odd), some_id(rng), rng.u32(0..6));
+    let (member, score) = some_entry(rng, odd);
+    let entry = some_log_entry(rng);
     match rng.u32(if growing { 0..104 } else { 60..130 }) {
         0..50 => {
             set.insert(&member, Score::new(score).unwrap());
             model.insert(&member, score);
         }
         50..80 => {
-            set.record(id, count);
-            (0..count).for_each(|step| model.insert(&id.plus(step).text(), id.millis() as f64));
+            set.record(entry);
+            model.insert(&entry.member(), entry.id().millis() as f64);
         }
         80..90 => assert_eq!(set.remove(&member), model.remove(&member)),
-        90..102 => {
-            assert_eq!(set.forget(id, count), (0..count).filter(|step| model.remove(&id.plus(*step).text())).count());
-        }
+        90..102 => assert_eq!(set.forget(entry), model.remove(&entry.member())),
         102 => {
             let millis = rng.i64(-5..if growing { 5 } else { 70 });
             let old = model.0.partition_point(|(score, _)| *score <= millis as f64);
@@ -79,7 +88,12 @@ fn compare_reads(rng: &mut Rng, set: &ZSet, model: &Model) {
     assert_eq!((set.rank(&member), set.score(&member)), (rank, rank.map(|(_, score)| score)));
     assert_eq!(set.count_scores(|score| score < bound), model.0.partition_point(|(score, _)| *score < bound));
     let millis = rng.i64(-2..62);
-    assert_eq!(set.count_after(millis), model.0.iter().filter(|(score, _)| *score > millis as f64).count());
+    let older = model.0.partition_point(|(score, _)| *score <= millis as f64);
+    assert_eq!((set.count_through(millis), set.weight_after(millis)), (older, weight_of(&model.0[older..])));
+    if let Some(rank) = model.0.len().checked_sub(rng.usize(1..40)).filter(|rank| model.0[*rank].0 >= 0.0) {
+        let may_stay = weight_of(&model.0[rank..]) - 1;
+        assert_eq!(set.last_time_over(may_stay), Some(score::time_of(model.0[rank].0)));
+    }
     let start = rng.usize(0..=set.len());
     assert_eq!(set.score_at(start), model.0.get(start).map(|(score, _)| *score));
     let mut expected: Vec<_> = model.0.iter().skip(start).take(20).cloned().collect();
@@ -146,16 +160,32 @@ fn a_scan_sees_every_member_that_stays() {
 }
 
 #[test]
-fn a_logs_memory_follows_its_entries_up_and_down() {
+fn merging_keeps_the_weight_and_takes_the_newest_time() {
+    for seed in 0..60 {
+        let (mut rng, mut set, mut model) = (Rng::with_seed(seed), ZSet::new(), Model::default());
+        (0..400).for_each(|_| write_something(&mut rng, &mut set, &mut model, seed % 2 == 0, true));
+        let total = set.weight_after(-1);
+        for _ in 0..20 {
+            let after = rng.i64(0..60);
+            let through = after + rng.i64(0..20);
+            let outside = (set.weight_after(after), set.weight_after(through));
+            let newest = set.count_through(through).checked_sub(1).and_then(|rank| set.time_at(rank));
+            let len = set.len();
+            assert_eq!(len - set.merge(after, through), set.len());
+            assert!(set.count_through(through) - set.count_through(after) <= 1);
+            assert_eq!((set.weight_after(after), set.weight_after(through)), outside);
+            assert_eq!(set.count_through(through).checked_sub(1).and_then(|rank| set.time_at(rank)), newest);
+            assert_eq!(set.weight_after(-1), total);
+        }
+    }
+}
+
+#[test]
+fn the_heaviest_entries_never_add_up_to_less() {
     let mut set = ZSet::new();
-    for millis in 1..=20_000 {
-        set.record(EntryId::new(millis, 0), 1);
-        assert!(set.heap_bytes() <= set.len() * 20, "{} entries", set.len());
-    }
-    for millis in 1..19_900 {
-        set.trim_through(millis);
-        assert!(set.heap_bytes() <= set.len() * 25, "{} entries", set.len());
-    }
+    (0..5000).for_each(|millis| set.record(Entry::new(EntryId::new(millis, 0), MAX_WEIGHT)));
+    assert_eq!((set.weight_after(-1), set.weight_after(4997)), (Weight::MAX, 2 * MAX_WEIGHT));
+    assert_eq!(set.last_time_over(MAX_WEIGHT), Some(4998));
 }
 
 #[test]

@@ -58,16 +58,19 @@ impl Port {
     }
 
     /// Writes to a log as the limiter does.
-    pub fn admit(&self, log: &str, sequence: u128, cost: u32) -> EntryId {
-        self.admit_after(0, log, sequence, cost)
+    pub fn admit(&self, log: &str, sequence: u128, count: u32) -> EntryId {
+        self.admit_after(0, log, sequence, count)
     }
 
     /// As for a request that waits `delay` milliseconds for its slot.
-    pub fn admit_after(&self, delay: u64, log: &str, sequence: u128, cost: u32) -> EntryId {
+    pub fn admit_after(&self, delay: u64, log: &str, sequence: u128, count: u32) -> EntryId {
         let key = self.keyspace.key(log.as_bytes());
         let mut locked = self.keyspace.lock(key.shard().into());
         let id = EntryId::new(locked.now() + delay, sequence);
-        locked.update(key, |record| record.set.record(id, cost));
+        locked.update(key, |record| {
+            (0..count)
+                .for_each(|step| record.set.record(EntryId::new(id.millis(), id.sequence() + u128::from(step)).into()))
+        });
         id
     }
 }

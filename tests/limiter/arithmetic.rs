@@ -15,7 +15,7 @@ on_both_stores!(
     retry_after_is_rounded_up_from_the_oldest_entry,
     a_log_expires_a_window_after_its_newest_entry,
     round_numbers_stay_whole,
-    a_large_cost_has_consecutive_ids,
+    a_large_cost_is_one_member,
     parallel_correct_logins_earn_no_ban,
     wrong_passwords_earn_a_ban_that_refusals_do_not_extend,
     an_overshoot_delays_later_requests_and_is_capped,
@@ -23,7 +23,7 @@ on_both_stores!(
     a_reload_keeps_the_logs_and_lengthens_them,
 );
 
-fn retry_after(verdict: &Verdict) -> u64 {
+pub fn retry_after(verdict: &Verdict) -> u64 {
     let Decision::Refused { retry_at } = verdict.decision else { panic!("{verdict:?}") };
     verdict.seconds_until(retry_at)
 }
@@ -32,7 +32,7 @@ fn login() -> Policy {
     Policy { count_status: Some(vec![401..=401]), ban: Some(span("1h")), ..policy("login", "5/15min") }
 }
 
-fn costing(cost: u32, policy: Policy) -> Policy {
+pub fn costing(cost: u64, policy: Policy) -> Policy {
     Policy { costs: vec![Cost { matchers: Vec::new(), cost }], ..policy }
 }
 
@@ -79,11 +79,11 @@ async fn round_numbers_stay_whole(store: &Store) {
     assert_eq!(bench.at(round + 100_000_000).passes(3, "a").await, 2);
 }
 
-async fn a_large_cost_has_consecutive_ids(store: &Store) {
+async fn a_large_cost_is_one_member(store: &Store) {
     let bench = Bench::new(store, [costing(10_000, policy("api", "25000/h"))]);
     let first = bench.admit("a").await.0.id;
     let members: Vec<String> = bench.stored("rate:api:a").await.0.into_iter().map(|entry| entry.0).collect();
-    assert!(members == (0..10_000).map(|step| first.plus(step).to_string()).collect::<Vec<_>>());
+    assert_eq!(members, [format!("{first}:10000")]);
     assert_eq!(bench.passes(3, "a").await, 1);
 }
 
@@ -116,8 +116,8 @@ async fn an_overshoot_delays_later_requests_and_is_capped(store: &Store) {
     assert_eq!(bench.used("llm", "a").await, [3]);
     let (_, mut ticket) = bench.admit("a").await;
     bench.at(20_000);
-    respond(&mut ticket, 200, Some(u32::MAX));
-    assert_eq!(bench.stored("rate:llm:a").await.0.len(), 53);
+    respond(&mut ticket, 200, Some(u64::MAX));
+    assert_eq!((bench.used("llm", "a").await, bench.stored("rate:llm:a").await.0.len()), (vec![53], 3));
     assert_eq!(retry_after(&bench.admit("a").await.0), 40);
 }
 

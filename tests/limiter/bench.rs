@@ -1,12 +1,12 @@
 //! A limiter on either store, with a clock that the test moves.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use http::{HeaderMap, StatusCode};
 use weirgate::keyspace::{Clock, Keyspace};
 use weirgate::limiter::{Decision, Limiter, Rules, StoreSettings, Ticket, Verdict};
-use weirgate::policy::{Bill, Charge, Policies, Policy, Span};
-use weirgate::zset::Millis;
+use weirgate::policy::{Bill, Charge, Name, Policies, Policy, Span};
+use weirgate::zset::{Millis, Score};
 
 use crate::common::{Redis, eventually};
 
@@ -32,7 +32,7 @@ pub fn span(text: &str) -> Span {
     text.parse().unwrap()
 }
 
-pub fn respond(ticket: &mut Ticket, status: u16, tokens: Option<u32>) {
+pub fn respond(ticket: &mut Ticket, status: u16, tokens: Option<u64>) {
     let headers: HeaderMap = tokens.map(|tokens| ("x-tokens".parse().unwrap(), tokens.into())).into_iter().collect();
     ticket.on_response(StatusCode::from_u16(status).unwrap(), &headers);
 }
@@ -41,7 +41,8 @@ pub struct Bench<'s> {
     pub limiter: Arc<Limiter>,
     pub rules: Arc<Rules>,
     store: &'s Store,
-    prefix: String,
+    pub prefix: String,
+    edited: Mutex<Vec<Name>>,
 }
 
 impl<'s> Bench<'s> {
@@ -62,7 +63,7 @@ impl<'s> Bench<'s> {
                 limiter
             }
         };
-        let mut bench = Self { rules: limiter.rules(), limiter, store, prefix };
+        let mut bench = Self { rules: limiter.rules(), limiter, store, prefix, edited: Mutex::default() };
         bench.adopt(policies);
         bench
     }
@@ -85,9 +86,9 @@ impl<'s> Bench<'s> {
         self.rules.policies.named(name.as_bytes()).unwrap()
     }
 
-    pub fn charge(&self, index: usize, client: &str, tier: u16, cost: u32) -> Charge<'_> {
+    pub fn charge(&self, index: usize, client: &str, tier: u16, cost: u64) -> Charge<'_> {
         let policy = &self.rules.policies.all()[index];
-        Charge { policy, index, log: policy.log_name(client.as_bytes()), tier, cost }
+        Charge { policy, index, log: policy.log_name(client.as_bytes()), tier, cost, ip: None }
     }
 
     /// A request that every policy applies to, at its highest cost.
@@ -110,13 +111,37 @@ impl<'s> Bench<'s> {
     pub async fn flush(&self) {
         let unlimited = Arc::new(policy("flush", "unlimited"));
         let log = unlimited.log_name(b"all");
-        self.limiter.decide(&[Charge { policy: &unlimited, index: 0, log, tier: 0, cost: 1 }]).await;
+        self.limiter.decide(&[Charge { policy: &unlimited, index: 0, log, tier: 0, cost: 1, ip: None }]).await;
     }
 
-    pub async fn used(&self, policy: &str, client: &str) -> Vec<u32> {
+    pub async fn used(&self, policy: &str, client: &str) -> Vec<u64> {
         self.flush().await;
         let status = self.limiter.status(self.policy(policy), client.as_bytes()).await.unwrap();
         status.usages.iter().map(|usage| usage.used).collect()
+    }
+
+    /// `ZADD score member` or `ZREMRANGEBYSCORE from to`, as the admin port does it.
+    pub async fn edit(&self, log: &Name, command: &str) {
+        self.flush().await;
+        self.edited.lock().unwrap().push(log.clone());
+        let [name, first, second] = command.split(' ').collect::<Vec<_>>()[..] else { panic!("{command}") };
+        if let Some(shared) = self.limiter.shared() {
+            shared.forward(&[&name.to_lowercase()], log, &[first.into(), second.into()], true).await.unwrap();
+            return;
+        }
+        let key = self.keyspace().key(log);
+        self.keyspace().lock(key.shard().into()).update(key, |record| match name {
+            "ZADD" => record.set.insert(second.as_bytes(), Score::or_zero(first.parse().unwrap())),
+            _ => {
+                let [from, to] = [first, second].map(|time| time.parse::<i64>().unwrap());
+                record.set.remove_ranks(record.set.count_through(from - 1)..record.set.count_through(to));
+            }
+        });
+        self.limiter.local().extend_expiry(log);
+    }
+
+    pub fn has_edited(&self, log: &[u8]) -> bool {
+        self.edited.lock().unwrap().iter().any(|edited| edited[..] == *log)
     }
 
     /// A key's members and scores, and when it expires.

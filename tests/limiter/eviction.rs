@@ -51,7 +51,7 @@ async fn what_refuses_a_client_is_never_forgotten() {
     bench
         .keyspace()
         .lock(own.shard().into())
-        .update(own, |record| record.set.record(weirgate::limiter::fresh_id(1, 1), 1));
+        .update(own, |record| record.set.record(weirgate::limiter::fresh_id(1).into()));
 
     flood(&bench, 4);
     let passed =

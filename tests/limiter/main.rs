@@ -23,9 +23,12 @@ macro_rules! on_both_stores {
 
 mod arithmetic;
 mod bench;
+mod calendar;
 #[path = "../common/mod.rs"]
 mod common;
 mod eviction;
+mod large;
+mod memory;
 mod model;
 mod properties;
 mod waiting;

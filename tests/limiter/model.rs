@@ -1,18 +1,56 @@
-//! The rule, as naively as it can be put: lists that are never trimmed, and times that are tried one by one.
+//! The rule, as naively as it can be put: lists that are never trimmed or merged, and times that are tried one by one.
 
 use std::collections::HashMap;
 
+use jiff::{Timestamp, ToSpan};
 use weirgate::limiter::{Cause, Objection, Usage};
-use weirgate::policy::{Charge, Limit, Limits, Name};
-use weirgate::zset::Millis;
+use weirgate::policy::{Charge, Limit, Limits, Name, Period, Policy, Window};
+use weirgate::zset::{Millis, Weight};
+
+#[derive(Clone, Copy)]
+pub struct Spent {
+    pub time: Millis,
+    pub request: usize,
+    pub weight: Weight,
+}
 
 #[derive(Default)]
 pub struct Client {
-    /// Each entry's time and request.
-    pub entries: Vec<(Millis, usize)>,
+    pub entries: Vec<Spent>,
+    /// Each one's time and request.
     pub in_flight: Vec<(Millis, usize)>,
     pub banned_until: Millis,
     pub overridden: Option<(Limits, Millis)>,
+}
+
+/// When an entry of this time stops counting.
+pub fn leaves_at(policy: &Policy, window: Window, time: Millis) -> Millis {
+    let period = match window {
+        Window::Sliding(span) => return time + span.millis(),
+        Window::Calendar(period) => period,
+    };
+    let date = Timestamp::from_millisecond(time as i64).unwrap().to_zoned_datetime(policy.time_zone.clone()).date();
+    let next = match period {
+        Period::Day => date + 1.day(),
+        Period::Week => date.nth_weekday(1, jiff::civil::Weekday::Monday).unwrap(),
+        Period::Month => date.last_of_month() + 1.day(),
+    };
+    next.to_zoned_datetime(policy.time_zone.clone()).unwrap().timestamp().as_millisecond() as Millis
+}
+
+/// Each entry's weight, and when it leaves a limit's window.
+struct Departures(Vec<(Millis, Weight)>);
+
+impl Departures {
+    fn used(&self, time: Millis) -> Weight {
+        self.0.iter().filter(|(leaves_at, _)| *leaves_at > time).map(|(_, weight)| weight).sum()
+    }
+
+    /// The first time from `from` on at which what is used is `enough`.
+    fn first_time(&self, from: Millis, enough: impl Fn(Weight) -> bool) -> Millis {
+        let times = self.0.iter().map(|(leaves_at, _)| from.max(*leaves_at)).chain([from]);
+        times.filter(|time| enough(self.used(*time))).min().unwrap()
+    }
 }
 
 impl Client {
@@ -20,27 +58,30 @@ impl Client {
         self.overridden.as_ref().filter(|(_, until)| *until > now).map_or(own, |(limits, _)| limits).as_slice().to_vec()
     }
 
-    fn used(&self, limit: Limit, time: Millis) -> u32 {
-        self.entries.iter().filter(|(score, _)| score + limit.window().millis() > time).count() as u32
+    fn departures(&self, policy: &Policy, limit: Limit, after: Millis) -> Departures {
+        let all = self.entries.iter().map(|entry| (leaves_at(policy, limit.window(), entry.time), entry.weight));
+        Departures(all.filter(|(leaves_at, _)| *leaves_at > after).collect())
     }
 
-    pub fn usage(&self, limit: Limit, time: Millis) -> Usage {
-        let remaining = |time| limit.count().saturating_sub(self.used(limit, time));
-        let used = self.used(limit, time);
-        Usage { limit, used, frees_at: (time..).find(|&then| used == 0 || remaining(then) > remaining(time)).unwrap() }
+    pub fn usage(&self, policy: &Policy, limit: Limit, time: Millis) -> Usage {
+        let departures = self.departures(policy, limit, time);
+        let used = departures.used(time);
+        Usage { limit, used, frees_at: departures.first_time(time, |then| used == 0 || then < used.min(limit.count())) }
+    }
+
+    pub fn fits_at(&self, policy: &Policy, limit: Limit, cost: Weight, now: Millis) -> Millis {
+        self.departures(policy, limit, now).first_time(now, |used| used + cost <= limit.count())
     }
 
     /// The policy's objection, and when it would let the request go.
     fn check(&mut self, charge: &Charge<'_>, now: Millis) -> (Option<Objection>, Millis) {
         let (policy, limits) = (charge.policy, self.limits(charge.limits(), now));
-        let patience = if policy.shadow { 0 } else { policy.max_wait.millis() };
-        let fits = |time| limits.iter().all(|&limit| self.used(limit, time) + charge.cost <= limit.count());
-        let passes_at = (now..).find(|time| fits(time + patience)).unwrap();
-        let newest = self.entries.iter().map(|entry| entry.0).filter(|_| !limits.is_empty()).max().unwrap_or(0);
-        let release = (newest.clamp(now, now + patience)..).find(|&time| fits(time)).unwrap();
+        let max_wait = if policy.shadow { 0 } else { policy.max_wait.millis() };
+        let release = limits.iter().map(|&limit| self.fits_at(policy, limit, charge.cost, now)).max().unwrap_or(now);
+        let passes_at = now.max(release - max_wait);
 
-        let window = limits.last().map_or(0, |limit| limit.window().millis());
-        let unsettled = policy.settles_later() && self.in_flight.iter().any(|(time, _)| time + window > now);
+        let counts = |time| limits.iter().any(|limit| leaves_at(policy, limit.window(), time) > now);
+        let unsettled = policy.settles_later() && self.in_flight.iter().any(|(time, _)| counts(*time));
         if let Some(ban) = policy.ban.filter(|_| passes_at > now && self.banned_until <= now && !unsettled) {
             self.banned_until = now + ban.millis();
         }
@@ -57,14 +98,16 @@ impl Client {
         (objection.map(|(cause, retry_at)| Objection { cause, retry_at }), release)
     }
 
-    /// Makes a request's entries number `spent`.
-    pub fn settle(&mut self, request: usize, reserved: u32, spent: u32, now: Millis) {
-        for _ in spent..reserved {
-            if let Some(at) = self.entries.iter().position(|entry| entry.1 == request) {
-                self.entries.remove(at);
-            }
+    pub fn spend(&mut self, request: usize, weight: Weight, time: Millis) {
+        self.entries.extend((weight > 0).then_some(Spent { time, request, weight }));
+    }
+
+    pub fn settle(&mut self, request: usize, reserved: Weight, spent: Weight, now: Millis) {
+        if spent >= reserved {
+            return self.spend(usize::MAX, spent - reserved, now);
         }
-        self.entries.extend((reserved..spent).map(|_| (now, request)));
+        self.entries.iter_mut().filter(|entry| entry.request == request).for_each(|entry| entry.weight = spent);
+        self.entries.retain(|entry| entry.weight > 0);
     }
 
     pub fn land(&mut self, request: usize) {
@@ -100,10 +143,14 @@ impl Model {
             let (client, recorded) = (self.client(&charge.log), outcome.is_ok() && objection.is_none());
             let limits = client.limits(charge.limits(), now);
             if recorded {
-                client.entries.extend((0..charge.cost).filter(|_| !limits.is_empty()).map(|_| (time, request)));
+                client.spend(request, if limits.is_empty() { 0 } else { charge.cost }, time);
                 client.in_flight.push((time, request));
             }
-            (objection, recorded, limits.iter().map(|&limit| client.usage(limit, time)).min_by_key(Usage::slack))
+            (
+                objection,
+                recorded,
+                limits.iter().map(|&limit| client.usage(charge.policy, limit, time)).min_by_key(Usage::slack),
+            )
         });
         Expected { outcome, standings: standings.collect() }
     }

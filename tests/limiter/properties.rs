@@ -3,64 +3,115 @@
 use std::num::NonZeroU32;
 
 use fastrand::Rng;
+use jiff::tz::TimeZone;
 use weirgate::keyspace::Shards;
 use weirgate::limiter::{Decision, Ticket, Verdict};
-use weirgate::policy::{ActualCost, Charge, Limit, Limits, Policy, Span, Tier};
-use weirgate::zset::{EntryId, Millis};
+use weirgate::policy::{ActualCost, Charge, Limit, Limits, Period, Policy, Span, Tier, Window};
+use weirgate::zset::{Entry, Millis, Weight};
 
 use crate::bench::{Bench, START, Store, policy, respond};
-use crate::model::{Expected, Model};
+use crate::model::{Expected, Model, leaves_at};
 
 on_both_stores!(
     every_mix_of_features_agrees_with_the_model,
+    merging_admits_no_more_and_refuses_at_most_a_step_longer,
     a_retry_passes_at_its_time_and_not_before,
     threads_admit_exactly_the_limit
 );
 
-const HIGHEST_COST: u32 = 3;
+const HOUR: Millis = 3_600_000;
+/// Daylight saving: none; by half an hour; and at midnight, so that a day starts at one o'clock or has two midnights.
+const TIME_ZONES: [&str; 5] = ["UTC", "Europe/Berlin", "Australia/Lord_Howe", "America/Havana", "America/Santiago"];
+
+/// The magnitudes of one run.
+#[derive(Clone)]
+struct Scale {
+    /// Windows are up to 100 of these. With hours, some limits are of the calendar.
+    tick: Millis,
+    highest_cost: Weight,
+    time_zone: TimeZone,
+}
+
+impl Scale {
+    fn any(rng: &mut Rng) -> Self {
+        Self {
+            tick: [1, HOUR][rng.usize(..2)],
+            highest_cost: [3, 20_000, 1_000_000_000_000][rng.usize(..3)],
+            time_zone: TimeZone::get(TIME_ZONES[rng.usize(..TIME_ZONES.len())]).unwrap(),
+        }
+    }
+
+    fn span(&self, rng: &mut Rng, most_ticks: u64) -> Span {
+        Span::from_millis(rng.u64(1..most_ticks * self.tick))
+    }
+
+    fn cost(&self, rng: &mut Rng) -> Weight {
+        [1, 1, rng.u64(1..=self.highest_cost), self.highest_cost][rng.usize(..4)]
+    }
+
+    /// Any day of a year, so that runs meet months of every length and both changes of the clocks.
+    fn start(&self, rng: &mut Rng) -> Millis {
+        START + rng.u64(..365) * 24 * HOUR
+    }
+
+    fn pause(&self, rng: &mut Rng) -> Millis {
+        ([0, 0, 0, 1, 1, 2, 5, 19][rng.usize(..8)] + 120 * u64::from(rng.u8(..60) == 0)) * self.tick
+    }
+}
 
 fn seeds(store: &Store) -> std::ops::Range<u64> {
     let usual = if matches!(store, Store::Embedded) { 300 } else { 40 };
     0..std::env::var("SEEDS").map_or(usual, |count| count.parse().unwrap())
 }
 
-fn some_limits(rng: &mut Rng, longest: Millis) -> Limits {
-    let windows = [7, 20, 50, 100].into_iter().filter(|window| *window <= longest);
-    let limit = |window| Limit::new(rng.u32(HIGHEST_COST..12), Span::from_millis(window)).filter(|_| rng.bool());
-    Limits::new(windows.filter_map(limit).collect()).unwrap()
+fn some_limits(rng: &mut Rng, scale: &Scale, is_allowed: impl Fn(Window) -> bool) -> Limits {
+    let sliding = [7, 20, 50, 100].map(|ticks| Window::Sliding(Span::from_millis(ticks * scale.tick)));
+    let calendar = Period::ALL.map(Window::Calendar).into_iter().filter(|_| scale.tick == HOUR);
+    let one_in = if scale.tick == HOUR { 4 } else { 2 };
+    let limit = |window: Window| {
+        let most = if window == Window::Calendar(Period::Month) { 30 } else { 4 };
+        Limit::new(rng.u64(scale.highest_cost..most * scale.highest_cost), window).filter(|_| rng.u8(..one_in) == 0)
+    };
+    Limits::new(sliding.into_iter().chain(calendar).filter(|window| is_allowed(*window)).filter_map(limit).collect())
+        .unwrap()
 }
 
-fn some_policies(rng: &mut Rng) -> Vec<Policy> {
+fn metered() -> ActualCost {
+    ActualCost { header: "x-tokens".parse().unwrap(), per: NonZeroU32::new(10).unwrap() }
+}
+
+fn some_policies(rng: &mut Rng, scale: &Scale) -> Vec<Policy> {
     let some_policy = |number| {
-        let mut policy = Policy::new(&format!("p{number}"), some_limits(rng, 100));
-        policy.tiers = (0..rng.u8(..3)).map(|_| Tier { limits: some_limits(rng, 100), ..Tier::default() }).collect();
+        let mut policy = Policy::new(&format!("p{number}"), some_limits(rng, scale, |_| true));
+        policy.tiers =
+            (0..rng.u8(..3)).map(|_| Tier { limits: some_limits(rng, scale, |_| true), ..Tier::default() }).collect();
         let [counts_status, meters, bans, is_concurrent, waits] = [(); 5].map(|()| rng.u8(..3) == 0);
         policy.count_status = counts_status.then(|| vec![401..=401]);
-        let per = NonZeroU32::new(10).unwrap();
-        policy.actual_cost = meters.then(|| ActualCost { header: "x-tokens".parse().unwrap(), per });
-        policy.ban = bans.then(|| Span::from_millis(rng.u64(1..150)));
+        policy.actual_cost = meters.then(metered);
+        policy.ban = bans.then(|| scale.span(rng, 150));
         policy.concurrent = NonZeroU32::new(if is_concurrent { rng.u32(1..5) } else { 0 });
-        policy.max_wait = Span::from_millis(if waits { rng.u64(1..80) } else { 0 });
+        policy.max_wait = if waits { scale.span(rng, 80) } else { Span::ZERO };
         policy.shadow = rng.u8(..5) == 0;
         policy
     };
     let mut policies: Vec<Policy> = (0..3).map(some_policy).collect();
     // The shared store has a shortcut for a policy as plain as this.
     if rng.u8(..3) == 0 {
-        policies[0] = Policy { shadow: policies[0].shadow, ..policy("p0", "4/50ms") };
+        let limit = format!("{}/{}ms", scale.highest_cost + 1, 50 * scale.tick);
+        policies[0] = Policy { shadow: policies[0].shadow, ..policy("p0", &limit) };
     }
     policies.truncate(rng.usize(1..=3));
-    policies
+    policies.into_iter().map(|policy| Policy { time_zone: scale.time_zone.clone(), ..policy }).collect()
 }
 
-fn some_charge<'b>(rng: &mut Rng, bench: &'b Bench<'_>, index: usize) -> Charge<'b> {
+fn some_charge<'b>(rng: &mut Rng, scale: &Scale, bench: &'b Bench<'_>, index: usize) -> Charge<'b> {
     let tiers = bench.rules.policies.all()[index].tiers.len() as u16;
-    bench.charge(index, ["a", "a", "b"][rng.usize(..3)], rng.u16(..=tiers), [1, 1, 2, HIGHEST_COST][rng.usize(..4)])
+    bench.charge(index, ["a", "a", "b"][rng.usize(..3)], rng.u16(..=tiers), scale.cost(rng))
 }
 
-fn some_charges<'b>(rng: &mut Rng, bench: &'b Bench<'_>) -> Vec<Charge<'b>> {
+fn some_charges<'b>(rng: &mut Rng, scale: &Scale, bench: &'b Bench<'_>) -> Vec<Charge<'b>> {
     let applying: Vec<usize> = (0..bench.rules.policies.all().len()).filter(|_| rng.u8(..4) > 0).collect();
-    applying.into_iter().map(|index| some_charge(rng, bench, index)).collect()
+    applying.into_iter().map(|index| some_charge(rng, scale, bench, index)).collect()
 }
 
 fn observed(verdict: &Verdict) -> Expected {
@@ -88,13 +139,13 @@ struct Open<'b> {
 
 impl Open<'_> {
     /// Takes the request one step on, and says whether it has ended.
-    fn advance(&mut self, rng: &mut Rng, model: &mut Model, now: Millis) -> bool {
+    fn advance(&mut self, rng: &mut Rng, scale: &Scale, model: &mut Model, now: Millis) -> bool {
         if self.is_waiting && now >= self.release {
             self.is_waiting = false;
             self.ticket.depart();
         }
         let ends = self.is_waiting || self.is_answered || rng.u8(..8) == 0;
-        let (status, tokens) = ([200, 401][rng.usize(..2)], rng.bool().then(|| rng.u32(..150)));
+        let (status, tokens) = ([200, 401][rng.usize(..2)], rng.bool().then(|| rng.u64(..50 * scale.highest_cost)));
         for (charge, limits) in &self.holds {
             let (client, policy) = (model.client(&charge.log), charge.policy);
             let reserved = if limits.is_empty() { 0 } else { charge.cost };
@@ -120,12 +171,12 @@ impl Open<'_> {
     }
 }
 
-async fn operate(rng: &mut Rng, bench: &Bench<'_>, model: &mut Model, now: Millis) {
+async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Model, now: Millis) {
     let index = rng.usize(..bench.rules.policies.all().len());
-    let (charge, length) = (some_charge(rng, bench, index), Span::from_millis(rng.u64(1..200)));
+    let (charge, length) = (some_charge(rng, scale, bench, index), scale.span(rng, 200));
     let (policy, name, client) = (charge.policy, charge.client().as_bytes(), model.client(&charge.log));
     bench.flush().await;
-    match rng.u8(..5) {
+    match rng.u8(..8) {
         0 => {
             bench.limiter.ban(policy, name, length).await.unwrap();
             client.banned_until = now + length.millis();
@@ -135,18 +186,39 @@ async fn operate(rng: &mut Rng, bench: &Bench<'_>, model: &mut Model, now: Milli
             (client.entries, client.banned_until) = (Vec::new(), 0);
         }
         2 | 3 => {
-            // A window longer than the policy's would see only what has not been trimmed yet.
-            let limits = Some(some_limits(rng, policy.retention().millis())).filter(|_| rng.u8(..4) > 0);
+            // A window longer than the policy's would see only what has not been trimmed or merged yet.
+            let limits = Some(some_limits(rng, scale, |window| policy.retention().with(window) == policy.retention()))
+                .filter(|_| rng.u8(..4) > 0);
             bench.limiter.set_override(policy, name, limits.as_ref().map(|limits| (limits, length))).await.unwrap();
             client.overridden = limits.map(|limits| (limits, now + length.millis()));
+        }
+        4 | 5 if !policy.retention().is_none() => {
+            let id = weirgate::limiter::fresh_id(now);
+            let (member, weight) = match rng.u8(..3) {
+                0 => (format!("by-hand-{id}"), 1),
+                1 => (id.to_string(), 1),
+                _ => (format!("{id}:{}", charge.cost + 1), charge.cost + 1),
+            };
+            bench.edit(&charge.log, &format!("ZADD {now} {member}")).await;
+            client.spend(usize::MAX, weight, now);
+        }
+        // Which member holds a request's weight is known only where nothing merges.
+        6 if !policy.retention().has_calendar() => {
+            let from = now - rng.u64(..20 * scale.tick);
+            let to = from + rng.u64(..5 * scale.tick);
+            bench.edit(&charge.log, &format!("ZREMRANGEBYSCORE {from} {to}")).await;
+            client.entries.retain(|entry| !(from..=to).contains(&entry.time));
         }
         _ => {
             let status = bench.limiter.status(policy, name).await.unwrap();
             let limits = client.limits(policy.limits_of(status.tier), now);
-            assert_eq!(status.usages, limits.iter().map(|&limit| client.usage(limit, now)).collect::<Vec<_>>());
-            assert_eq!(status.banned_until, Some(client.banned_until).filter(|until| *until > now));
-            assert_eq!(status.overridden_until, client.overridden.clone().filter(|(_, until)| *until > now));
-            assert_eq!(status.in_flight, if policy.tracks_flight() { client.in_flight.len() } else { 0 });
+            assert_eq!(status.usages, limits.iter().map(|&limit| client.usage(policy, limit, now)).collect::<Vec<_>>());
+            assert_eq!(status.companions.banned_until, Some(client.banned_until).filter(|until| *until > now));
+            assert_eq!(status.companions.overridden_until, client.overridden.clone().filter(|(_, until)| *until > now));
+            // A shared store lists the requests that wait to be settled only where it needs to.
+            let needs_to = policy.concurrent.is_some() || policy.ban.is_some() || policy.retention().has_calendar();
+            let is_listed = policy.tracks_flight() && (needs_to || bench.limiter.shared().is_none());
+            assert_eq!(status.in_flight, if is_listed { client.in_flight.len() } else { 0 });
         }
     }
 }
@@ -155,20 +227,21 @@ async fn every_mix_of_features_agrees_with_the_model(store: &Store) {
     let mut seen = std::collections::BTreeSet::new();
     for seed in seeds(store) {
         let mut rng = Rng::with_seed(seed);
-        let bench = Bench::new(store, some_policies(&mut rng));
-        let (mut model, mut open, mut now) = (Model::default(), Vec::<Open<'_>>::new(), START);
+        let scale = &Scale::any(&mut rng);
+        let bench = Bench::new(store, some_policies(&mut rng, scale));
+        let (mut model, mut open, mut now) = (Model::default(), Vec::<Open<'_>>::new(), scale.start(&mut rng));
         for request in 0..250 {
-            now += [0, 0, 0, 1, 1, 2, 5, 19][rng.usize(..8)] + 120 * u64::from(rng.u8(..60) == 0);
+            now += scale.pause(&mut rng);
             bench.at(now - START);
-            open.retain_mut(|open| !(rng.u8(..3) == 0 && open.advance(&mut rng, &mut model, now)));
-            if rng.u8(..12) == 0 {
-                operate(&mut rng, &bench, &mut model, now).await;
+            open.retain_mut(|open| !(rng.u8(..3) == 0 && open.advance(&mut rng, scale, &mut model, now)));
+            if rng.u8(..8) == 0 {
+                operate(&mut rng, scale, &bench, &mut model, now).await;
             }
-            let charges = some_charges(&mut rng, &bench);
+            let charges = some_charges(&mut rng, scale, &bench);
             // A remembered refusal keeps its figures for up to a second; here they must be fresh.
             bench.limiter.shared().iter().for_each(|shared| charges.iter().for_each(|it| shared.recheck(&it.log)));
             let (verdict, expected) = (bench.limiter.decide(&charges).await, model.decide(request, &charges, now));
-            assert_eq!(observed(&verdict), expected, "seed {seed}, request {request}, at {now}: {charges:#?}");
+            assert_eq!(observed(&verdict), expected, "seed {seed}, request {request}, at {now}: {charges:?}");
 
             seen.extend(
                 verdict.standings.iter().map(|it| format!("{:?}", it.objection.map(|objection| objection.cause))),
@@ -184,21 +257,85 @@ async fn every_mix_of_features_agrees_with_the_model(store: &Store) {
     assert_eq!(seen.len(), 6, "some outcome never came up: {seen:?}");
 }
 
-/// Logs hold the model's entries, each an id of its own time, and expire with their newest.
+/// Logs hold the model's entries, or each day's weight, and last as long as their newest.
 async fn check_logs(bench: &Bench<'_>, model: &mut Model, now: Millis, seed: u64) {
     for (policy, client) in bench.rules.policies.all().iter().flat_map(|policy| [(policy, "a"), (policy, "b")]) {
-        let (log, retention) = (policy.log_name(client.as_bytes()), policy.retention().millis());
-        let (entries, expiry) = bench.stored(str::from_utf8(&log).unwrap()).await;
-        assert!(entries.iter().all(|(id, score)| EntryId::parse(id.as_bytes()).unwrap().millis() as f64 == *score));
-        let live = |times: Vec<Millis>| times.into_iter().filter(|time| time + retention > now).collect::<Vec<_>>();
-        let mut expected = live(model.client(&log).entries.iter().map(|entry| entry.0).collect());
-        expected.sort_unstable();
-        assert_eq!(live(entries.iter().map(|entry| entry.1 as Millis).collect()), expected, "seed {seed}");
-        assert_eq!(expiry.filter(|at| *at > now), expected.last().map(|newest| newest + retention), "seed {seed}");
+        let log = policy.log_name(client.as_bytes());
+        let retention = policy.retention();
+        let ends = |time| retention.windows().map(|window| leaves_at(policy, window, time)).max().unwrap();
+        let summary = |entries: Vec<(Millis, Weight)>| {
+            let mut live: Vec<_> = entries.into_iter().filter(|(time, _)| ends(*time) > now).collect();
+            live.sort_unstable();
+            let day = |time| leaves_at(policy, Window::Calendar(Period::Day), time);
+            let merges = |a: &(Millis, _), b: &(Millis, _)| retention.has_calendar() && day(a.0) == day(b.0);
+            live.chunk_by(merges)
+                .map(|run| (run[run.len() - 1].0, run.iter().map(|entry| entry.1).sum()))
+                .collect::<Vec<(_, Weight)>>()
+        };
+        let (members, expiry) = bench.stored(str::from_utf8(&log).unwrap()).await;
+        let stored = members.iter().map(|(member, score)| match Entry::parse(member.as_bytes()) {
+            Some(entry) => (Some(entry.id().millis()).filter(|time| *time as f64 == *score).unwrap(), entry.weight()),
+            None => (Some(*score as Millis).filter(|_| member.starts_with("by-hand")).unwrap(), 1),
+        });
+        let expected = summary(model.client(&log).entries.iter().map(|entry| (entry.time, entry.weight)).collect());
+        assert_eq!(summary(stored.collect()), expected, "seed {seed}");
+        let needed = expected.last().map(|(newest, _)| ends(*newest));
+        match bench.has_edited(&log) {
+            true => assert!(expiry.is_none_or(|expiry| Some(expiry) >= needed), "seed {seed}"),
+            false => assert_eq!(expiry.filter(|at| *at > now), needed, "seed {seed}"),
+        }
     }
     bench.keyspace().for_each(Shards::LOGS, |record, _| {
-        assert!(record.set.is_log() || record.name().ends_with(b":override"), "seed {seed}: it left the log encoding");
+        let may_be_general = record.name().ends_with(b":override") || bench.has_edited(record.name());
+        assert!(record.set.is_log() || may_be_general, "seed {seed}: it left the log encoding");
     });
+}
+
+async fn merging_admits_no_more_and_refuses_at_most_a_step_longer(store: &Store) {
+    let (mut merged, mut late) = (0, 0);
+    for seed in seeds(store).take(40) {
+        let mut rng = Rng::with_seed(seed);
+        let scale = Scale { tick: HOUR, ..Scale::any(&mut rng) };
+        let limits = ["9/20h", "9/7h, 40/100h", "9/20h, 70/calendar week"][rng.usize(..3)].parse::<Limits>().unwrap();
+        let scaled = |limit: &Limit| Limit::new(limit.count() * scale.highest_cost, limit.window()).unwrap();
+        let limits = Limits::new(limits.as_slice().iter().map(scaled).collect()).unwrap();
+        let policy =
+            Policy { actual_cost: Some(metered()), time_zone: scale.time_zone.clone(), ..Policy::new("p", limits) };
+        let bench = Bench::new(store, [policy.clone()]);
+        let (mut model, mut open, mut now) =
+            (Model::default(), Vec::<(usize, Weight, Ticket)>::new(), scale.start(&mut rng));
+        for request in 0..300 {
+            now += [0, 1, 1000, 60_000, 60_000, 2 * HOUR][rng.usize(..6)];
+            let charge = bench.at(now - START).charge(0, "a", 0, scale.cost(&mut rng));
+            let client = model.client(&charge.log);
+            for (request, reserved, mut ticket) in open.extract_if(.., |_| rng.u8(..4) == 0).collect::<Vec<_>>() {
+                let spent = rng.u64(..=reserved + 1);
+                respond(&mut ticket, 200, Some(10 * spent));
+                client.settle(request, reserved, spent, now);
+            }
+            if rng.u8(..10) == 0 {
+                merged += bench.limiter.local().merge_all();
+            }
+            bench.limiter.shared().iter().for_each(|shared| shared.recheck(&charge.log));
+            let fits =
+                policy.limits.as_slice().iter().map(|&limit| (limit, client.fits_at(&policy, limit, charge.cost, now)));
+            let fits_at = fits.clone().map(|(_, time)| time).max().unwrap();
+            let step = |window| if let Window::Sliding(span) = window { span.millis() / 100 } else { 0 };
+            let at_latest = fits.map(|(limit, time)| time + step(limit.window())).max().unwrap();
+            let charges = [charge];
+            let verdict = bench.limiter.decide(&charges).await;
+            if let Decision::Refused { retry_at } = verdict.decision {
+                assert!((fits_at..=at_latest).contains(&retry_at), "seed {seed}, request {request}");
+                late += usize::from(retry_at > fits_at);
+            } else {
+                assert_eq!((verdict.decision, fits_at), (Decision::Admitted, now), "seed {seed}, request {request}");
+                client.spend(request, charges[0].cost, now);
+                open.push((request, charges[0].cost, Ticket::new(&bench.limiter, &charges, &verdict)));
+            }
+        }
+    }
+    // With a shared store only the mirror is merged, and the store decides.
+    assert!(merged > 500 && (late > 0) == matches!(store, Store::Embedded), "{merged} merged, {late} late");
 }
 
 async fn a_retry_passes_at_its_time_and_not_before(store: &Store) {
@@ -206,10 +343,12 @@ async fn a_retry_passes_at_its_time_and_not_before(store: &Store) {
     for seed in seeds(store) {
         let mut rng = Rng::with_seed(seed);
         // A probe would earn a ban, and the retry time for a slot is only a hint.
-        let plain = some_policies(&mut rng).into_iter().map(|policy| Policy { ban: None, concurrent: None, ..policy });
+        let scale = &Scale::any(&mut rng);
+        let plain =
+            some_policies(&mut rng, scale).into_iter().map(|policy| Policy { ban: None, concurrent: None, ..policy });
         let bench = Bench::new(store, plain.collect::<Vec<_>>());
         for _ in 0..60 {
-            let charges = some_charges(&mut rng, &bench);
+            let charges = some_charges(&mut rng, scale, &bench);
             let Decision::Refused { retry_at } = bench.limiter.decide(&charges).await.decision else { continue };
             let too_soon = bench.at(retry_at - 1 - START).limiter.decide(&charges).await;
             assert_eq!(
@@ -243,7 +382,7 @@ async fn threads_admit_exactly_the_limit(store: &Store) {
         assert_eq!(admitted.iter().sum::<usize>(), 300);
         for (number, client) in ["a", "b", "c", "d"].into_iter().enumerate() {
             let own = admitted[number] + admitted[number + 4];
-            assert!(own <= 100 && bench.used("each", client).await == [own as u32]);
+            assert!(own <= 100 && bench.used("each", client).await == [own as u64]);
         }
     }
 }

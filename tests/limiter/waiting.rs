@@ -5,13 +5,15 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 
 use weirgate::limiter::{Cause, Decision, Outcome};
-use weirgate::policy::Policy;
+use weirgate::policy::{Bill, Charge, Policy};
 
 use crate::bench::{Bench, START, Store, policy, span};
 
 on_both_stores!(
     a_request_is_held_until_its_slot,
     a_client_that_leaves_while_it_waits_gives_its_slot_back,
+    those_who_still_wait_move_up_when_others_leave,
+    a_ban_refuses_those_who_wait,
     a_client_that_leaves_before_the_verdict_holds_nothing,
     slots_in_flight_are_given_in_order_of_arrival,
     a_wait_for_a_slot_in_flight_is_bounded,
@@ -52,6 +54,55 @@ async fn a_client_that_leaves_while_it_waits_gives_its_slot_back(store: &Store) 
     assert_eq!(bench.used("day", "a").await, [2]);
     drop(waiting);
     assert_eq!((bench.used("api", "a").await, bench.used("day", "a").await), (vec![1], vec![1]));
+}
+
+async fn those_who_still_wait_move_up_when_others_leave(store: &Store) {
+    let bench = Bench::new(store, [Policy { max_wait: span("100h"), ..policy("api", "1/h") }]);
+    assert_eq!(bench.passes(1, "a").await, 1);
+    let mut waiting = Vec::new();
+    for _ in 0..80 {
+        waiting.push(Box::pin(bench.admit("a")));
+        assert!(is_held(&bench, waiting.last_mut().unwrap().as_mut()).await);
+    }
+    waiting.drain(..79);
+    bench.flush().await;
+    let newcomer = bench.limiter.peek(&[bench.charge(0, "a", 0, 1)]).await;
+    assert_eq!((newcomer.delay(), bench.used("api", "a").await), (2 * 3_600_000, vec![2]));
+    tokio::time::pause();
+    assert_eq!(waiting.remove(0).await.0.delay(), 3_600_000);
+}
+
+async fn a_ban_refuses_those_who_wait(store: &Store) {
+    let bench = Bench::new(store, [Policy { max_wait: span("500h"), ..policy("api", "1/h") }]);
+    assert_eq!(bench.passes(1, "a").await, 1);
+    let mut waiting = Vec::new();
+    for _ in 0..500 {
+        waiting.push(Box::pin(bench.admit("a")));
+        assert!(is_held(&bench, waiting.last_mut().unwrap().as_mut()).await);
+    }
+    bench.limiter.ban(bench.policy("api"), b"a", span("1h")).await.unwrap();
+    for request in waiting {
+        assert_eq!(request.await.0.standings[0].objection.unwrap().cause, Cause::Ban);
+    }
+    assert_eq!(bench.used("api", "a").await, [1]);
+}
+
+#[tokio::test]
+async fn one_address_holds_only_its_share_of_the_waiting_requests() {
+    let bench = Bench::new(&Store::Embedded, [Policy { max_wait: span("3650d"), ..policy("api", "1/h") }]);
+    let from = |address: u8| {
+        let charge = Charge { ip: Some([10, 0, 0, address].into()), ..bench.charge(0, "a", 0, 1) };
+        Bill { charges: [charge].into_iter().collect(), ..Bill::default() }
+    };
+    let (first, second) = (from(1), from(2));
+    assert_eq!(bench.passes(1, "a").await, 1);
+    let mut waiting = Vec::new();
+    for bill in std::iter::repeat_n(&first, 10_000).chain([&second]) {
+        waiting.push(Box::pin(tokio::task::unconstrained(bench.limiter.admit(&bench.rules, bill))));
+        assert!(poll(waiting.last_mut().unwrap().as_mut()).await.is_pending());
+    }
+    assert!(matches!(bench.limiter.admit(&bench.rules, &first).await.0.decision, Decision::Refused { .. }));
+    assert_eq!(bench.used("api", "a").await, [10_002]);
 }
 
 async fn a_client_that_leaves_before_the_verdict_holds_nothing(store: &Store) {

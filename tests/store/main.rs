@@ -11,3 +11,4 @@ mod outages;
 mod settings;
 mod sharing;
 mod shutdown;
+mod weights;

@@ -36,7 +36,7 @@ async fn the_limit_holds_with_clocks_ten_seconds_apart() {
         Limiter::sharing(Arc::new(Keyspace::new(clock, 1 << 20)), settings.clone()).unwrap()
     });
     let (charges, mut admitted) =
-        ([Charge { policy: &policy, index: 0, log: policy.log_name(b"a"), tier: 0, cost: 1 }], 0);
+        ([Charge { policy: &policy, index: 0, log: policy.log_name(b"a"), tier: 0, cost: 1, ip: None }], 0);
     for replica in replicas.iter().cycle().take(12) {
         admitted += usize::from(replica.decide(&charges).await.decision == Decision::Admitted);
     }

@@ -101,12 +101,12 @@ pub fn status(session: &Session, args: Args, protocol: Protocol) -> Result<Later
                 ("next_slot_ms", from_now(usage.frees_at)),
             ]
         });
-        let overridden = status.overridden_until.as_ref();
+        let overridden = status.companions.overridden_until.as_ref();
         let row = vec![
             ("tier", policy.tier(status.tier).map_or(Field::Absent, |tier| text(&tier.name))),
             ("limits", Field::Rows(limits.collect())),
             ("in_flight", number(status.in_flight)),
-            ("ban_left_ms", status.banned_until.map_or(Field::Absent, from_now)),
+            ("ban_left_ms", status.companions.banned_until.map_or(Field::Absent, from_now)),
             ("override", overridden.map_or(Field::Absent, |(limits, _)| text(limits))),
             ("override_left_ms", overridden.map_or(Field::Absent, |(_, until)| from_now(*until))),
         ];
@@ -138,7 +138,7 @@ pub fn top(session: &Session, args: Args, protocol: Protocol) -> Result<Later> {
             let Some(name) = LogName::parse(&size.log) else { continue };
             let Some(policy) = rules.policies.named(name.policy) else { continue };
             let longest = limiter.status(policy, name.client).await?.usages.pop();
-            let (used, mut row) = (longest.map_or(size.entries, |usage| usage.used as usize), who(name));
+            let (used, mut row) = (longest.map_or(size.used, |usage| usage.used), who(name));
             row.push(("used", number(used)));
             row.push(("limit", longest.map_or(text("unlimited"), |usage| text(usage.limit))));
             rows.push((used, row));

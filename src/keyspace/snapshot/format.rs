@@ -1,28 +1,31 @@
 //! The bytes of the state file. Numbers are little-endian.
 //!
 //! ```text
-//! file    = "WEIRGATE" version:u32 record* END saved_at:u64 crc32:u32     the CRC covers all before it
-//! record  = LOG     name expiry:u64 count:u64 id:u128*                    expiry 0 means none
-//!         | GENERAL name expiry:u64 count:u64 (score:f64 member)*
+//! file    = "WEIRGATE" version:u32 header record* END saved_at:u64 crc32:u32    the CRC covers all before it
+//! header  = keyspace_id:u64 wall_offset:i64                                     not in version 1
+//! record  = LOG      name expiry:u64 count:u64 id:u128*                         expiry 0 means none
+//!         | WEIGHTED name expiry:u64 count:u64 (id:u128 weight:u64)*            not in version 1
+//!         | GENERAL  name expiry:u64 count:u64 (score:f64 member)*
 //! name, member = length:u32 bytes
 //! ```
 //!
-//! A name may occur twice; the later record is the newer one.
+//! A name may occur twice; the later record is the newer one. Times are the limiter's. If the wall clock had stepped
+//! away from it, reading adds `wall_offset` to them, so that scores are Unix time again.
 
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::sync::atomic::Ordering::Relaxed;
 
 use flate2::CrcWriter;
 
-use crate::keyspace::{Companion, Keyspace, LogName, Record, ShardId, Shards};
-use crate::zset::{EntryId, Score, ZSet};
+use crate::keyspace::{Companion, Keyspace, LOG_PREFIX, LogName, Record, Shards};
+use crate::zset::{Entry, EntryId, Score, ZSet};
 
 const MAGIC: &[u8; 8] = b"WEIRGATE";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const END: u8 = 0;
 const LOG: u8 = 1;
 const GENERAL: u8 = 2;
-/// Copied under one hold of a shard; small, because a record can be long.
-const RECORDS_PER_HOLD: usize = 32;
+const WEIGHTED: u8 = 3;
 const WRITE_BYTES: usize = 256 * 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -42,47 +45,52 @@ impl From<io::Error> for ReadError {
 }
 
 pub(super) fn write(keyspace: &Keyspace, out: &mut impl Write) -> io::Result<()> {
-    let mut out = CrcWriter::new(out);
-    let mut buffer = [MAGIC.as_slice(), &VERSION.to_le_bytes()].concat();
-    for shard in Shards::ALL.iter() {
-        // Operators' sets are copied in one hold, so that a member moved between two of them is in exactly one.
-        let count = if shard == ShardId::OPERATOR { usize::MAX } else { RECORDS_PER_HOLD };
-        let mut cursor = usize::MAX;
-        while cursor > 0 {
-            let locked = keyspace.lock(shard.into());
-            cursor = locked.scan(shard, cursor, count, |record| encode(record, &mut buffer));
-            locked.hand_over();
-            if buffer.len() >= WRITE_BYTES {
-                out.write_all(&buffer)?;
-                buffer.clear();
-            }
-        }
-    }
-    buffer.push(END);
-    buffer.extend(keyspace.clock().now().to_le_bytes());
-    out.write_all(&buffer)?;
+    let clock = keyspace.clock();
+    // With a shared store, entries must keep the times that they have there.
+    let wall_offset = if clock.follows_store() { 0 } else { clock.wall_offset().present };
+    let mut out = BufWriter::with_capacity(WRITE_BYTES, CrcWriter::new(out));
+    out.write_all(MAGIC)?;
+    out.write_all(&VERSION.to_le_bytes())?;
+    out.write_all(&keyspace.id().to_le_bytes())?;
+    out.write_all(&wall_offset.to_le_bytes())?;
+    let is_kept =
+        |record: &Record| LogName::parse(record.name()).is_none_or(|name| name.companion != Some(Companion::Busy));
+    keyspace.copies(Shards::ALL, is_kept).try_for_each(|record| put_record(&mut out, &record))?;
+    out.write_all(&[END])?;
+    out.write_all(&clock.now().to_le_bytes())?;
+    let mut out = out.into_inner()?;
     out.write_all(&out.crc().sum().to_le_bytes())
 }
 
-fn encode(record: &Record, out: &mut Vec<u8>) {
-    if LogName::parse(record.name()).is_some_and(|name| name.companion == Some(Companion::Busy)) {
-        return;
-    }
-    let put_text = |out: &mut Vec<u8>, text: &[u8]| {
-        out.extend((text.len() as u32).to_le_bytes());
-        out.extend_from_slice(text);
+fn put_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
+    let set = &record.set;
+    let tag = match set.is_log() {
+        true if set.weight_after(-1) == set.len() as u64 => LOG,
+        true => WEIGHTED,
+        false => GENERAL,
     };
-    out.push(if record.set.is_log() { LOG } else { GENERAL });
-    put_text(out, record.name());
-    out.extend(record.expires_at().unwrap_or(0).to_le_bytes());
-    out.extend((record.set.len() as u64).to_le_bytes());
-    match record.set.ids() {
-        Some(ids) => ids.for_each(|id| out.extend_from_slice(&id.bits().to_le_bytes())),
-        None => record.set.for_each(0..record.set.len(), |member, score| {
-            out.extend(score.to_le_bytes());
-            put_text(out, member);
-        }),
+    out.write_all(&[tag])?;
+    put_text(out, record.name())?;
+    out.write_all(&record.expires_at().unwrap_or(0).to_le_bytes())?;
+    out.write_all(&(set.len() as u64).to_le_bytes())?;
+    if let Some(mut entries) = set.log_entries(0..set.len()) {
+        return entries.try_for_each(|entry| {
+            out.write_all(&entry.id().bits().to_le_bytes())?;
+            if tag == WEIGHTED { out.write_all(&entry.weight().to_le_bytes()) } else { Ok(()) }
+        });
     }
+    let mut written = Ok(());
+    set.for_each(0..set.len(), |member, score| {
+        if written.is_ok() {
+            written = out.write_all(&score.to_le_bytes()).and_then(|()| put_text(out, member));
+        }
+    });
+    written
+}
+
+fn put_text(out: &mut impl Write, text: &[u8]) -> io::Result<()> {
+    out.write_all(&(text.len() as u32).to_le_bytes())?;
+    out.write_all(text)
 }
 
 /// Adds the file's keys to the keyspace, but only once its checksum has proved it whole.
@@ -93,50 +101,68 @@ pub(super) fn read(keyspace: &Keyspace, file: &mut (impl Read + Seek)) -> Result
     if take(&mut input)? != *MAGIC {
         return Err(ReadError::Damaged("it does not start as a state file does"));
     }
-    match u32::from_le_bytes(take(&mut input)?) {
-        VERSION => {}
+    let version = u32::from_le_bytes(take(&mut input)?);
+    match version {
+        1..=VERSION => {}
         0 => return Err(ReadError::Damaged("it has no version")),
         newer => return Err(ReadError::Newer(newer)),
     }
-    let first_record = input.stream_position()?;
+    let after_version = input.stream_position()?;
     input.rewind()?;
     let mut checksum = CrcWriter::new(io::sink());
     io::copy(&mut input.by_ref().take(length - 4), &mut checksum)?;
     if checksum.crc().sum().to_le_bytes() != take(&mut input)? {
         return Err(ReadError::Damaged("its checksum does not match"));
     }
-    input.seek(io::SeekFrom::Start(first_record))?;
+    input.seek(io::SeekFrom::Start(after_version))?;
 
-    let (mut name, mut member) = (Vec::new(), Vec::new());
+    let mut wall_offset = 0;
+    if version > 1 {
+        keyspace.id.store(u64::from_le_bytes(take(&mut input)?), Relaxed);
+        wall_offset = i64::from_le_bytes(take(&mut input)?);
+    }
+    let take_time = |input: &mut BufReader<_>| -> io::Result<_> {
+        let time = u64::from_le_bytes(take(input)?);
+        Ok((time != 0).then(|| time.saturating_add_signed(wall_offset)))
+    };
+    let mut name = Vec::new();
     loop {
         let [tag] = take(&mut input)?;
         if tag == END {
-            keyspace.clock().advance_to(u64::from_le_bytes(take(&mut input)?).min(EntryId::MAX_MILLIS));
+            keyspace.clock().advance_to(take_time(&mut input)?.unwrap_or(0).min(EntryId::MAX_MILLIS));
             return Ok(());
         }
         take_text(&mut input, &mut name)?;
-        let expiry = u64::from_le_bytes(take(&mut input)?);
-        let mut set = ZSet::new();
-        for _ in 0..u64::from_le_bytes(take(&mut input)?) {
-            match tag {
-                LOG => {
-                    let id = EntryId::from_bits(u128::from_le_bytes(take(&mut input)?));
-                    set.record(id.ok_or(ReadError::Damaged("an id is not a UUIDv7"))?, 1);
-                }
-                GENERAL => {
-                    let score = Score::new(f64::from_le_bytes(take(&mut input)?));
-                    take_text(&mut input, &mut member)?;
-                    set.insert(&member, score.ok_or(ReadError::Damaged("a score is not a number"))?);
-                }
-                _ => return Err(ReadError::Damaged("a record is of an unknown kind")),
-            }
-        }
+        let expiry = take_time(&mut input)?;
+        let set = take_set(&mut input, tag, if name.starts_with(LOG_PREFIX.as_bytes()) { wall_offset } else { 0 })?;
         let key = keyspace.key(&name);
         keyspace.lock(key.shard().into()).edit(key, |record| {
             record.set = set;
-            record.set_expiry((expiry != 0).then_some(expiry));
+            record.set_expiry(expiry);
         });
     }
+}
+
+fn take_set(input: &mut impl Read, tag: u8, shift: i64) -> Result<ZSet, ReadError> {
+    let mut set = ZSet::new();
+    let mut member = Vec::new();
+    for _ in 0..u64::from_le_bytes(take(input)?) {
+        match tag {
+            LOG | WEIGHTED => {
+                let id = EntryId::from_bits(u128::from_le_bytes(take(input)?));
+                let id = id.ok_or(ReadError::Damaged("an id is not a UUIDv7"))?;
+                let weight = if tag == WEIGHTED { u64::from_le_bytes(take(input)?) } else { 1 };
+                set.record(Entry::new(id.at(id.millis().saturating_add_signed(shift)), weight));
+            }
+            GENERAL => {
+                let score = Score::new(f64::from_le_bytes(take(input)?) + shift as f64);
+                take_text(input, &mut member)?;
+                set.insert(&member, score.ok_or(ReadError::Damaged("a score is not a number"))?);
+            }
+            _ => return Err(ReadError::Damaged("a record is of an unknown kind")),
+        }
+    }
+    Ok(set)
 }
 
 fn take<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {

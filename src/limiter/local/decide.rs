@@ -2,47 +2,47 @@
 
 use smallvec::SmallVec;
 
-use super::{Local, window};
-use crate::keyspace::{Companion, Key, Locked, Shards};
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Objection, Standing, Verdict, fresh_id};
-use crate::policy::Charge;
-use crate::zset::{EntryId, Millis, ZSet};
+use super::write::LogWriter;
+use super::{Local, companions, window};
+use crate::keyspace::{Companion, Key, Locked, Origin, Shards, WallOffset};
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, Standing, Usage, Verdict, fresh_id};
+use crate::policy::{Calendar, Charge};
+use crate::zset::{Entry, EntryId, Millis, ZSet};
+
+/// The logs of one request, locked.
+pub(super) struct Transaction<'a> {
+    local: &'a Local,
+    pub locked: Locked<'a>,
+    wall_offset: WallOffset,
+    is_full: bool,
+}
+
+pub(super) type Keys<'a> = SmallVec<[Key<'a>; 2]>;
 
 impl Local {
     pub fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
-        // The same code twice: for the usual single charge, the compiler drops the loops.
-        match charges {
-            [only] => self.decide_all(std::slice::from_ref(only)),
-            _ => self.decide_all(charges),
-        }
+        self.decide_with(Intent::Spend, charges)
     }
 
-    #[inline(always)]
-    fn decide_all(&self, charges: &[Charge<'_>]) -> Verdict {
-        let full = self.is_full();
-        let (mut keys, mut shards) = (SmallVec::<[Key<'_>; 4]>::new(), Shards::NONE);
-        for charge in charges {
-            let key = self.keyspace.log_key(&charge.log);
-            shards = shards.with(key.shard());
-            keys.push(key);
-        }
-        let keys = &keys[..charges.len()];
-        let mut locked = self.keyspace.lock(shards);
-        let now = locked.now();
+    pub(in crate::limiter) fn decide_with(&self, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
+        let keys = self.keys_of(charges);
+        let mut transaction = self.begin(&keys);
+        let now = transaction.locked.now();
 
-        let mut standings = SmallVec::with_capacity(charges.len());
-        let (mut release, mut retry_at, mut no_room, mut highest_cost) = (now, None, false, 1);
-        for (charge, &key) in charges.iter().zip(keys) {
+        let mut standings = SmallVec::<[Standing; 1]>::with_capacity(charges.len());
+        let mut release = now;
+        let mut retry_at = None;
+        let mut no_room = false;
+        for (charge, &key) in charges.iter().zip(&keys) {
             let mut standing = Standing::default();
-            let ready_at = check(&mut locked, key, charge, &mut standing);
-            let lacks_room = full && !standing.limits(charge).is_unlimited() && locked.get(key).is_none();
-            standing.recorded = standing.objection.is_none() && !lacks_room;
+            let fits_at = transaction.check(key, charge, &mut standing);
+            let has_room = standing.limits(charge).is_unlimited() || transaction.has_room(key, charge);
+            standing.recorded = standing.objection.is_none() && has_room && intent == Intent::Spend;
             if !charge.policy.shadow {
-                release = release.max(ready_at);
+                release = release.max(fits_at);
                 retry_at = retry_at.max(standing.objection.map(|objection| objection.retry_at));
-                no_room |= lacks_room;
+                no_room |= !has_room;
             }
-            highest_cost = highest_cost.max(charge.cost);
             standings.push(standing);
         }
 
@@ -51,101 +51,134 @@ impl Local {
             None if no_room => Decision::NoRoom,
             None => Decision::Admitted,
         };
-        let id = fresh_id(if decision == Decision::Admitted { release } else { now }, highest_cost);
-        for ((charge, &key), standing) in charges.iter().zip(keys).zip(&mut standings) {
-            let standing: &mut Standing = standing;
+        let id = fresh_id(if decision == Decision::Admitted { release } else { now });
+        for ((charge, &key), standing) in charges.iter().zip(&keys).zip(&mut standings) {
             standing.recorded &= decision == Decision::Admitted;
-            commit(&mut locked, key, charge, id, standing);
+            transaction.take_slot(key, charge, id, standing);
+            transaction.commit(key, charge, id, standing);
+            standing.tightest = transaction.tightest(key, charge, id.millis(), standing);
         }
-        Verdict { decision, now, id, standings }
+        Verdict { decision, now, wall_offset: transaction.wall_offset, id, standings }
+    }
+
+    pub(super) fn keys_of<'a>(&self, charges: &'a [Charge<'_>]) -> Keys<'a> {
+        charges.iter().map(|charge| self.keyspace.log_key(&charge.log)).collect()
+    }
+
+    /// Makes room first if memory has run out, which needs the locks.
+    pub(super) fn begin(&self, keys: &[Key<'_>]) -> Transaction<'_> {
+        let is_full = self.is_full();
+        let locked = self.keyspace.lock(keys.iter().map(|key| key.shard()).collect::<Shards>());
+        Transaction { local: self, locked, wall_offset: self.keyspace.clock().wall_offset(), is_full }
     }
 }
 
-/// Notes the policy's objection, if it has one, and starts a ban that is due. Returns when it lets the request go.
-#[inline(always)]
-fn check(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, standing: &mut Standing) -> Millis {
-    let (policy, now) = (&**charge.policy, locked.now());
-    standing.overridden = window::override_in(locked.get(key.companion(Companion::Override)), now).map(|found| found.0);
-    let limits = standing.limits(charge);
-    let patience = policy.patience().millis();
-
-    let (mut fits_at, mut ready_at) = (0, now);
-    if let Some(log) = locked.get(key) {
-        // Both ends will be needed, and asking now lets the two cache misses overlap.
-        std::hint::black_box((log.set.id_at(0), window::time_from_end(&log.set, 0)));
-        fits_at =
-            limits.as_slice().iter().map(|&limit| window::fits_at(&log.set, limit, charge.cost)).max().unwrap_or(0);
-        if patience > 0 && !limits.is_unlimited() {
-            // Not before the newest entry, so that waiting requests go in the order in which they came.
-            ready_at = window::time_from_end(&log.set, 0).unwrap_or(0).clamp(now, now + patience).max(fits_at);
-        }
+impl Transaction<'_> {
+    pub fn calendar<'p>(&self, charge: &Charge<'p>) -> Calendar<'p> {
+        charge.policy.calendar(self.wall_offset.calendar)
     }
-    let over_limit = fits_at > now + patience;
-    let in_flight = if policy.tracks_flight() { locked.get(key.companion(Companion::Busy)) } else { None };
-    let busy = policy.concurrent.is_some_and(|most| in_flight.is_some_and(|set| set.set.len() >= most.get() as usize));
 
-    let mut banned_until = window::in_force_until(locked.get(key.companion(Companion::Ban)), now);
-    if over_limit
-        && banned_until.is_none()
-        && let Some(ban) = policy.ban
-    {
-        let newest_unsettled =
-            in_flight.filter(|_| policy.settles_later()).and_then(|set| window::time_from_end(&set.set, 0));
-        if newest_unsettled.is_none_or(|time| time + limits.longest_window().millis() <= now) {
+    /// When the charge fits all of these limits.
+    pub fn fits_at(&self, key: Key<'_>, charge: &Charge<'_>, standing: &Standing) -> Millis {
+        let log = self.locked.get(key).map(|log| &log.set);
+        let latest = self.locked.now() + charge.policy.longest_wait().millis();
+        let limits = standing.limits(charge).as_slice().iter();
+        limits.map(|&limit| window::fits_at(log, limit, charge.cost, latest, self.calendar(charge))).max().unwrap_or(0)
+    }
+
+    /// Notes the policy's objection, if it has one, and starts a ban that is due. Returns when the charge fits.
+    fn check(&mut self, key: Key<'_>, charge: &Charge<'_>, standing: &mut Standing) -> Millis {
+        let policy = charge.policy;
+        let now = self.locked.now();
+        standing.overridden = companions::overridden_until(&self.locked, key).map(|(limits, _)| limits);
+        let fits_at = self.fits_at(key, charge, standing);
+        let limit_allows_at = fits_at.saturating_sub(policy.longest_wait().millis());
+        let over_limit = limit_allows_at > now;
+        let busy =
+            policy.concurrent.is_some_and(|most| self.in_flight(key).map_or(0, ZSet::len) >= most.get() as usize);
+
+        let mut banned_until = companions::banned_until(&self.locked, key);
+        if let Some(ban) = policy.ban
+            && over_limit
+            && banned_until.is_none()
+            && !self.has_unsettled(key, charge, standing)
+            && self.may_start_key(charge)
+        {
             banned_until = Some(now + ban.millis());
-            start_ban(locked, key, now + ban.millis());
+            let origin = self.origin(charge);
+            companions::set_ban(&mut self.locked, key, banned_until, origin);
+        }
+
+        standing.objection = match banned_until {
+            Some(until) => Some(Objection { cause: Cause::Ban, retry_at: until.max(limit_allows_at) }),
+            None if over_limit => Some(Objection { cause: Cause::Limit, retry_at: limit_allows_at }),
+            None if busy => Some(Objection { cause: Cause::Busy, retry_at: now + BUSY_RETRY }),
+            None => None,
+        };
+        fits_at
+    }
+
+    fn in_flight(&self, key: Key<'_>) -> Option<&ZSet> {
+        self.locked.get(key.companion(Companion::Busy)).map(|ids| &ids.set)
+    }
+
+    /// Whether a request that still counts may yet be given back.
+    fn has_unsettled(&self, key: Key<'_>, charge: &Charge<'_>, standing: &Standing) -> bool {
+        let newest = self.in_flight(key).filter(|_| charge.policy.settles_later()).and_then(ZSet::newest_time);
+        let retention = standing.limits(charge).retention(Default::default());
+        newest.is_some_and(|time| retention.end(time, self.calendar(charge)) > self.locked.now())
+    }
+
+    /// Whether the log exists, or may be started.
+    pub fn has_room(&self, key: Key<'_>, charge: &Charge<'_>) -> bool {
+        self.locked.get(key).is_some() || self.may_start_key(charge)
+    }
+
+    pub fn may_start_key(&self, charge: &Charge<'_>) -> bool {
+        !self.is_full && charge.ip.is_none_or(|ip| self.local.is_within_share(ip))
+    }
+
+    pub fn origin(&self, charge: &Charge<'_>) -> Option<Origin> {
+        charge.ip.map(|ip| self.local.keyspace.origin(ip))
+    }
+
+    pub fn take_slot(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, standing: &Standing) {
+        if standing.recorded && charge.policy.tracks_flight() {
+            self.locked.update(key.companion(Companion::Busy), |ids| ids.set.record(id.into()));
         }
     }
 
-    let limit_allows_at = fits_at.saturating_sub(patience);
-    standing.objection = match banned_until {
-        Some(until) => Some(Objection { cause: Cause::Ban, retry_at: until.max(limit_allows_at) }),
-        None if over_limit => Some(Objection { cause: Cause::Limit, retry_at: limit_allows_at }),
-        None if busy => Some(Objection { cause: Cause::Busy, retry_at: now + BUSY_RETRY }),
-        None => None,
-    };
-    ready_at
-}
-
-#[cold]
-pub(super) fn start_ban(locked: &mut Locked<'_>, log: Key<'_>, until: Millis) {
-    locked.update(log.companion(Companion::Ban), |ban| {
-        ban.set = ZSet::new();
-        ban.set.record(fresh_id(until, 1), 1);
-        ban.set_expiry(Some(until));
-    });
-}
-
-/// Trims the log, adds the request if it is to be recorded, and notes what is left.
-#[inline(always)]
-fn commit(locked: &mut Locked<'_>, key: Key<'_>, charge: &Charge<'_>, id: EntryId, standing: &mut Standing) {
-    let (policy, now, recorded) = (&**charge.policy, locked.now(), standing.recorded);
-    if recorded && policy.tracks_flight() {
-        locked.update(key.companion(Companion::Busy), |busy| busy.set.record(id, 1));
-    }
-    let limits = standing.limits(charge);
-    if limits.is_unlimited() {
-        return;
-    }
-    let retention = standing.retention(charge);
-    let (limits, tightest) =
-        (standing.overridden.as_ref().unwrap_or(charge.limits()).as_slice(), &mut standing.tightest);
-    let trimmed = locked.edit(key, |log| {
-        let trimmed = log.set.trim_through(window::start(now, retention));
-        if recorded {
-            log.set.record(id, charge.cost);
+    /// Trims the log, and adds the request if it is to be recorded.
+    pub fn commit(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, standing: &Standing) {
+        let policy = charge.policy;
+        let adds = standing.recorded && standing.weight(charge) > 0;
+        let exists = self.locked.get(key).is_some();
+        if standing.limits(charge).is_unlimited() || !(adds || exists) {
+            return;
         }
-        log.tier = Some(charge.tier);
-        log.set_expiry(window::expiry(&log.set, retention));
-        for &limit in limits {
-            let usage = window::usage(&log.set, limit, id.millis());
-            if tightest.as_ref().is_none_or(|other| usage.slack() < other.slack()) {
-                *tightest = Some(usage);
+        let writer = LogWriter {
+            key,
+            policy,
+            retention: standing.retention(charge),
+            calendar: self.calendar(charge),
+            origin: if exists { None } else { self.origin(charge) },
+            is_full: self.is_full,
+        };
+        writer.write(&mut self.locked, |log| {
+            log.notes.tier = Some(charge.tier);
+            if adds {
+                log.set.record(Entry::new(id, charge.cost));
             }
-        }
-        trimmed
-    });
-    if recorded || trimmed > 0 {
-        locked.touch(key);
+            adds
+        });
+    }
+
+    fn tightest(&self, key: Key<'_>, charge: &Charge<'_>, time: Millis, standing: &Standing) -> Option<Usage> {
+        let log = self.locked.get(key);
+        let usage = |&limit| match log {
+            Some(log) => window::usage(&log.set, limit, time, self.calendar(charge)),
+            None => Usage { limit, used: 0, frees_at: time },
+        };
+        standing.limits(charge).as_slice().iter().map(usage).min_by_key(Usage::slack)
     }
 }

@@ -1,103 +1,120 @@
 //! With a shared store, the keyspace holds what this replica admitted, and the bans and overrides that it has met.
 
-use smallvec::SmallVec;
+use super::{BanAndOverride, Local, companions};
+use crate::keyspace::{Key, Locked, LogName, Origin, Shards};
+use crate::limiter::Verdict;
+use crate::policy::{Charge, Period, Policy, Retention};
+use crate::zset::{Millis, Weight, ZSet};
 
-use super::{Local, decide, operate, window};
-use crate::keyspace::{Companion, Key, Locked, LogName, Shards};
-use crate::limiter::{Standing, Verdict};
-use crate::policy::{Charge, Limits};
-use crate::zset::Millis;
-
-/// A client's ban and override.
-#[derive(Clone, Default)]
-pub(in crate::limiter) struct Marks {
-    pub banned_until: Option<Millis>,
-    pub overridden_until: Option<(Limits, Millis)>,
-}
-
-impl Marks {
-    /// A time of 0 means none.
-    #[inline]
-    pub fn new(banned_until: Millis, overridden_until: Millis, limits: &[u8]) -> Self {
-        let limits = (overridden_until > 0).then(|| String::from_utf8_lossy(limits).parse().ok()).flatten();
-        Self {
-            banned_until: Some(banned_until).filter(|until| *until > 0),
-            overridden_until: limits.map(|limits| (limits, overridden_until)),
-        }
-    }
+/// What the store has of a log.
+pub(in crate::limiter) struct StoredLog {
+    /// `None` if it is empty.
+    pub oldest: Option<Millis>,
+    /// How much of today's weight is this replica's, for a log with a calendar limit.
+    pub own_weight_today: Option<Weight>,
+    pub companions: BanAndOverride,
 }
 
 impl Local {
-    /// Copies a verdict that was reached elsewhere. With `doubt`, it declines one that own entries alone rule out.
+    /// Copies a verdict that the store reached, with each charge's ban and override.
+    ///
+    /// While the store lacks some of this replica's entries, pass `recheck`: if those alone fill a limit, nothing is
+    /// recorded and the result is false.
     pub(in crate::limiter) fn mirror(
         &self,
         charges: &[Charge<'_>],
         verdict: &Verdict,
-        marks: &[Marks],
-        doubt: bool,
+        companions: &[BanAndOverride],
+        recheck: bool,
     ) -> bool {
-        let full = self.is_full();
-        let keys: SmallVec<[Key<'_>; 4]> = charges.iter().map(|charge| self.keyspace.log_key(&charge.log)).collect();
-        let mut locked = self.keyspace.lock(keys.iter().map(|key| key.shard()).collect());
-        keys.iter().zip(marks).for_each(|(&key, marks)| set_marks(&mut locked, key, marks));
-        let recorded = || charges.iter().zip(&verdict.standings).zip(&keys).filter(|((_, it), _)| it.recorded);
-        let is_ruled_out = |((charge, standing), &key): ((&Charge<'_>, &Standing), _)| {
-            let fits = |set, limit| window::fits_at(set, limit, charge.cost) <= verdict.id.millis();
-            let limits = standing.limits(charge).as_slice();
-            !charge.policy.shadow
-                && locked.get(key).is_some_and(|log| !limits.iter().all(|&limit| fits(&log.set, limit)))
-        };
-        if doubt && recorded().any(is_ruled_out) {
+        let keys = self.keys_of(charges);
+        let mut transaction = self.begin(&keys);
+        for ((charge, &key), stored) in charges.iter().zip(&keys).zip(companions) {
+            let known = BanAndOverride::read(&transaction.locked, key);
+            if known != *stored && (stored.banned_until.is_none() || transaction.may_start_key(charge)) {
+                let origin = transaction.origin(charge);
+                self.set_companions(&mut transaction.locked, key, stored, origin);
+            }
+        }
+        let recorded = || charges.iter().zip(&keys).zip(&verdict.standings).filter(|(_, standing)| standing.recorded);
+        if recheck
+            && recorded().any(|((charge, &key), standing)| {
+                !charge.policy.shadow && transaction.fits_at(key, charge, standing) > verdict.id.millis()
+            })
+        {
             return false;
         }
-        for ((charge, standing), &key) in recorded() {
-            let (id, now, retention) = (standing.id(verdict), locked.now(), standing.retention(charge));
-            if charge.policy.tracks_flight() {
-                locked.update(key.companion(Companion::Busy), |busy| busy.set.record(id, 1));
-            }
-            if standing.entries(charge) > 0 && (!full || locked.get(key).is_some()) {
-                locked.update(key, |log| {
-                    log.set.trim_through(window::start(now, retention));
-                    log.set.record(id, charge.cost);
-                    log.tier = Some(charge.tier);
-                    log.set_expiry(window::expiry(&log.set, retention));
-                });
+        for ((charge, &key), standing) in recorded() {
+            transaction.take_slot(key, charge, standing.id(verdict), standing);
+            if transaction.has_room(key, charge) {
+                transaction.commit(key, charge, standing.id(verdict), standing);
             }
         }
         true
     }
 
-    /// Drops a log's entries before a time, and gives it this ban and override.
-    pub(in crate::limiter) fn conform(&self, log: &[u8], before: Millis, marks: &Marks) {
+    /// Drops the own entries that an operator has removed from the store, which had seen all those before `seen_before`.
+    /// Merged entries are corrected only after a known edit, since requests on their way make the store's share inexact.
+    pub(in crate::limiter) fn reconcile(&self, log: &[u8], stored: &StoredLog, seen_before: Millis, was_edited: bool) {
+        let policies = self.policies.load();
+        let calendar = self.calendar(&policies);
         let key = self.keyspace.log_key(log);
         let mut locked = self.keyspace.lock(key.shard().into());
-        if locked.edit(key, |log| log.set.trim_through(before as i64 - 1)) > 0 {
+        let day_start = |time| calendar.period_at(Period::Day, time).start;
+        // A merged entry stands for its whole day.
+        let oldest =
+            stored.oldest.map(|oldest| if stored.own_weight_today.is_some() { day_start(oldest) } else { oldest });
+        let today = day_start(locked.now());
+        let changed = locked.edit(key, |log| {
+            let trimmed = log.set.trim_through(oldest.unwrap_or(Millis::MAX).min(seen_before) as i64 - 1);
+            stored.own_weight_today.is_some_and(|weight| was_edited && lighten_to(&mut log.set, today, weight))
+                || trimmed > 0
+        });
+        if changed {
             locked.touch(key);
         }
-        set_marks(&mut locked, key, marks);
+        if BanAndOverride::read(&locked, key) != stored.companions {
+            self.set_companions(&mut locked, key, &stored.companions, None);
+            drop(locked);
+            self.extend_expiry(log);
+        }
+    }
+
+    /// How long the log's entries are kept, with any override.
+    pub(in crate::limiter) fn retention(&self, policy: &Policy, log: &[u8]) -> Retention {
+        let key = self.keyspace.log_key(log);
+        BanAndOverride::read(&self.keyspace.lock(key.shard().into()), key)
+            .limits(&policy.limits)
+            .retention(policy.retention())
     }
 
     pub(in crate::limiter) fn newest_entry(&self) -> Option<Millis> {
         let mut newest = None;
         self.keyspace.for_each(Shards::LOGS, |record, _| {
             if LogName::parse(record.name()).is_some_and(|name| name.companion.is_none()) {
-                newest = newest.max(window::time_from_end(&record.set, 0));
+                newest = newest.max(record.set.newest_time());
             }
         });
         newest
     }
+
+    fn set_companions(&self, locked: &mut Locked<'_>, key: Key<'_>, stored: &BanAndOverride, origin: Option<Origin>) {
+        companions::set_ban(locked, key, stored.banned_until, origin);
+        companions::set_override(locked, key, stored.overridden_until.as_ref());
+    }
 }
 
-#[inline]
-fn set_marks(locked: &mut Locked<'_>, key: Key<'_>, marks: &Marks) {
-    let now = locked.now();
-    if window::in_force_until(locked.get(key.companion(Companion::Ban)), now) != marks.banned_until {
-        match marks.banned_until {
-            Some(until) => decide::start_ban(locked, key, until),
-            None => _ = locked.remove(key.companion(Companion::Ban)),
-        }
+/// Takes weight from the oldest entries since `since` until they weigh no more than `most`. Says whether it took any.
+fn lighten_to(log: &mut ZSet, since: Millis, most: Weight) -> bool {
+    let after = since as i64 - 1;
+    let first = log.count_through(after);
+    let mut excess = log.weight_after(after).saturating_sub(most);
+    let had_excess = excess > 0;
+    while let Some(entry) =
+        log.log_entries(first..first + 1).and_then(|mut entries| entries.next()).filter(|_| excess > 0)
+    {
+        log.lighten(entry, entry.weight().saturating_sub(excess));
+        excess = excess.saturating_sub(entry.weight());
     }
-    if window::override_in(locked.get(key.companion(Companion::Override)), now) != marks.overridden_until {
-        operate::put_override(locked, key, marks.overridden_until.as_ref().map(|(limits, until)| (limits, *until)));
-    }
+    had_excess
 }

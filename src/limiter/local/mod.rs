@@ -1,43 +1,39 @@
 //! The limiter on this process's own keyspace.
 
+mod companions;
 mod decide;
-mod evict;
+mod merge;
 mod mirror;
 mod operate;
+mod pressure;
 mod window;
+mod write;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use arc_swap::ArcSwap;
-use parking_lot::Mutex;
 
-pub(super) use mirror::Marks;
+pub use companions::BanAndOverride;
+pub(super) use mirror::StoredLog;
 pub use operate::{ClientStatus, LogSize};
 
 use super::{Settlement, fresh_id};
 use crate::keyspace::{Companion, Keyspace, LogName, Shards};
-use crate::policy::Policies;
-use crate::zset::{EntryId, Millis};
+use crate::policy::{Calendar, Policies};
+use crate::zset::Entry;
+use pressure::Pressure;
+use write::LogWriter;
 
 pub struct Local {
     keyspace: Arc<Keyspace>,
     /// For work that starts from a key and not from a request.
     policies: ArcSwap<Policies>,
-    /// Held while evicting. After a pass that freed too little, it says until when another is pointless.
-    next_eviction: Mutex<Millis>,
-    /// In tens of seconds: a flood must not flood the log too.
-    last_eviction_report: AtomicU64,
+    pressure: Pressure,
 }
 
 impl Local {
     pub fn new(keyspace: Arc<Keyspace>) -> Self {
-        Self {
-            keyspace,
-            policies: ArcSwap::default(),
-            next_eviction: Mutex::new(0),
-            last_eviction_report: AtomicU64::new(0),
-        }
+        Self { keyspace, policies: ArcSwap::default(), pressure: Pressure::default() }
     }
 
     pub fn keyspace(&self) -> &Arc<Keyspace> {
@@ -48,53 +44,64 @@ impl Local {
         self.policies.load_full()
     }
 
+    pub(super) fn calendar<'p>(&self, policies: &'p Policies) -> Calendar<'p> {
+        Calendar { time_zone: policies.time_zone(), offset: self.keyspace.clock().wall_offset().calendar }
+    }
+
     /// Takes new policies. Where one's window has grown, its logs now last that long.
     pub fn adopt(&self, policies: Arc<Policies>) {
         let old = self.policies.swap(policies.clone());
-        let grown = |name: &[u8]| {
-            let retention = policies.named(name)?.retention();
-            old.named(name).is_none_or(|old| old.retention() < retention).then_some(retention)
-        };
-        if !policies.all().iter().any(|policy| grown(policy.name.as_bytes()).is_some()) {
+        let grown: Vec<_> =
+            policies.all().iter().filter(|policy| policy.outlasts(old.named(policy.name.as_bytes()))).collect();
+        if grown.is_empty() {
             return;
         }
+        let calendar = self.calendar(&policies);
         self.keyspace.retain(Shards::LOGS, |record, _| {
             if let Some(LogName { policy, companion: None, .. }) = LogName::parse(record.name())
-                && let Some(retention) = grown(policy)
+                && let Ok(found) = grown.binary_search_by(|grown| grown.name.as_bytes().cmp(policy))
             {
-                record.set_expiry(record.expires_at().max(window::expiry(&record.set, retention)));
+                record.set_expiry(record.expires_at().max(window::expiry(
+                    &record.set,
+                    grown[found].retention(),
+                    calendar,
+                )));
             }
             true
         });
     }
 
-    /// Returns the first of the entries that it adds, for a request that cost more than it reserved.
-    pub fn settle(&self, settlement: &Settlement<'_>) -> Option<EntryId> {
-        let Settlement { hold, spent, lands } = *settlement;
+    /// Returns the entry that it adds, for a request that cost more than it reserved.
+    pub fn settle(&self, settlement: &Settlement<'_>) -> Option<Entry> {
+        let Settlement { hold, spent, releases_slot } = *settlement;
+        let is_full = self.is_full();
         let key = self.keyspace.log_key(&hold.log);
         let mut locked = self.keyspace.lock(key.shard().into());
-        let now = locked.now();
+        if releases_slot {
+            locked.update(key.companion(Companion::Busy), |ids| ids.set.forget(hold.id.into()));
+        }
         // Scored now, because the request's own time may already have left the window.
-        let extra = (spent > hold.reserved).then(|| fresh_id(now, spent - hold.reserved));
-        if spent != hold.reserved {
-            locked.update(key, |log| {
-                match extra {
-                    Some(first) => log.set.record(first, spent - hold.reserved),
-                    None => _ = log.set.forget(hold.id.plus(spent), hold.reserved - spent),
+        let excess = (spent > hold.reserved).then(|| Entry::new(fresh_id(locked.now()), spent - hold.reserved));
+        // A calendar log has kept this entry from merging until now.
+        if spent != hold.reserved || (hold.retention.has_calendar() && hold.reserved > 0) {
+            let calendar = hold.policy.calendar(self.keyspace.clock().wall_offset().calendar);
+            let writer =
+                LogWriter { key, policy: &hold.policy, retention: hold.retention, calendar, origin: None, is_full };
+            writer.write(&mut locked, |log| {
+                match excess {
+                    Some(excess) => log.set.record(excess),
+                    None => log.set.lighten(Entry::new(hold.id, hold.reserved), spent),
                 }
-                log.set_expiry(window::expiry(&log.set, hold.retention));
+                true
             });
         }
-        if lands {
-            locked.update(key.companion(Companion::Busy), |busy| busy.set.forget(hold.id, 1));
-        }
-        extra
+        excess
     }
 
-    /// Frees expired logs, and evicts ahead of need so that requests seldom have to.
+    /// Frees expired logs, and makes room ahead of need so that requests seldom have to.
     pub fn upkeep(&self) {
-        self.keyspace.clock().follow_wall_clock();
+        self.keyspace.clock().watch_wall_clock();
         self.keyspace.sweep(Shards::LOGS);
-        self.evict_if_nearly_full();
+        self.make_room();
     }
 }

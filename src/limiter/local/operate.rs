@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::{Local, decide, window};
-use crate::keyspace::{Companion, Key, Locked, LogName, Shards};
+use super::{BanAndOverride, Local, companions, window};
+use crate::keyspace::{Companion, LogName, Shards};
 use crate::limiter::Usage;
-use crate::policy::{Limits, Name, Policy, Span};
-use crate::zset::{Millis, Score, ZSet};
+use crate::policy::{Charge, Limits, Name, Policy, Span};
+use crate::zset::{Millis, Weight, ZSet};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClientStatus {
@@ -17,13 +17,12 @@ pub struct ClientStatus {
     /// One for each limit in force.
     pub usages: Vec<Usage>,
     pub in_flight: usize,
-    pub banned_until: Option<Millis>,
-    pub overridden_until: Option<(Limits, Millis)>,
+    pub companions: BanAndOverride,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogSize {
-    pub entries: usize,
+    pub used: Weight,
     pub log: Name,
 }
 
@@ -32,19 +31,39 @@ impl Local {
         let name = policy.log_name(client);
         let key = self.keyspace.log_key(&name);
         let locked = self.keyspace.lock(key.shard().into());
-        let (now, log, empty) = (locked.now(), locked.get(key), ZSet::new());
-        let tier = log.and_then(|log| log.tier).unwrap_or_else(|| policy.tier_of_name(client, None));
-        let overridden_until = window::override_in(locked.get(key.companion(Companion::Override)), now);
-        let limits = overridden_until.as_ref().map_or(policy.limits_of(tier), |(limits, _)| limits);
-        let set = log.map_or(&empty, |log| &log.set);
+        let now = locked.now();
+        let log = locked.get(key);
+        let tier = log.and_then(|log| log.notes.tier).unwrap_or_else(|| policy.tier_of_name(client, None));
+        let companions = BanAndOverride::read(&locked, key);
+        let calendar = policy.calendar(self.keyspace.clock().wall_offset().calendar);
+        let empty = ZSet::new();
+        let usage = |&limit| window::usage(log.map_or(&empty, |log| &log.set), limit, now, calendar);
         ClientStatus {
             now,
             tier,
-            usages: limits.as_slice().iter().map(|&limit| window::usage(set, limit, now)).collect(),
+            usages: companions.limits(policy.limits_of(tier)).as_slice().iter().map(usage).collect(),
             in_flight: locked.get(key.companion(Companion::Busy)).map_or(0, |busy| busy.set.len()),
-            banned_until: window::in_force_until(locked.get(key.companion(Companion::Ban)), now),
-            overridden_until,
+            companions,
         }
+    }
+
+    pub(in crate::limiter) fn is_banned(&self, charge: &Charge<'_>) -> bool {
+        let key = self.keyspace.log_key(&charge.log);
+        companions::banned_until(&self.keyspace.lock(key.shard().into()), key).is_some()
+    }
+
+    /// After an operator has edited a log or its override, makes the log last for as long as its entries count.
+    pub fn extend_expiry(&self, name: &[u8]) {
+        let policies = self.policies.load();
+        let Some(LogName { log, policy, .. }) = LogName::parse(name) else { return };
+        let Some(policy) = policies.named(policy) else { return };
+        let retention = self.retention(policy, log);
+        let key = self.keyspace.log_key(log);
+        self.keyspace.lock(key.shard().into()).edit(key, |log| {
+            log.notes.merged_minute = 0;
+            let needed = window::expiry(&log.set, retention, self.calendar(&policies));
+            log.set_expiry(log.expires_at().map(|expiry| expiry.max(needed.unwrap_or(0))));
+        });
     }
 
     pub fn ban(&self, policy: &Policy, client: &[u8], length: Span) {
@@ -52,7 +71,7 @@ impl Local {
         let key = self.keyspace.log_key(&name);
         let mut locked = self.keyspace.lock(key.shard().into());
         let until = locked.now() + length.millis();
-        decide::start_ban(&mut locked, key, until);
+        companions::set_ban(&mut locked, key, Some(until), None);
     }
 
     /// Forgets the client's log and ban, and returns how many of the two there were.
@@ -69,23 +88,26 @@ impl Local {
         let key = self.keyspace.log_key(&name);
         let mut locked = self.keyspace.lock(key.shard().into());
         let now = locked.now();
-        put_override(&mut locked, key, limits.map(|(limits, length)| (limits, now + length.millis())));
+        let until = limits.map(|(limits, length)| (limits.clone(), now + length.millis()));
+        companions::set_override(&mut locked, key, until.as_ref());
+        drop(locked);
+        self.extend_expiry(&name);
     }
 
-    /// The logs with the most entries in their policy's longest window, longest first.
+    /// The logs that have used most in their policy's longest window, the most first.
     pub fn top(&self, policy: Option<&Policy>, count: usize) -> Vec<LogSize> {
         let policies = self.policies.load();
         let mut longest = BinaryHeap::<Reverse<LogSize>>::new();
         self.keyspace.for_each(Shards::LOGS, |record, now| {
-            let to_beat = longest.peek().filter(|_| longest.len() >= count).map_or(0, |least| least.0.entries);
-            if record.set.len() > to_beat
+            let to_beat = longest.peek().filter(|_| longest.len() >= count).map_or(0, |Reverse(least)| least.used);
+            if record.set.weight_after(-1) > to_beat
                 && let Some(LogName { policy: name, companion: None, .. }) = LogName::parse(record.name())
                 && policy.is_none_or(|wanted| wanted.name.as_bytes() == name)
                 && let Some(policy) = policies.named(name)
-                && let entries = record.set.count_after(window::start(now, policy.retention()))
-                && entries > to_beat
+                && let used = record.set.weight_after(policy.retention().start(now, self.calendar(&policies)))
+                && used > to_beat
             {
-                longest.push(Reverse(LogSize { entries, log: Name::from_slice(record.name()) }));
+                longest.push(Reverse(LogSize { used, log: Name::from_slice(record.name()) }));
                 if longest.len() > count {
                     longest.pop();
                 }
@@ -96,16 +118,4 @@ impl Local {
         longest.dedup_by(|a, b| a.log == b.log);
         longest
     }
-}
-
-pub(super) fn put_override(locked: &mut Locked<'_>, key: Key<'_>, limits: Option<(&Limits, Millis)>) {
-    locked.remove(key.companion(Companion::Override));
-    let Some((limits, until)) = limits else { return };
-    locked.update(key.companion(Companion::Override), |record| {
-        if let Some(score) = Score::new(until as f64) {
-            record.set.insert(limits.to_string().as_bytes(), score);
-        }
-        record.set_expiry(Some(until));
-    });
-    locked.edit(key, |log| log.set_expiry(log.expires_at().max(window::expiry(&log.set, limits.longest_window()))));
 }

@@ -1,63 +1,25 @@
-//! The arithmetic of one sliding window over one log. Scores are rounded up, since an operator may write fractions.
+//! The arithmetic of one limit over one log.
 
-use crate::keyspace::Record;
 use crate::limiter::Usage;
-use crate::policy::{Limit, Limits, Span};
-use crate::zset::{EntryId, Millis, ZSet};
+use crate::policy::{Calendar, Limit, Retention};
+use crate::zset::{Millis, Weight, ZSet};
 
-/// The time of the entry that has `newer` entries after it.
-#[inline]
-pub fn time_from_end(log: &ZSet, newer: usize) -> Option<Millis> {
-    let rank = log.len().checked_sub(newer + 1)?;
-    if let Some(id) = log.id_at(rank) {
-        return Some(id.millis());
-    }
-    let score = log.score_at(rank)?;
-    let whole = score.min(EntryId::MAX_MILLIS as f64) as Millis;
-    Some(whole + Millis::from((whole as f64) < score))
+/// The first time at which `cost` more fits the limit. A cost above the limit never does, and is told to come back a
+/// window after `latest`.
+pub fn fits_at(log: Option<&ZSet>, limit: Limit, cost: Weight, latest: Millis, calendar: Calendar<'_>) -> Millis {
+    let must_leave = match limit.count().checked_sub(cost) {
+        Some(may_stay) => log.and_then(|log| log.last_time_over(may_stay)),
+        None => Some(latest),
+    };
+    must_leave.map_or(0, |entry| limit.window().end(entry, calendar))
 }
 
-/// The first time at which `cost` more entries fit the limit. It reads one entry, however long the log is.
-#[inline]
-pub fn fits_at(log: &ZSet, limit: Limit, cost: u32) -> Millis {
-    let may_stay = limit.count().saturating_sub(cost) as usize;
-    time_from_end(log, may_stay).map_or(0, |must_leave| must_leave + limit.window().millis())
+pub fn usage(log: &ZSet, limit: Limit, time: Millis, calendar: Calendar<'_>) -> Usage {
+    let used = log.weight_after(limit.window().start(time, calendar));
+    let next_to_leave = used.min(limit.count()).checked_sub(1).and_then(|may_stay| log.last_time_over(may_stay));
+    Usage { limit, used, frees_at: next_to_leave.map_or(time, |entry| limit.window().end(entry, calendar)) }
 }
 
-/// The score up to which entries are outside a window that ends at `time`.
-#[inline]
-pub fn start(time: Millis, window: Span) -> i64 {
-    time as i64 - window.millis() as i64
-}
-
-#[inline(always)]
-pub fn usage(log: &ZSet, limit: Limit, time: Millis) -> Usage {
-    let used = u32::try_from(log.count_after(start(time, limit.window()))).unwrap_or(u32::MAX);
-    let next_to_leave = used.min(limit.count()).checked_sub(1).and_then(|newer| time_from_end(log, newer as usize));
-    Usage { limit, used, frees_at: next_to_leave.map_or(time, |entry| entry + limit.window().millis()) }
-}
-
-#[inline]
-pub fn expiry(log: &ZSet, retention: Span) -> Option<Millis> {
-    time_from_end(log, 0).map(|newest| newest + retention.millis())
-}
-
-/// When the ban or override that a companion holds ends, if that is still to come.
-#[inline]
-pub fn in_force_until(companion: Option<&Record>, now: Millis) -> Option<Millis> {
-    time_from_end(&companion?.set, 0).filter(|&until| until > now)
-}
-
-/// The limits of an `:override` set that is in force, and when they end.
-#[inline]
-pub fn override_in(companion: Option<&Record>, now: Millis) -> Option<(Limits, Millis)> {
-    let until = in_force_until(companion, now)?;
-    Some((limits_in(&companion?.set)?, until))
-}
-
-#[cold]
-fn limits_in(set: &ZSet) -> Option<Limits> {
-    let mut limits = None;
-    set.for_each(set.len() - 1..set.len(), |member, _| limits = String::from_utf8_lossy(member).parse().ok());
-    limits
+pub fn expiry(log: &ZSet, retention: Retention, calendar: Calendar<'_>) -> Option<Millis> {
+    log.newest_time().map(|newest| retention.end(newest, calendar))
 }

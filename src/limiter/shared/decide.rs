@@ -10,14 +10,14 @@ use smallvec::{SmallVec, smallvec};
 use tokio::sync::oneshot;
 
 use super::Shared;
-use super::lane::{Answer, Lane, Unanswered};
-use super::op::Op;
-use crate::limiter::local::Marks;
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Objection, Standing, Usage, Verdict, fresh_id};
+use super::batcher::{Answer, Batcher, Unanswered};
+use super::op::{Addition, Op, Terms, holds_slot};
+use crate::limiter::local::BanAndOverride;
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, Standing, Usage, Verdict, fresh_id};
 use crate::policy::{Charge, Name, Policy, Span};
-use crate::zset::{EntryId, Millis};
+use crate::zset::{Entry, EntryId, Millis, Weight};
 
-pub(super) type AllMarks = SmallVec<[Marks; 2]>;
+pub(super) type Companions = SmallVec<[BanAndOverride; 2]>;
 
 struct Part {
     /// Places among the request's charges.
@@ -30,13 +30,20 @@ struct Part {
 pub(super) struct Question<'a> {
     shared: &'a Arc<Shared>,
     charges: &'a [Charge<'a>],
+    intent: Intent,
     id: EntryId,
     parts: SmallVec<[Part; 1]>,
 }
 
 impl<'a> Question<'a> {
-    pub fn ask(shared: &'a Arc<Shared>, lane: &Lane, charges: &'a [Charge<'a>], now: Millis) -> Self {
-        let id = fresh_id(now, charges.iter().map(|charge| charge.cost).max().unwrap_or(1));
+    pub fn ask(
+        shared: &'a Arc<Shared>,
+        batcher: &Batcher,
+        intent: Intent,
+        charges: &'a [Charge<'a>],
+        now: Millis,
+    ) -> Self {
+        let id = fresh_id(now);
         let mut by_slot = SmallVec::<[(_, SmallVec<[usize; 2]>); 2]>::new();
         for (place, charge) in charges.iter().enumerate() {
             let slot = shared.names.slot(&charge.log);
@@ -45,11 +52,13 @@ impl<'a> Question<'a> {
                 None => by_slot.push((slot, smallvec![place])),
             }
         }
+        let is_whole = by_slot.len() == 1;
         let parts = by_slot.into_iter().map(|(_, places)| {
-            let coming = lane.ask(Op::decide(places.iter().map(|&place| &charges[place]), id));
+            let charges: SmallVec<[_; 2]> = places.iter().map(|&place| &charges[place]).collect();
+            let coming = batcher.ask(Op::decide(intent, &charges, id, is_whole));
             Part { places, coming, answer: None }
         });
-        Self { shared, charges, id, parts: parts.collect() }
+        Self { shared, charges, intent, id, parts: parts.collect() }
     }
 
     pub async fn answered(&mut self) {
@@ -64,31 +73,32 @@ impl<'a> Question<'a> {
     }
 
     /// `None` unless the store answered for every part.
-    pub fn verdict(&self) -> Option<(Verdict, AllMarks)> {
+    pub fn verdict(&self) -> Option<(Verdict, Companions)> {
         let readers = self.parts.iter().map(|part| Reader::new(part.answer.as_ref()?.as_ref().ok()?));
         let readers: SmallVec<[Reader<'_>; 1]> = readers.collect::<Option<_>>()?;
         let now = readers.iter().map(|reader| reader.now).max()?;
         let mut delay = readers.iter().map(|reader| reader.time - reader.now).max()?;
         let mut standings: SmallVec<[Standing; 1]> = smallvec![Standing::default(); self.charges.len()];
-        let mut all_marks: AllMarks = smallvec![Marks::default(); self.charges.len()];
+        let mut companions: Companions = smallvec![BanAndOverride::default(); self.charges.len()];
         let mut retry_at = None;
         for (part, mut reader) in self.parts.iter().zip(readers) {
             for &place in &part.places {
                 let charge = &self.charges[place];
-                (standings[place], all_marks[place]) = reader.standing(charge, now)?;
+                (standings[place], companions[place]) = reader.standing(self.shared, charge, now)?;
                 if !charge.policy.shadow {
                     retry_at = retry_at.max(standings[place].objection.map(|objection| objection.retry_at));
                 }
             }
         }
         for standing in &mut standings {
-            standing.recorded = retry_at.is_none() && standing.objection.is_none();
+            standing.recorded = retry_at.is_none() && standing.objection.is_none() && self.intent == Intent::Spend;
         }
         if retry_at.is_some() {
             delay = 0;
         }
         let decision = retry_at.map_or(Decision::Admitted, |retry_at| Decision::Refused { retry_at });
-        Some((Verdict { decision, now, id: self.id.at(now + delay), standings }, all_marks))
+        let wall_offset = self.shared.mirror.keyspace().clock().wall_offset();
+        Some((Verdict { decision, now, wall_offset, id: self.id.at(now + delay), standings }, companions))
     }
 
     /// Keeps what was reserved. Where one part makes the request wait, the entries of the others move to its release.
@@ -97,23 +107,32 @@ impl<'a> Question<'a> {
             let Some(Ok(answer)) = &part.answer else { continue };
             let Some(reader) = Reader::new(answer).filter(|it| it.time - it.now < verdict.delay()) else { continue };
             for (charge, standing) in part.places.iter().map(|&at| (&self.charges[at], &verdict.standings[at])) {
-                let (log, id, flies) = (&charge.log, standing.id(verdict), charge.policy.tracks_flight());
-                let (count, retention) = (standing.entries(charge), standing.retention(charge));
+                let id = standing.id(verdict);
+                let weight = standing.weight(charge);
+                let terms = Terms { policy: charge.policy, retention: standing.retention(charge) };
+                if standing.recorded && weight > 0 {
+                    let addition = Addition { entry: Entry::new(id, weight), day_total: 0 };
+                    self.shared.correct(Op::add(&charge.log, terms, &[addition]));
+                }
+                if standing.recorded && holds_slot(charge.policy) {
+                    self.shared.correct(Op::hold(&charge.log, [id], true));
+                }
                 if standing.recorded {
-                    self.shared.correct(Op::add(log, (0..count).map(|step| id.plus(step)), retention));
-                    if flies {
-                        self.shared.correct(Op::hold(log, [id], true));
-                    }
-                    self.shared.correct(Op::remove(log, id.at(reader.time), 0..count, retention, flies));
+                    self.shared.correct(give_back_op(charge, standing, id.at(reader.time)));
                 }
             }
         }
     }
 }
 
+fn give_back_op(charge: &Charge<'_>, standing: &Standing, id: EntryId) -> Op {
+    let terms = Terms { policy: charge.policy, retention: standing.retention(charge) };
+    Op::settle(&charge.log, terms, id, [standing.weight(charge), 0], holds_slot(charge.policy))
+}
+
 impl Drop for Question<'_> {
     fn drop(&mut self) {
-        for part in self.parts.drain(..) {
+        for part in self.parts.drain(..).filter(|_| self.intent == Intent::Spend) {
             let claims = part.places.iter().map(|&place| Claim::of(&self.charges[place])).collect();
             let (shared, id) = (self.shared.clone(), self.id);
             match (part.answer, tokio::runtime::Handle::try_current()) {
@@ -132,7 +151,7 @@ struct Claim {
     policy: Arc<Policy>,
     log: Name,
     tier: u16,
-    cost: u32,
+    cost: Weight,
 }
 
 impl Claim {
@@ -141,7 +160,7 @@ impl Claim {
     }
 
     fn charge(&self) -> Charge<'_> {
-        Charge { policy: &self.policy, index: 0, log: self.log.clone(), tier: self.tier, cost: self.cost }
+        Charge { policy: &self.policy, index: 0, log: self.log.clone(), tier: self.tier, cost: self.cost, ip: None }
     }
 }
 
@@ -149,21 +168,20 @@ fn give_back(shared: &Arc<Shared>, id: EntryId, claims: SmallVec<[Claim; 1]>, an
     match answer {
         Ok(answer) => {
             let Some(mut reader) = Reader::new(&answer) else { return };
-            let standings = claims.iter().map(|claim| Some(reader.standing(&claim.charge(), reader.now)?.0));
+            let standings = claims.iter().map(|claim| Some(reader.standing(shared, &claim.charge(), reader.now)?.0));
             let Some(standings) = standings.collect::<Option<SmallVec<[Standing; 1]>>>() else { return };
             let parts = || claims.iter().zip(&standings);
             if parts().any(|(claim, standing)| standing.objection.is_some() && !claim.policy.shadow) {
                 return;
             }
             for (claim, standing) in parts().filter(|(_, standing)| standing.objection.is_none()) {
-                let (retention, lands) = (standing.retention(&claim.charge()), claim.policy.tracks_flight());
-                shared.correct(Op::remove(&claim.log, id.at(reader.time), 0..claim.cost, retention, lands));
+                shared.correct(give_back_op(&claim.charge(), standing, id.at(reader.time)));
             }
         }
         Err(Unanswered(Some((from, to)))) => {
-            let patience = claims.iter().map(|claim| claim.policy.patience()).max().unwrap_or(Span::ZERO);
+            let wait = claims.iter().map(|claim| claim.policy.longest_wait()).max().unwrap_or(Span::ZERO);
             for claim in &claims {
-                shared.debts.defer(Op::undo(&claim.log, id, claim.cost, from, to + patience.millis()), to);
+                shared.backlog.defer(Op::undo(&claim.charge(), id, from, to + wait.millis()), to);
             }
         }
         Err(Unanswered(None)) => {}
@@ -188,26 +206,26 @@ impl<'a> Reader<'a> {
 
     fn numbers<const N: usize>(&mut self) -> Option<[u64; N]> {
         let (numbers, _) = self.rest.split_off(..N * 8)?.as_chunks();
-        Some(std::array::from_fn(|at| (f64::from_le_bytes(numbers[at]) as u64).min(2 * EntryId::MAX_MILLIS)))
+        Some(std::array::from_fn(|at| (f64::from_le_bytes(numbers[at]) as u64).min(1 << 62)))
     }
 
     /// With its times moved to a clock that reads `now`, since each node of a Cluster has its own.
-    fn standing(&mut self, charge: &Charge<'_>, now: Millis) -> Option<(Standing, Marks)> {
-        let [cause, retry_at, tightest, used, frees_at, banned_until, overridden_until] = self.numbers()?;
+    fn standing(&mut self, shared: &Shared, charge: &Charge<'_>, now: Millis) -> Option<(Standing, BanAndOverride)> {
+        let [cause, retry_at, tightest, used, frees_at, size, banned_until, overridden_until] = self.numbers()?;
+        shared.long_logs.note(&charge.log, size);
         let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
         self.rest = &rest[1..];
-        let (marks, behind) = (Marks::new(banned_until, overridden_until, text), now - self.now);
+        let (companions, behind) = (BanAndOverride::new(banned_until, overridden_until, text), now - self.now);
         let objection = match cause {
             0 => None,
             1 => Some(Objection { cause: Cause::Limit, retry_at: retry_at + behind }),
             2 => Some(Objection { cause: Cause::Ban, retry_at: retry_at + behind }),
             _ => Some(Objection { cause: Cause::Busy, retry_at: now + BUSY_RETRY }),
         };
-        let overridden = marks.overridden_until.as_ref().map(|(limits, _)| limits.clone());
+        let overridden = companions.overridden_until.as_ref().map(|(limits, _)| limits.clone());
         let limit = overridden.as_ref().unwrap_or(charge.limits()).as_slice().get(tightest as usize);
-        let used = u32::try_from(used).unwrap_or(u32::MAX);
         let tightest = limit.map(|&limit| Usage { limit, used, frees_at: frees_at + behind });
         let behind = behind.try_into().ok()?;
-        Some((Standing { objection, tightest, overridden, recorded: false, behind }, marks))
+        Some((Standing { objection, tightest, overridden, recorded: false, behind }, companions))
     }
 }

@@ -8,13 +8,14 @@ use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{MultipleNodeRoutingInfo, Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
 use redis::{Cmd, RedisError, Value};
 
+use super::call::{self, Preamble};
 use super::names::Names;
-use super::op::{self, Op, Preamble};
+use super::op::Op;
 
 /// For connecting, and for whatever no request waits on.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
-/// The weight of one call, which keeps everyone else's waiting for about a millisecond.
-const HEAVIEST_CALL: usize = 1024;
+pub(super) const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(2);
+/// It keeps everyone else's waiting for about a millisecond.
+const MOST_WORK_PER_CALL: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
@@ -87,19 +88,19 @@ impl Connection {
     }
 
     /// Runs the operations in as few calls as their slots allow, all sent at once. Those on one log keep their order.
-    pub async fn run(&self, names: &Names, preamble: Preamble, ops: &[&Op]) -> Result<Vec<Value>> {
+    pub async fn run(&self, names: &Names, preamble: &Preamble, ops: &[&Op]) -> Result<Vec<Value>> {
         let slots: Vec<_> = ops.iter().map(|op| names.slot(op.first_log())).collect();
-        if slots.iter().all(Option::is_none) && ops.iter().map(|op| op.weight()).sum::<usize>() <= HEAVIEST_CALL {
+        if slots.iter().all(Option::is_none) && ops.iter().map(|op| op.work()).sum::<usize>() <= MOST_WORK_PER_CALL {
             return self.call(names, preamble, ops).await;
         }
         let (mut calls, mut filling) = (Vec::<(Vec<usize>, Vec<&Op>)>::new(), ahash::AHashMap::new());
         for (place, (op, slot)) in ops.iter().zip(slots).enumerate() {
-            let (call, weight) = filling.entry(slot).or_insert((0, HEAVIEST_CALL));
-            if *weight + op.weight() > HEAVIEST_CALL {
-                (*call, *weight) = (calls.len(), 0);
+            let (call, work) = filling.entry(slot).or_insert((0, MOST_WORK_PER_CALL));
+            if *work + op.work() > MOST_WORK_PER_CALL {
+                (*call, *work) = (calls.len(), 0);
                 calls.push(Default::default());
             }
-            *weight += op.weight();
+            *work += op.work();
             calls[*call].0.push(place);
             calls[*call].1.push(op);
         }
@@ -111,12 +112,12 @@ impl Connection {
         Ok(answers)
     }
 
-    async fn call(&self, names: &Names, preamble: Preamble, ops: &[&Op]) -> Result<Vec<Value>> {
+    async fn call(&self, names: &Names, preamble: &Preamble, ops: &[&Op]) -> Result<Vec<Value>> {
         let Some(first) = ops.first() else { return Ok(Vec::new()) };
         let key = || names.in_store(first.first_log());
-        let mut answer = self.send(op::command(names, preamble, ops, false), key).await?;
+        let mut answer = self.send(call::command(names, preamble, ops, false), key).await?;
         if matches!(&answer, Value::ServerError(error) if error.code() == "NOSCRIPT") {
-            answer = self.send(op::command(names, preamble, ops, true), key).await?;
+            answer = self.send(call::command(names, preamble, ops, true), key).await?;
         }
         match answer {
             Value::Array(answers) if answers.len() == ops.len() => Ok(answers),

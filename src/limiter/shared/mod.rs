@@ -1,27 +1,38 @@
 //! The limiter on Redis or Valkey, which many replicas share.
 //!
-//! `rule.lua` decides. Each thread sends it whatever requests are waiting (`lane`), unless it remembers their refusal
-//! (`memory`). The replica's own keyspace mirrors what it admitted: it enforces the limits on that while the store is
-//! away, and one thread (`keeper`) watches the store and gives it back what it missed (`debts`, `repay`).
+//! A script decides (`lua/`). Each thread sends it whatever requests are waiting (`batcher`), unless it has a recent
+//! refusal for them (`refusal_cache`). The replica's own keyspace mirrors what it has admitted. One thread (`monitor`)
+//! watches the store, and moves the replica between these states:
+//!
+//! | state | decisions come from | it ends when |
+//! |---|---|---|
+//! | up | the store | a call fails or is late: *down*. The store restarts, or its clock steps forward: *behind* |
+//! | down | the mirror, as `on_failure` says; what is admitted joins the `backlog` | the store answers in time and has been sent the backlog (`resync`): *behind* or *up* |
+//! | behind | the store, but the mirror may overrule an admission | the rest of the backlog has been sent: *up* |
 
-mod debts;
+mod backlog;
+mod batcher;
+mod call;
+mod clock;
 mod decide;
-mod finder;
-mod keeper;
-mod lane;
+mod discovery;
 mod link;
-mod memory;
+mod long_logs;
+mod monitor;
 mod names;
 mod op;
 mod operate;
-mod repay;
+mod refusal_cache;
+mod resync;
 mod settings;
 mod url;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use metrics::{Counter, Gauge, Histogram};
 use parking_lot::Mutex;
 use redis::Value;
@@ -32,17 +43,20 @@ pub use operate::ScanCursor;
 pub use settings::{OnFailure, StoreSettings};
 pub use url::{Login, StoreUrl, Topology};
 
-use super::{Decision, Local, Settlement, Standing, Verdict, fresh_id};
+use super::{Decision, Intent, Local, Settlement, Standing, Verdict, fresh_id};
 use crate::policy::{Charge, Policies};
-use crate::zset::{EntryId, Millis};
-use debts::Debts;
+use crate::zset::{Entry, Millis};
+use backlog::Backlog;
+use batcher::Batcher;
+use call::{Days, Preamble, is_unfinished};
+use clock::CLOCK_SLACK;
 use decide::Question;
-use finder::{Finder, Target};
-use lane::Lane;
-use link::{Connection, PATIENCE, Result, within};
-use memory::Changes;
+use discovery::{Discovery, Target};
+use link::{BACKGROUND_TIMEOUT, Connection, Result, within};
+use long_logs::LongLogs;
 use names::Names;
-use op::{Op, Preamble};
+use op::{Addition, Kind, Op, Terms, holds_slot};
+use refusal_cache::Changes;
 
 pub struct Shared {
     settings: StoreSettings,
@@ -51,11 +65,15 @@ pub struct Shared {
     /// The breaker: without a link, no request waits for the store.
     link: ArcSwapOption<Link>,
     changes: Changes,
-    debts: Debts,
+    backlog: Backlog,
+    /// What cancels the steps that the store's clock has made.
+    clock_offset: AtomicI64,
+    days: ArcSwap<Days>,
+    long_logs: LongLogs,
     /// Policies whose logs must now last longer.
     lengthened: Mutex<Vec<String>>,
     last_census: Mutex<Option<operate::Census>>,
-    wake_keeper: Arc<Notify>,
+    wake_monitor: Arc<Notify>,
     meters: Meters,
 }
 
@@ -93,27 +111,30 @@ impl Meters {
 impl StoreSettings {
     /// Whether a client can be made of them. It does not connect.
     pub fn check(&self) -> Result<()> {
-        Finder::new(self).map(drop)
+        Discovery::new(self).map(drop)
     }
 }
 
 impl Shared {
     /// Returns once the store has answered, or has had its chance to.
     pub(super) fn start(settings: StoreSettings, mirror: Arc<Local>) -> Result<Arc<Self>> {
-        let finder = Finder::new(&settings)?;
+        let discovery = Discovery::new(&settings)?;
         let shared = Arc::new(Self {
             names: Names::new(&settings),
+            backlog: Backlog::new(mirror.keyspace().max_memory()),
             settings,
             mirror,
             link: ArcSwapOption::empty(),
             changes: Changes::default(),
-            debts: Debts::default(),
+            clock_offset: AtomicI64::new(0),
+            days: ArcSwap::default(),
+            long_logs: LongLogs::default(),
             lengthened: Mutex::default(),
             last_census: Mutex::default(),
-            wake_keeper: Arc::default(),
+            wake_monitor: Arc::default(),
             meters: Meters::new(),
         });
-        keeper::start(&shared, finder).map_err(|error| StoreError::Failed(error.to_string()))?;
+        monitor::start(&shared, discovery).map_err(|error| StoreError::Failed(error.to_string()))?;
         Ok(shared)
     }
 
@@ -136,64 +157,73 @@ impl Shared {
         let lengthened = new
             .all()
             .iter()
-            .filter(|policy| old.named(policy.name.as_bytes()).is_some_and(|old| old.retention() < policy.retention()));
+            .filter(|policy| old.named(policy.name.as_bytes()).is_some_and(|old| policy.outlasts(Some(old))));
         self.lengthened.lock().extend(lengthened.map(|policy| policy.name.clone()));
-        self.wake_keeper.notify_one();
+        self.wake_monitor.notify_one();
     }
 
     /// The verdict, if it needs no call.
     #[inline]
-    pub(super) fn decide_at_once(self: &Arc<Self>, charges: &[Charge<'_>]) -> Option<Verdict> {
+    pub(super) fn decide_at_once(self: &Arc<Self>, intent: Intent, charges: &[Charge<'_>]) -> Option<Verdict> {
         if charges.is_empty() {
             return Some(self.mirror.decide(charges));
         }
-        let (stamp, now) = (self.changes.stamp(charges), self.now());
-        let recalled = Lane::with(self, |lane| lane.refusals.recall(charges, stamp, now)).flatten();
-        recalled.or_else(|| (!self.is_up()).then(|| self.decide_alone(charges, true)))
+        let stamp = self.changes.stamp(charges);
+        let recalled = Batcher::with(self, |batcher| batcher.refusals.recall(charges, stamp, self.now())).flatten();
+        recalled.or_else(|| (!self.is_up()).then(|| self.decide_alone(intent, charges, true)))
     }
 
-    pub(super) async fn decide(self: &Arc<Self>, charges: &[Charge<'_>]) -> Verdict {
-        let (stamp, asked_at, owes) = (self.changes.stamp(charges), self.now(), self.debts.owes_entries());
-        let Some(mut question) = Lane::with(self, |lane| Question::ask(self, lane, charges, asked_at)) else {
-            return self.decide_alone(charges, true);
+    pub(super) async fn decide(self: &Arc<Self>, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
+        let stamp = self.changes.stamp(charges);
+        let asked_at = self.now();
+        let is_behind = self.backlog.has_entries();
+        let Some(mut question) = Batcher::with(self, |batcher| Question::ask(self, batcher, intent, charges, asked_at))
+        else {
+            return self.decide_alone(intent, charges, true);
         };
         question.answered().await;
-        let Some((verdict, marks)) = question.verdict() else {
-            return self.decide_alone(charges, !question.met_wrong_type());
+        let Some((verdict, companions)) = question.verdict() else {
+            return self.decide_alone(intent, charges, !question.met_wrong_type());
         };
         // Until the store has all own entries, it may admit what they alone rule out.
-        if !self.mirror.mirror(charges, &verdict, &marks, owes) {
+        if !self.mirror.mirror(charges, &verdict, &companions, is_behind) {
             drop(question);
             return self.decide_locally(charges);
         }
-        if verdict.decision == Decision::Admitted {
+        if verdict.decision == Decision::Admitted && intent == Intent::Spend {
             question.accept(&verdict);
         } else {
             drop(question);
-            Lane::with(self, |lane| lane.refusals.keep(charges, stamp, &verdict, asked_at, self.now()));
+            Batcher::with(self, |batcher| batcher.refusals.keep(charges, stamp, &verdict, asked_at, self.now()));
         }
         verdict
     }
 
     #[cold]
-    fn decide_alone(&self, charges: &[Charge<'_>], add_back: bool) -> Verdict {
-        self.meters.alone.increment(1);
+    fn decide_alone(&self, intent: Intent, charges: &[Charge<'_>], add_back: bool) -> Verdict {
+        let spends = intent == Intent::Spend;
+        self.meters.alone.increment(spends.into());
         let on_failure = self.settings.on_failure;
         let verdict = if on_failure == OnFailure::Local || charges.iter().all(|charge| charge.policy.shadow) {
-            self.mirror.decide(charges)
+            self.mirror.decide_with(intent, charges)
         } else {
-            let (now, recorded) = (self.now(), on_failure == OnFailure::Allow);
+            let now = self.now();
+            let allows = on_failure == OnFailure::Allow;
             let verdict = Verdict {
-                decision: if recorded { Decision::Admitted } else { Decision::Unavailable },
+                decision: if allows { Decision::Admitted } else { Decision::Unavailable },
                 now,
-                id: fresh_id(now, charges.iter().map(|charge| charge.cost).max().unwrap_or(1)),
-                standings: charges.iter().map(|_| Standing { recorded, ..Standing::default() }).collect(),
+                wall_offset: self.mirror.keyspace().clock().wall_offset(),
+                id: fresh_id(now),
+                standings: charges
+                    .iter()
+                    .map(|_| Standing { recorded: allows && spends, ..Standing::default() })
+                    .collect(),
             };
             self.mirror.mirror(charges, &verdict, &[], false);
             verdict
         };
         if add_back {
-            self.debts.owe_since(verdict.now);
+            self.backlog.add_entries_since(verdict.now);
         }
         verdict
     }
@@ -201,33 +231,37 @@ impl Shared {
     fn decide_locally(&self, charges: &[Charge<'_>]) -> Verdict {
         let verdict = self.mirror.decide(charges);
         if verdict.decision == Decision::Admitted {
-            self.debts.owe_since(verdict.now);
+            self.backlog.add_entries_since(verdict.now);
         }
         verdict
     }
 
-    /// `extra` is the first of the entries that the mirror added for a request that cost more than it reserved.
-    pub(super) fn settle(self: &Arc<Self>, settlement: &Settlement<'_>, extra: Option<EntryId>) {
-        let Settlement { hold, spent, lands } = *settlement;
-        if let Some(first) = extra {
-            let ids = (0..spent - hold.reserved).map(|step| first.plus(step));
-            self.correct(Op::add(&hold.log, ids, hold.retention));
+    /// `excess` is the entry that the mirror added for a request that cost more than it reserved.
+    pub(super) fn settle(self: &Arc<Self>, settlement: &Settlement<'_>, excess: Option<Entry>) {
+        let Settlement { hold, spent, releases_slot } = *settlement;
+        let terms = Terms { policy: &hold.policy, retention: hold.retention };
+        if let Some(entry) = excess {
+            self.correct(Op::add(&hold.log, terms, &[Addition { entry, day_total: 0 }]));
         }
-        if lands || spent < hold.reserved {
+        let releases_slot = releases_slot && holds_slot(&hold.policy);
+        if releases_slot || spent < hold.reserved {
             self.recheck(&hold.log);
-            self.correct(Op::remove(&hold.log, hold.id, spent..hold.reserved, hold.retention, lands).lifting());
+            self.correct(Op::settle(&hold.log, terms, hold.id, [hold.reserved, spent], releases_slot));
         }
     }
 
-    /// Sends a correction, now or when the store is back. Making one twice changes nothing.
+    /// Sends a correction, now or when the store is back.
     fn correct(self: &Arc<Self>, op: Op) {
         let mut unsent = Some(op);
         if self.is_up() {
-            let repeat = self.debts.is_copying();
-            Lane::with(self, |lane| if repeat { unsent.clone() } else { unsent.take() }.map(|op| lane.tell(op)));
+            // A copy that is on its way could bring back what this gives back. Giving back twice changes nothing.
+            let repeat = self.backlog.is_copying() && unsent.as_ref().is_some_and(|op| op.kind == Kind::GivesBack);
+            Batcher::with(self, |batcher| {
+                if repeat { unsent.clone() } else { unsent.take() }.map(|op| batcher.tell(op))
+            });
         }
         if let Some(op) = unsent {
-            self.debts.defer(op, 0);
+            self.backlog.defer(op, 0);
         }
     }
 
@@ -235,7 +269,7 @@ impl Shared {
     fn lose(&self, link: &Arc<Link>, error: &StoreError) {
         if self.link.compare_and_swap(link, None).as_ref().is_some_and(|was| Arc::ptr_eq(was, link)) {
             self.report_outage(error);
-            self.wake_keeper.notify_one();
+            self.wake_monitor.notify_one();
         }
     }
 
@@ -256,24 +290,47 @@ impl Shared {
         self.mirror.keyspace().clock().now()
     }
 
-    fn preamble(&self, deadline: Millis) -> Preamble {
-        let clock = self.mirror.keyspace().clock();
-        Preamble { now: clock.is_virtual().then(|| clock.now()), deadline, lease: self.settings.lease }
+    fn preamble(&self, valid: RangeInclusive<Millis>) -> Preamble {
+        let keyspace = self.mirror.keyspace();
+        let now = self.now();
+        let policies = self.mirror.policies();
+        let calendar = self.mirror.calendar(&policies);
+        if !self.days.load().are_for(now, calendar) {
+            self.days.store(Arc::new(Days::around(now, calendar)));
+        }
+        Preamble {
+            now: keyspace.clock().is_virtual().then_some(now),
+            clock_offset: self.clock_offset.load(Relaxed),
+            valid: if keyspace.clock().is_virtual() { now..=now } else { valid },
+            lease: self.settings.lease,
+            replica: keyspace.id() as u32,
+            days: self.days.load_full(),
+        }
     }
 
     /// For work that no request waits on.
     async fn run(&self, connection: &Connection, ops: &[Op]) -> Result<Vec<Value>> {
-        let (preamble, ops) = (self.preamble(EntryId::MAX_MILLIS), ops.iter().collect::<Vec<_>>());
-        within(PATIENCE, connection.run(&self.names, preamble, &ops)).await
+        let now = self.now();
+        let deadline = now + BACKGROUND_TIMEOUT.as_millis() as Millis;
+        let preamble = self.preamble(now.saturating_sub(CLOCK_SLACK)..=deadline + CLOCK_SLACK);
+        within(BACKGROUND_TIMEOUT, connection.run(&self.names, &preamble, &ops.iter().collect::<Vec<_>>())).await
     }
 
     async fn run_one<T: redis::FromRedisValue>(&self, connection: &Connection, op: Op) -> Result<T> {
-        link::read(self.run(connection, &[op]).await?.pop().unwrap_or_default())
+        let finish = async {
+            loop {
+                let answer = self.run(connection, std::slice::from_ref(&op)).await?.pop().unwrap_or_default();
+                if !is_unfinished(&answer) {
+                    return link::read(answer);
+                }
+            }
+        };
+        within(5 * BACKGROUND_TIMEOUT, finish).await
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.wake_keeper.notify_one();
+        self.wake_monitor.notify_one();
     }
 }

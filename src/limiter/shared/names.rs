@@ -6,6 +6,15 @@ use super::{StoreSettings, Topology};
 use crate::keyspace::{Companion, LOG_PREFIX, LogName};
 use crate::policy::Name;
 
+/// One of a log's keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum StoreKey {
+    Log,
+    Companion(Companion),
+    /// The script's own cache. It does not start with `rate:`, so the admin port does not show it.
+    Sums,
+}
+
 pub(super) struct Names {
     prefix: Vec<u8>,
     /// Whether logs are spread over a Cluster's slots. A prefix with a hash tag keeps them all in one.
@@ -18,11 +27,14 @@ impl Names {
         Self { prefix: settings.prefix.clone().into_bytes(), spread }
     }
 
-    /// Where logs are spread, a companion has its log's whole name as its hash tag, and so shares its slot.
+    /// Where logs are spread, each of a log's other keys has the log's whole name as its hash tag, and so shares its slot.
     #[inline]
-    pub fn write(&self, log: &[u8], companion: Option<Companion>, out: &mut Vec<u8>) {
+    pub fn write(&self, log: &[u8], key: StoreKey, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.prefix);
-        let tagged = self.spread && companion.is_some();
+        if key == StoreKey::Sums {
+            out.extend_from_slice(b"sums:");
+        }
+        let tagged = self.spread && key != StoreKey::Log;
         if tagged {
             out.push(b'{');
             out.extend_from_slice(&self.prefix);
@@ -31,14 +43,16 @@ impl Names {
         if tagged {
             out.push(b'}');
         }
-        out.extend_from_slice(companion.map_or("", Companion::suffix).as_bytes());
+        if let StoreKey::Companion(companion) = key {
+            out.extend_from_slice(companion.suffix().as_bytes());
+        }
     }
 
     /// The store's name for a key of the admin port.
     pub fn in_store(&self, key: &[u8]) -> Vec<u8> {
         let (log, companion) = LogName::parse(key).map_or((key, None), |name| (name.log, name.companion));
         let mut name = Vec::new();
-        self.write(log, companion, &mut name);
+        self.write(log, companion.map_or(StoreKey::Log, StoreKey::Companion), &mut name);
         name
     }
 

@@ -1,176 +1,317 @@
-//! The operations of the script, and how several of them become one call.
+//! The operations of the script.
 
-use std::sync::LazyLock;
-
-use redis::{Cmd, Script};
+use serde::Serialize;
 use serde_json::json;
 use smallvec::{SmallVec, smallvec};
 
-use super::names::Names;
 use crate::keyspace::Companion;
-use crate::policy::{Charge, Limit, Limits, Name, Span};
-use crate::zset::{EntryId, Millis};
+use crate::limiter::Intent;
+use crate::policy::{Charge, Limit, Limits, Name, Policy, Retention, Span, Window};
+use crate::zset::{Entry, EntryId, Millis, Weight};
 
-static SOURCE: LazyLock<String> = LazyLock::new(|| {
-    include_str!("call.lua")
-        .replace("-- include rule.lua, ops.lua", concat!(include_str!("rule.lua"), include_str!("ops.lua")))
-});
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(&SOURCE));
-
-/// A log's keys, in the order in which the script expects them.
-const KEYS: [Option<Companion>; 4] = [None, Some(Companion::Ban), Some(Companion::Override), Some(Companion::Busy)];
 /// Where an id's text goes on after the millisecond.
-const TAIL: usize = 13;
+const ID_TAIL: usize = 13;
+/// Entries that may yet be given back through another slot of a Cluster are not merged until they are this old.
+const MERGE_AGE_ACROSS_SLOTS: Millis = 2000;
 
 /// The set that says which logs operators have edited, and when.
 const EDITS: &[u8] = b"edits";
 const MOST_EDITS: u32 = 10_000;
 const EDITS_LAST: Span = Span::from_secs(24 * 3600);
+/// The set in which replicas agree on the time.
+const CLOCK: &[u8] = b"clock";
 
 #[derive(Clone)]
 pub(super) struct Op {
     /// All in one slot.
-    logs: SmallVec<[Name; 1]>,
-    /// A [`plain_part`], then in JSON the name, the number of logs, and the arguments. Equal ones are parsed once.
-    shape: Vec<u8>,
-    text: SmallVec<[u8; 40]>,
-    /// Whether refusals on the log are to be checked again once it has run.
-    pub lifts: bool,
+    pub logs: SmallVec<[Name; 1]>,
+    /// The count and window of a plain decision, then the operation in JSON. A call parses equal ones once.
+    pub shape: Vec<u8>,
+    pub data: SmallVec<[u8; 40]>,
+    /// A plain decision needs neither the calendar nor the requests in flight, unless it turns out to meet an override.
+    pub is_plain: bool,
+    pub kind: Kind,
 }
 
-fn numbers_of(limits: &Limits) -> impl Iterator<Item = u64> {
-    limits.as_slice().iter().flat_map(|limit| [limit.count().into(), limit.window().millis()])
+/// What the batcher does about a correction, besides sending it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Other,
+    /// Refusals on the log are checked again once it has run.
+    GivesBack,
+    /// If it fails, a resync from this time on makes up for it.
+    Adds(Millis),
 }
 
-/// The charge's limit, if it has one and the script's shortcut covers all else about it.
-fn plain_limit(charge: &Charge<'_>) -> Option<Limit> {
-    let (policy, &[limit]) = (charge.policy, charge.limits().as_slice()) else { return None };
-    let is_bare = policy.patience().is_zero() && policy.concurrent.is_none() && policy.ban.is_none();
-    (is_bare && limit.window() == policy.retention() && charge.cost == 1).then_some(limit)
+/// What an operator has changed.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Edit {
+    /// Its expiry, or whether it exists.
+    Key,
+    /// Its ban or its override.
+    Companion,
+    Entries,
+    /// Its entries, with a member that may weigh more than 1.
+    Weights,
 }
 
-/// The start of a shape, from which the script takes its shortcut without parsing the rest.
-fn plain_part(limit: Option<Limit>) -> Vec<u8> {
-    let mut shape = Vec::with_capacity(128);
-    let numbers = limit.map_or([0.0; 2], |limit| [limit.count().into(), limit.window().millis() as f64]);
-    shape.extend_from_slice(numbers.map(f64::to_le_bytes).as_flattened());
+/// An entry to add.
+#[derive(Clone, Copy)]
+pub(super) struct Addition {
+    pub entry: Entry,
+    /// In a resync, this replica's weight on that day up to and including the entry. Otherwise 0.
+    pub day_total: Weight,
+}
+
+/// How the script keeps a log.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub policy: &'a Policy,
+    pub retention: Retention,
+}
+
+impl<'a> Terms<'a> {
+    pub fn of(policy: &'a Policy) -> Self {
+        Self { policy, retention: policy.retention() }
+    }
+}
+
+/// Whether the store keeps the policy's requests in flight: to count them, or because a ban or a merge waits for them.
+pub(super) fn holds_slot(policy: &Policy) -> bool {
+    policy.concurrent.is_some()
+        || (policy.settles_later() && (policy.ban.is_some() || policy.retention().has_calendar()))
+}
+
+#[derive(Serialize)]
+struct Rule {
+    retention: Vec<i64>,
+    limits: Vec<ScriptLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_wait: Option<Millis>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    concurrent: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ban: Option<Millis>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    has_weights: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    settles_later: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    holds_slot: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    shadow: bool,
+}
+
+#[derive(Serialize)]
+struct ScriptLimit {
+    count: Weight,
+    window: i64,
+}
+
+#[derive(Serialize)]
+struct Decide {
+    op: &'static str,
+    rules: Vec<Rule>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    peek: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    merge_age: Option<Millis>,
+}
+
+/// As `window.lua` has it.
+fn window_number(window: Window) -> i64 {
+    match window {
+        Window::Sliding(span) => span.millis() as i64,
+        Window::Calendar(period) => -1 - period as i64,
+    }
+}
+
+impl Rule {
+    fn new(Terms { policy, retention }: Terms<'_>, limits: &[Limit]) -> Self {
+        let limit = |limit: &Limit| ScriptLimit { count: limit.count(), window: window_number(limit.window()) };
+        Self {
+            retention: retention.windows().map(window_number).collect(),
+            limits: limits.iter().map(limit).collect(),
+            max_wait: Some(policy.longest_wait().millis()).filter(|wait| *wait > 0),
+            concurrent: policy.concurrent.map(u32::from),
+            ban: policy.ban.map(Span::millis),
+            has_weights: policy.has_weights(),
+            settles_later: policy.settles_later(),
+            holds_slot: holds_slot(policy),
+            shadow: policy.shadow,
+        }
+    }
+}
+
+impl Serialize for Terms<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Rule::new(*self, &[]).serialize(serializer)
+    }
+}
+
+/// The charge's count and window, if the script's shortcut covers all about it.
+fn plain_limit(charge: &Charge<'_>) -> Option<[u64; 2]> {
+    let policy = charge.policy;
+    let &[limit] = charge.limits().as_slice() else { return None };
+    let Window::Sliding(span) = limit.window() else { return None };
+    let is_bare = policy.longest_wait().is_zero() && policy.concurrent.is_none() && policy.ban.is_none();
+    let keeps_no_more = policy.retention() == Retention::default().with(limit.window());
+    (is_bare && keeps_no_more && charge.cost == 1 && !policy.has_weights()).then_some([limit.count(), span.millis()])
+}
+
+fn shape(plain: [u64; 2], op: &impl Serialize) -> Vec<u8> {
+    let mut shape = Vec::with_capacity(192);
+    shape.extend(doubles(plain));
+    // Writing to memory cannot fail.
+    let _ = serde_json::to_writer(&mut shape, op);
     shape
 }
 
-fn offset_of(companion: Option<Companion>) -> Option<usize> {
-    KEYS.iter().position(|key| *key == companion)
-}
-
-fn texts_of(ids: impl IntoIterator<Item = EntryId>) -> Vec<u8> {
-    ids.into_iter().flat_map(EntryId::text).collect()
+pub(super) fn doubles(numbers: impl IntoIterator<Item = u64>) -> impl Iterator<Item = u8> {
+    numbers.into_iter().flat_map(|number| (number as f64).to_le_bytes())
 }
 
 impl Op {
-    fn on(log: &[u8], text: &[u8], shape: serde_json::Value) -> Self {
+    fn on(log: &[u8], data: impl IntoIterator<Item = u8>, op: serde_json::Value) -> Self {
         Self {
             logs: smallvec![Name::from_slice(log)],
-            shape: [plain_part(None), shape.to_string().into_bytes()].concat(),
-            text: text.into(),
-            lifts: false,
+            shape: shape([0; 2], &op),
+            data: data.into_iter().collect(),
+            is_plain: false,
+            kind: Kind::Other,
         }
     }
 
-    pub fn lifting(self) -> Self {
-        Self { lifts: true, ..self }
+    /// Decides a request, and records it under `id` with the store's millisecond in place of its own. `is_whole` says
+    /// that these are all of its charges.
+    pub fn decide(intent: Intent, charges: &[&Charge<'_>], id: EntryId, is_whole: bool) -> Self {
+        let plain = match charges {
+            [only] if intent == Intent::Spend => plain_limit(only),
+            _ => None,
+        };
+        let op = Decide {
+            op: "decide",
+            rules: charges
+                .iter()
+                .map(|charge| Rule::new(Terms::of(charge.policy), charge.limits().as_slice()))
+                .collect(),
+            peek: intent == Intent::Peek,
+            merge_age: (!is_whole).then_some(MERGE_AGE_ACROSS_SLOTS),
+        };
+        let mut data = SmallVec::from_slice(&id.text()[ID_TAIL..]);
+        if charges.iter().any(|charge| charge.cost != 1) {
+            data.extend(doubles(charges.iter().map(|charge| charge.cost)));
+        }
+        Self {
+            logs: charges.iter().map(|charge| Name::from_slice(&charge.log)).collect(),
+            shape: shape(plain.unwrap_or_default(), &op),
+            data,
+            is_plain: plain.is_some(),
+            kind: Kind::Other,
+        }
     }
 
-    /// Decides a request, and records it under `id` with the store's millisecond in place of its own.
-    pub fn decide<'a>(charges: impl ExactSizeIterator<Item = &'a Charge<'a>> + Clone, id: EntryId) -> Self {
-        fn number(shape: &mut Vec<u8>, number: u64) {
-            shape.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-            shape.push(b',');
-        }
-        fn close(shape: &mut Vec<u8>, ending: &[u8]) {
-            shape.pop_if(|last| *last == b',');
-            shape.extend_from_slice(ending);
-        }
-        let plain = charges.clone().next().filter(|_| charges.len() == 1).and_then(plain_limit);
-        let (mut logs, mut shape) = (SmallVec::new(), plain_part(plain));
-        shape.extend_from_slice(b"[\"decide\",");
-        number(&mut shape, charges.len() as u64);
-        shape.push(b'[');
-        for charge in charges {
-            let policy = charge.policy;
-            logs.push(Name::from_slice(&charge.log));
-            shape.push(b'[');
-            number(&mut shape, charge.cost.into());
-            number(&mut shape, policy.retention().millis());
-            number(&mut shape, policy.patience().millis());
-            number(&mut shape, policy.concurrent.map_or(0, |most| most.get().into()));
-            number(&mut shape, policy.ban.map_or(0, Span::millis));
-            for flag in [policy.settles_later(), policy.tracks_flight(), policy.shadow] {
-                shape.extend_from_slice(if flag { b"true," } else { b"false," });
-            }
-            shape.push(b'[');
-            numbers_of(charge.limits()).for_each(|each| number(&mut shape, each));
-            close(&mut shape, b"]],");
-        }
-        close(&mut shape, b"]]");
-        Self { logs, shape, text: SmallVec::from_slice(&id.text()[TAIL..]), lifts: false }
+    /// Adds the entries that the log lacks, and makes it last as long as they count.
+    pub fn add(log: &[u8], terms: Terms<'_>, additions: &[Addition]) -> Self {
+        let data = additions.iter().flat_map(|Addition { entry, day_total }| {
+            entry.id().text().into_iter().chain(doubles([entry.weight(), *day_total]))
+        });
+        let kind = additions.first().map_or(Kind::Other, |first| Kind::Adds(first.entry.id().millis()));
+        Self { kind, ..Self::on(log, data, json!({ "op": "add", "terms": terms })) }
     }
 
-    /// Adds entries, and makes the log last at least `retention` beyond its newest.
-    pub fn add(log: &[u8], ids: impl IntoIterator<Item = EntryId>, retention: Span) -> Self {
-        Self::on(log, &texts_of(ids), json!(["add", 1, retention.millis()]))
-    }
-
-    /// Removes the entries that are these steps after `id`, and `id` from the requests in flight if it `lands`.
-    pub fn remove(log: &[u8], id: EntryId, steps: std::ops::Range<u32>, retention: Span, lands: bool) -> Self {
-        Self::on(log, &id.text(), json!(["remove", 1, steps.start, steps.len(), retention.millis(), lands]))
+    /// Lowers the weight of `id` from `reserved` to `spent`, and may take it from the requests in flight.
+    pub fn settle(
+        log: &[u8],
+        terms: Terms<'_>,
+        id: EntryId,
+        [reserved, spent]: [Weight; 2],
+        releases_slot: bool,
+    ) -> Self {
+        let data = id.text().into_iter().chain(doubles([reserved, spent]));
+        let op = json!({ "op": "settle", "terms": terms, "releases_slot": releases_slot });
+        Self { kind: Kind::GivesBack, ..Self::on(log, data, op) }
     }
 
     /// Removes what an unanswered [`Self::decide`] may have recorded between two times.
-    pub fn undo(log: &[u8], id: EntryId, count: u32, from: Millis, to: Millis) -> Self {
-        Self::on(log, &id.text()[TAIL..], json!(["undo", 1, count, from, to]))
+    pub fn undo(charge: &Charge<'_>, id: EntryId, from: Millis, to: Millis) -> Self {
+        let op =
+            json!({ "op": "undo", "terms": Terms::of(charge.policy), "cost": charge.cost, "from": from, "to": to });
+        Self::on(&charge.log, id.text()[ID_TAIL..].iter().copied(), op)
     }
 
     /// Renews the leases of requests in flight.
     pub fn hold(log: &[u8], ids: impl IntoIterator<Item = EntryId>, even_if_gone: bool) -> Self {
-        Self::on(log, &texts_of(ids), json!(["hold", 1, even_if_gone]))
+        Self::on(log, ids.into_iter().flat_map(EntryId::text), json!({ "op": "hold", "even_if_gone": even_if_gone }))
     }
 
-    /// Starts a ban or an override, and makes the log last at least `window` beyond its newest entry.
-    pub fn mark(log: &[u8], companion: Companion, member: &[u8], length: Span, window: Span) -> Self {
-        Self::on(log, member, json!(["mark", 1, offset_of(Some(companion)), length.millis(), window.millis()]))
+    /// Starts a ban or an override.
+    pub fn set_companion(log: &[u8], companion: Companion, member: &[u8], length: Span) -> Self {
+        let op = json!({ "op": "set_companion", "companion": companion.suffix(), "length": length.millis() });
+        Self::on(log, member.iter().copied(), op)
     }
 
     /// Puts back a ban or an override, unless the store has one.
-    pub fn restore(log: &[u8], companion: Companion, member: &[u8], until: Millis) -> Self {
-        Self::on(log, member, json!(["restore", 1, offset_of(Some(companion)), until]))
+    pub fn restore_companion(log: &[u8], companion: Companion, member: &[u8], ends: Millis) -> Self {
+        let op = json!({ "op": "restore_companion", "companion": companion.suffix(), "ends": ends });
+        Self::on(log, member.iter().copied(), op)
     }
 
-    /// Answers how many of the keys there were.
+    /// `None` is the log itself. Answers how many of the keys there were.
     pub fn delete(log: &[u8], keys: &[Option<Companion>]) -> Self {
-        Self::on(log, b"", json!(["delete", 1, keys.iter().map(|key| offset_of(*key)).collect::<Vec<_>>()]))
+        let keys: Vec<_> = keys.iter().map(|key| key.map_or("log", Companion::suffix)).collect();
+        Self::on(log, [], json!({ "op": "delete", "keys": keys }))
     }
 
-    pub fn count(log: &[u8], window: Span) -> Self {
-        Self::on(log, b"", json!(["count", 1, window.millis()]))
+    /// Brings a log's sums and expiry up to date with an edit.
+    pub fn edited(log: &[u8], terms: Terms<'_>, edit: Edit) -> Self {
+        Self::on(log, [], json!({ "op": "edited", "terms": terms, "edit": edit }))
     }
 
-    /// Answers the time of the oldest entry, the end of a ban, and the end and text of an override.
-    pub fn inspect(log: &[u8]) -> Self {
-        Self::on(log, b"", json!(["inspect", 1]))
+    /// Removes some of the entries that no longer count, and answers how many the log still has.
+    pub fn trim(log: &[u8], terms: Terms<'_>) -> Self {
+        Self::on(log, [], json!({ "op": "trim", "terms": terms }))
+    }
+
+    /// Answers about how much the log has used, and never less.
+    pub fn count(log: &[u8], terms: Terms<'_>) -> Self {
+        Self::on(log, [], json!({ "op": "count", "terms": terms }))
+    }
+
+    /// Answers the time of the oldest entry, this replica's share of today, the end of a ban, and the end and text of an
+    /// override.
+    pub fn inspect(log: &[u8], terms: Terms<'_>) -> Self {
+        Self::on(log, [], json!({ "op": "inspect", "terms": terms }))
     }
 
     /// Answers the time, `used` and `frees_at` for each limit in force, the requests in flight, and the ban and override.
-    pub fn status(log: &[u8], limits: &Limits) -> Self {
-        Self::on(log, b"", json!(["status", 1, numbers_of(limits).collect::<Vec<_>>()]))
+    pub fn status(log: &[u8], policy: &Policy, limits: &Limits) -> Self {
+        Self::on(log, [], json!({ "op": "status", "terms": Rule::new(Terms::of(policy), limits.as_slice()) }))
     }
 
     /// Answers the time.
     pub fn note_edit(log: &[u8]) -> Self {
-        Self::on(EDITS, log, json!(["note_edit", 1, MOST_EDITS, EDITS_LAST.millis()]))
+        Self::on(
+            EDITS,
+            log.iter().copied(),
+            json!({ "op": "note_edit", "most": MOST_EDITS, "lasts": EDITS_LAST.millis() }),
+        )
     }
 
     /// Answers the time, and each log edited since then with the time of the edit.
     pub fn edits(since: Millis) -> Self {
-        Self::on(EDITS, b"", json!(["edits", 1, since]))
+        Self::on(EDITS, [], json!({ "op": "edits", "since": since }))
+    }
+
+    /// Notes a time at which the clock was `seen` to be right, and may set its offset. Answers the time, the offset, and
+    /// the last such time of any replica.
+    pub fn clock(seen: Millis, new_offset: Option<i64>) -> Self {
+        let mut op = json!({ "op": "clock", "seen": seen });
+        if let Some(offset) = new_offset {
+            op["new_offset"] = offset.into();
+        }
+        Self::on(CLOCK, [], op)
     }
 
     pub fn first_log(&self) -> &[u8] {
@@ -178,47 +319,7 @@ impl Op {
     }
 
     /// Roughly, in commands.
-    pub fn weight(&self) -> usize {
-        4 * self.logs.len() + self.text.len() / EntryId::TEXT_LEN
+    pub fn work(&self) -> usize {
+        4 * self.logs.len() + self.data.len() / (EntryId::TEXT_LEN / 2)
     }
-}
-
-/// What every call tells the script.
-#[derive(Clone, Copy)]
-pub(super) struct Preamble {
-    /// Replaces the store's time.
-    pub now: Option<Millis>,
-    /// A call that the store gets to after this time does nothing.
-    pub deadline: Millis,
-    pub lease: Span,
-}
-
-/// `with_source` also teaches the script to a server that lacks it.
-pub(super) fn command(names: &Names, preamble: Preamble, ops: &[&Op], with_source: bool) -> Cmd {
-    let keys = ops.iter().map(|op| op.logs.len() * KEYS.len()).sum::<usize>();
-    let mut command = Cmd::with_capacity(6 + keys + 2 * ops.len(), 128 + 48 * keys + 128 * ops.len());
-    match with_source {
-        true => command.arg("EVAL").arg(&*SOURCE),
-        false => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
-    };
-    command.arg(keys);
-    let mut name = Vec::with_capacity(128);
-    for log in ops.iter().flat_map(|op| &op.logs) {
-        for companion in KEYS {
-            name.clear();
-            names.write(log, companion, &mut name);
-            command.arg(&name[..]);
-        }
-    }
-    match preamble.now {
-        Some(now) => command.arg(now),
-        None => command.arg(""),
-    };
-    command.arg(preamble.deadline).arg(preamble.lease.millis());
-    let mut last: &[u8] = &[];
-    for op in ops {
-        command.arg(if op.shape == last { &[] } else { &op.shape[..] }).arg(&op.text[..]);
-        last = &op.shape;
-    }
-    command
 }

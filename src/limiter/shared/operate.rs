@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use redis::Value;
 
-use super::link::{self, Connection, PATIENCE, Result, StoreError, within};
-use super::op::Op;
+use super::link::{self, BACKGROUND_TIMEOUT, Connection, Result, StoreError, within};
+use super::op::{Edit, Op, Terms};
+use super::resync::policy_of;
 use super::{Link, Shared};
 use crate::keyspace::{Companion, LOG_PREFIX, LogName};
-use crate::limiter::local::Marks;
+use crate::limiter::local::BanAndOverride;
 use crate::limiter::{ClientStatus, LogSize, Usage, fresh_id};
 use crate::policy::{Limits, Name, Policy, Span};
-use crate::zset::Millis;
+use crate::zset::{Entry, Millis};
 
 const KEYS_PER_SCAN: usize = 250;
 /// A count of all logs that took longer than this is reused, for [`CENSUS_REUSE`] times as long as it took.
@@ -39,19 +40,18 @@ impl Shared {
 
     pub(in crate::limiter) async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus> {
         let tier = self.mirror.status(policy, client).tier;
-        let op = Op::status(&policy.log_name(client), policy.limits_of(tier));
+        let op = Op::status(&policy.log_name(client), policy, policy.limits_of(tier));
         let (now, numbers, in_flight, banned_until, overridden_until, text): (_, Vec<u64>, _, _, _, Vec<u8>) =
             self.run_one(&self.link()?.connection, op).await?;
-        let Marks { banned_until, overridden_until } = Marks::new(banned_until, overridden_until, &text);
-        let limits = overridden_until.as_ref().map_or(policy.limits_of(tier), |(limits, _)| limits);
-        let usages = limits.as_slice().iter().zip(numbers.as_chunks().0);
-        let usages = usages.map(|(&limit, &[used, frees_at])| Usage { limit, used: used as u32, frees_at }).collect();
-        Ok(ClientStatus { now, tier, usages, in_flight, banned_until, overridden_until })
+        let companions = BanAndOverride::new(banned_until, overridden_until, &text);
+        let usages = companions.limits(policy.limits_of(tier)).as_slice().iter().zip(numbers.as_chunks().0);
+        let usages = usages.map(|(&limit, &[used, frees_at])| Usage { limit, used, frees_at }).collect();
+        Ok(ClientStatus { now, tier, usages, in_flight, companions })
     }
 
     pub(in crate::limiter) async fn ban(&self, log: &[u8], length: Span) -> Result<()> {
-        let member = fresh_id(self.now() + length.millis(), 1).text();
-        self.edit(Op::mark(log, Companion::Ban, &member, length, Span::ZERO)).await.map(drop)
+        let member = fresh_id(self.now() + length.millis()).text();
+        self.edit(Op::set_companion(log, Companion::Ban, &member, length)).await.map(drop)
     }
 
     pub(in crate::limiter) async fn reset(&self, log: &[u8]) -> Result<usize> {
@@ -61,7 +61,7 @@ impl Shared {
     pub(in crate::limiter) async fn set_override(&self, log: &[u8], limits: Option<(&Limits, Span)>) -> Result<()> {
         let op = match limits {
             Some((limits, length)) => {
-                Op::mark(log, Companion::Override, limits.to_string().as_bytes(), length, limits.longest_window())
+                Op::set_companion(log, Companion::Override, limits.to_string().as_bytes(), length)
             }
             None => Op::delete(log, &[Some(Companion::Override)]),
         };
@@ -71,26 +71,47 @@ impl Shared {
     async fn edit(&self, op: Op) -> Result<usize> {
         let (link, log) = (self.link()?, Name::from_slice(op.first_log()));
         let answer = self.run_one(&link.connection, op).await?;
-        self.announce_edit(&link.connection, log).await.map(|()| answer)
+        self.after_edit(&link.connection, log, Edit::Companion).await;
+        Ok(answer)
     }
 
-    /// Tells this replica at once, and the others by their next beat, so that none adds back what was removed.
-    async fn announce_edit(&self, connection: &Connection, log: Name) -> Result<()> {
-        self.recheck(&log);
+    /// The edit is in force whether or not this succeeds, and each replica's audit finds it in time.
+    async fn after_edit(&self, connection: &Connection, log: Name, edit: Edit) {
         self.last_census.lock().take();
-        let noted_at: Millis = self.run_one(connection, Op::note_edit(&log)).await?;
-        let logs = [(log, noted_at + 1)];
-        self.believe(&logs, self.inspect(connection, &logs).await?);
+        if let Err(error) = self.announce_edit(connection, &log, edit).await {
+            tracing::warn!(%error, key = %log.escape_ascii(), "the edit is in force, but replicas may learn of it late");
+        }
+        self.recheck(&log);
+    }
+
+    /// Tells this replica at once, and the others by their next heartbeat, so that none adds back what was removed.
+    async fn announce_edit(&self, connection: &Connection, log: &Name, edit: Edit) -> Result<()> {
+        if let Some(policy) = policy_of(&self.mirror.policies(), log) {
+            self.run(connection, &[Op::edited(log, Terms::of(policy), edit)]).await?;
+        }
+        let noted_at: Millis = self.run_one(connection, Op::note_edit(log)).await?;
+        for stored in self.inspect(connection, std::slice::from_ref(log)).await?.into_iter().flatten() {
+            self.mirror.reconcile(log, &stored, noted_at + 1, !self.backlog.has_entries());
+        }
         Ok(())
     }
 
     /// Runs a command whose first argument is one of the limiter's keys, as the admin port names them.
     pub async fn forward(&self, name: &[&str], key: &[u8], rest: &[Vec<u8>], writes: bool) -> Result<Value> {
         let (link, stored) = (self.link()?, self.names.in_store(key));
+        // Freeing a long log at once would stop the store.
+        let name = if name == ["del"] { &["unlink"] } else { name };
         let command = redis::Cmd::new().arg(name).arg(&stored).arg(rest).take();
-        let answer = within(PATIENCE, link.connection.send(command, || stored.clone())).await?;
-        if let Some(name) = LogName::parse(key).filter(|_| writes) {
-            self.announce_edit(&link.connection, Name::from_slice(name.log)).await?;
+        let answer = within(BACKGROUND_TIMEOUT, link.connection.send(command, || stored.clone())).await?;
+        if let Some(LogName { log, companion, .. }) = LogName::parse(key).filter(|_| writes) {
+            let is_weighted = |argument: &Vec<u8>| Entry::parse(argument).is_some_and(|entry| entry.weight() > 1);
+            let edit = match companion {
+                Some(_) => Edit::Companion,
+                None if !name.iter().all(|name| name.starts_with('z')) => Edit::Key,
+                None if rest.iter().any(is_weighted) => Edit::Weights,
+                None => Edit::Entries,
+            };
+            self.after_edit(&link.connection, Name::from_slice(log), edit).await;
         }
         Ok(answer)
     }
@@ -114,7 +135,7 @@ impl Shared {
         let mut command = redis::cmd("SCAN");
         command.arg(cursor.position).arg("MATCH").arg(self.names.pattern(start)).arg("COUNT").arg(count);
         let (position, keys): (u64, Vec<Vec<u8>>) =
-            link::read(within(PATIENCE, connection.ask(primary, command)).await?)?;
+            link::read(within(BACKGROUND_TIMEOUT, connection.ask(primary, command)).await?)?;
         let next = ScanCursor { primary: cursor.primary + usize::from(position == 0), position };
         let keys = keys.iter().filter_map(|key| self.names.in_admin(key)).collect();
         Ok((keys, Some(next).filter(|next| next.primary < primaries.len())))
@@ -149,10 +170,10 @@ impl Shared {
             return Ok(census.longest.clone());
         }
         let (policies, mut longest) = (self.mirror.policies(), std::collections::BTreeSet::new());
-        let op_for = |log: &[u8]| Some(Op::count(log, policies.named(LogName::parse(log)?.policy)?.retention()));
+        let op_for = |log: &[u8]| Some(Op::count(log, Terms::of(policy_of(&policies, log)?)));
         let rank = |log: &[u8], answer| {
-            if let Ok(entries @ 1..) = link::read::<usize>(answer) {
-                longest.insert(LogSize { entries, log: Name::from_slice(log) });
+            if let Ok(used @ 1..) = link::read(answer) {
+                longest.insert(LogSize { used, log: Name::from_slice(log) });
             }
             if longest.len() > count {
                 longest.pop_first();
@@ -169,6 +190,6 @@ impl Shared {
 }
 
 async fn primaries(connection: &Connection) -> Result<Vec<String>> {
-    let answers = within(PATIENCE, connection.ask_primaries(redis::cmd("PING"))).await?;
+    let answers = within(BACKGROUND_TIMEOUT, connection.ask_primaries(redis::cmd("PING"))).await?;
     Ok(answers.into_iter().map(|(name, _)| name).collect())
 }

@@ -10,10 +10,10 @@ use redis::{
     TlsCertificates, TlsMode,
 };
 
-use super::link::{Connection, PATIENCE, Result, StoreError, within};
+use super::link::{BACKGROUND_TIMEOUT, Connection, Result, StoreError, within};
 use super::{StoreSettings, Topology};
 
-pub(super) enum Finder {
+pub(super) enum Discovery {
     Fixed(Target),
     Sentinels(Box<SentinelClient>),
 }
@@ -24,7 +24,7 @@ pub(super) enum Target {
     Cluster(Arc<ClusterClient>),
 }
 
-impl Finder {
+impl Discovery {
     pub fn new(settings: &StoreSettings) -> Result<Self> {
         // The client builds its TLS settings on the process's default provider.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
@@ -70,8 +70,8 @@ impl Finder {
                 // A slot that is being moved turns calls away for some milliseconds; the default pause is seconds.
                 let builder = ClusterClient::builder(addresses)
                     .tcp_settings(tcp)
-                    .connection_timeout(PATIENCE / 4)
-                    .response_timeout(PATIENCE.max(settings.timeout.duration()))
+                    .connection_timeout(BACKGROUND_TIMEOUT / 4)
+                    .response_timeout(BACKGROUND_TIMEOUT.max(settings.timeout.duration()))
                     .retries(32)
                     .min_retry_wait(1)
                     .max_retry_wait(8)
@@ -88,7 +88,8 @@ impl Finder {
         match self {
             Self::Fixed(target) => Ok(target.clone()),
             Self::Sentinels(sentinels) => {
-                within(PATIENCE, async { Ok(Target::Server(sentinels.async_get_client().await?.into())) }).await
+                within(BACKGROUND_TIMEOUT, async { Ok(Target::Server(sentinels.async_get_client().await?.into())) })
+                    .await
             }
         }
     }
@@ -109,7 +110,7 @@ impl Target {
     /// The connection is driven by a task on the current runtime.
     pub async fn connect(&self) -> Result<Connection> {
         let untimed = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        within(PATIENCE, async {
+        within(BACKGROUND_TIMEOUT, async {
             Ok(match self {
                 Self::Server(client) => {
                     Connection::Server(client.get_multiplexed_async_connection_with_config(&untimed).await?)

@@ -15,38 +15,38 @@ const LONGEST: usize = 1000;
 const RECHECK: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-struct Line {
+struct Queue {
     /// Fair, so that holding it means being first.
     front: tokio::sync::Mutex<()>,
     freed: Notify,
 }
 
 #[derive(Default)]
-pub(super) struct Lines(Mutex<AHashMap<Name, (Arc<Line>, usize)>>);
+pub(super) struct SlotQueues(Mutex<AHashMap<Name, (Arc<Queue>, usize)>>);
 
 pub(super) struct Place<'a> {
-    lines: &'a Lines,
+    queues: &'a SlotQueues,
     log: &'a Name,
-    line: Arc<Line>,
+    queue: Arc<Queue>,
 }
 
-impl Lines {
+impl SlotQueues {
     pub fn has_waiters(&self, log: &Name) -> bool {
         self.0.lock().contains_key(log)
     }
 
     pub fn join<'a>(&'a self, log: &'a Name) -> Option<Place<'a>> {
-        let mut lines = self.0.lock();
-        let (line, length) = lines.entry(log.clone()).or_default();
+        let mut queues = self.0.lock();
+        let (queue, length) = queues.entry(log.clone()).or_default();
         (*length < LONGEST).then(|| {
             *length += 1;
-            Place { lines: self, log, line: line.clone() }
+            Place { queues: self, log, queue: queue.clone() }
         })
     }
 
     pub fn slot_freed(&self, log: &Name) {
-        if let Some((line, _)) = self.0.lock().get(log) {
-            line.freed.notify_one();
+        if let Some((queue, _)) = self.0.lock().get(log) {
+            queue.freed.notify_one();
         }
     }
 }
@@ -54,20 +54,20 @@ impl Lines {
 impl Place<'_> {
     /// The caller is first for as long as it keeps the result.
     pub async fn reach_front(&self) -> impl Sized {
-        self.line.front.lock().await
+        self.queue.front.lock().await
     }
 
     pub async fn slot_may_be_free(&self) {
-        let _ = tokio::time::timeout(RECHECK, self.line.freed.notified()).await;
+        let _ = tokio::time::timeout(RECHECK, self.queue.freed.notified()).await;
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        let mut lines = self.lines.0.lock();
-        match lines.get_mut(self.log) {
+        let mut queues = self.queues.0.lock();
+        match queues.get_mut(self.log) {
             Some((_, length)) if *length > 1 => *length -= 1,
-            _ => _ = lines.remove(self.log),
+            _ => _ = queues.remove(self.log),
         }
     }
 }

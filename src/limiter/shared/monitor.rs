@@ -6,61 +6,64 @@ use std::time::{Duration, Instant};
 
 use redis::{InfoDict, Value};
 
-use super::finder::Finder;
-use super::link::{self, Connection, PATIENCE, Result, StoreError, within};
+use super::discovery::Discovery;
+use super::link::{self, BACKGROUND_TIMEOUT, Connection, Result, StoreError, within};
 use super::op::Op;
 use super::{Link, Shared};
 use crate::keyspace::{LogName, ShardId, Shards};
 use crate::policy::Name;
 use crate::zset::Millis;
 
-const BEAT: Duration = Duration::from_millis(500);
+const HEARTBEAT: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(200);
-/// How many of the mirror's keys are compared with the store on each beat, to learn of edits made there directly.
+/// How many of the mirror's keys are compared with the store on each heartbeat, to learn of edits made there directly.
 const AUDITED: usize = 64;
 
-struct Keeper {
-    finder: Finder,
+struct Monitor {
+    discovery: Discovery,
     /// Who the primaries were. `None` before the first contact, and empty if they do not say.
     primaries: Option<Vec<String>>,
     /// The time of the newest entry that came from the state file.
     newest_restored: Option<Millis>,
     edits_read_until: Millis,
+    clock_read_at: Millis,
     audit: (usize, usize),
     leases_renewed: Instant,
     last_error: Option<StoreError>,
 }
 
-pub(super) fn start(shared: &Arc<Shared>, finder: Finder) -> std::io::Result<()> {
-    let mut keeper = Keeper {
-        finder,
+pub(super) fn start(shared: &Arc<Shared>, discovery: Discovery) -> std::io::Result<()> {
+    let mut monitor = Monitor {
+        discovery,
         primaries: None,
         newest_restored: shared.mirror.newest_entry(),
         edits_read_until: 0,
+        clock_read_at: 0,
         audit: (0, usize::MAX),
         leases_renewed: Instant::now(),
         last_error: None,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (owner, wake, (tried, first_try)) = (Arc::downgrade(shared), shared.wake_keeper.clone(), mpsc::channel::<()>());
+    let (owner, wake, (tried, first_try)) =
+        (Arc::downgrade(shared), shared.wake_monitor.clone(), mpsc::channel::<()>());
     let keep = async move {
         let mut tried = Some(tried);
         while let Some(shared) = owner.upgrade() {
-            keeper.step(&shared).await;
-            let pause = if shared.is_up() { BEAT } else { RETRY };
+            monitor.step(&shared).await;
+            let pause = if shared.is_up() { HEARTBEAT } else { RETRY };
             drop((shared, tried.take()));
             let _ = tokio::time::timeout(pause, wake.notified()).await;
         }
     };
     std::thread::Builder::new().name("store".into()).spawn(move || runtime.block_on(keep))?;
-    let _ = first_try.recv_timeout(PATIENCE / 2 + shared.settings.timeout.duration());
+    let _ = first_try.recv_timeout(BACKGROUND_TIMEOUT / 2 + shared.settings.timeout.duration());
     Ok(())
 }
 
-impl Keeper {
+impl Monitor {
     async fn step(&mut self, shared: &Shared) {
         if let Some(link) = shared.link.load_full() {
-            if let Err(error) = self.beat(shared, &link).await {
+            if let Err(error) = self.heartbeat(shared, &link).await {
                 shared.lose(&link, &error);
             }
             return;
@@ -78,33 +81,34 @@ impl Keeper {
     }
 
     async fn rejoin(&mut self, shared: &Shared) -> Result<()> {
-        let target = self.finder.find().await?;
+        let target = self.discovery.find().await?;
         let link = Arc::new(Link { connection: target.connect().await?, target });
         let connection = &link.connection;
         self.learn(shared, connection, None).await?;
         // A store that answers, but too slowly, would make requests wait again and again.
         let probe = shared.run_one::<Value>(connection, Op::edits(self.edits_read_until));
         within(shared.settings.timeout.duration(), probe).await?;
-        let entries = shared.repay(connection, false).await?;
+        let entries = shared.resync(connection, false).await?;
         shared.link.store(Some(link.clone()));
         shared.meters.up.set(1);
         tracing::info!(store = %shared.settings.url, entries_added_back = entries, "limits are shared through the store");
         // What was admitted during the first pass.
-        shared.repay(connection, false).await.map(drop).inspect_err(|error| shared.lose(&link, error))
+        shared.resync(connection, false).await.map(drop).inspect_err(|error| shared.lose(&link, error))
     }
 
-    async fn beat(&mut self, shared: &Shared, link: &Link) -> Result<()> {
+    async fn heartbeat(&mut self, shared: &Shared, link: &Link) -> Result<()> {
         let audited = self.next_audited(shared);
         self.learn(shared, &link.connection, Some(audited)).await?;
-        let renew = self.leases_renewed.elapsed() + BEAT >= shared.settings.lease.duration() / 3;
-        shared.repay(&link.connection, renew).await?;
+        let renew = self.leases_renewed.elapsed() + HEARTBEAT >= shared.settings.lease.duration() / 3;
+        shared.resync(&link.connection, renew).await?;
         if renew {
             self.leases_renewed = Instant::now();
         }
         shared.lengthen_logs(&link.connection).await?;
+        shared.trim_long_logs(&link.connection).await?;
         // After a failover, the old primary takes writes for seconds before it is told.
         if link.target.address().is_some()
-            && let Ok(Ok(target)) = tokio::time::timeout(2 * BEAT, self.finder.find()).await
+            && let Ok(Ok(target)) = tokio::time::timeout(2 * HEARTBEAT, self.discovery.find()).await
             && target.address() != link.target.address()
         {
             return Err(StoreError::Failed("the sentinels name another primary".into()));
@@ -114,38 +118,38 @@ impl Keeper {
 
     /// Reads the store's time, its operators' edits and who it is. Nothing is `audited` on a new connection.
     async fn learn(&mut self, shared: &Shared, connection: &Connection, audited: Option<Vec<Name>>) -> Result<()> {
-        let asked = Instant::now();
+        self.clock_read_at = shared.sync_clock(connection, self.clock_read_at).await?;
         let (now, edits): (Millis, Vec<(Vec<u8>, f64)>) =
             shared.run_one(connection, Op::edits(self.edits_read_until)).await?;
-        let clock = shared.mirror.keyspace().clock();
-        let before = clock.now();
-        clock.follow(now, asked.elapsed());
-        if clock.now() < before {
-            shared.changes.note_all();
-        }
-        let (is_new, edited) = (audited.is_none(), edits.len());
-        let logs = edits.iter().map(|(log, time)| (Name::from_slice(log), *time as Millis + 1));
-        let logs: Vec<_> = logs.chain(audited.into_iter().flatten().map(|log| (log, now))).collect();
-        let mut findings = shared.inspect(connection, &logs).await?;
+        let is_new = audited.is_none();
+        let edited = edits.iter().map(|(log, _)| Name::from_slice(log));
+        let logs: Vec<Name> = edited.chain(audited.into_iter().flatten()).collect();
+        let mut stored = shared.inspect(connection, &logs).await?;
         // Asked last: a log that a restart emptied must not pass for one that an operator did.
         self.identify(shared, connection, now, is_new).await?;
-        if shared.debts.owes_entries() {
-            findings.truncate(edited);
+        if shared.backlog.has_entries() {
+            stored.truncate(edits.len());
         }
-        shared.believe(&logs, findings);
-        logs[..edited].iter().for_each(|(log, _)| shared.recheck(log));
+        for (index, (log, stored)) in logs.iter().zip(&stored).enumerate() {
+            let edited_at = edits.get(index).map(|(_, time)| *time as Millis);
+            if let Some(stored) = stored {
+                let was_edited = edited_at.is_some() && !shared.backlog.has_entries();
+                shared.mirror.reconcile(log, stored, edited_at.map_or(now, |time| time + 1), was_edited);
+            }
+        }
+        logs[..edits.len()].iter().for_each(|log| shared.recheck(log));
         self.edits_read_until = now;
         Ok(())
     }
 
-    /// Owes the store every own entry, if it may have lost some.
+    /// Puts every own entry in the backlog, if the store may have lost some.
     async fn identify(&mut self, shared: &Shared, connection: &Connection, now: Millis, is_new: bool) -> Result<()> {
         let servers = info(connection, "server").await?;
         let primaries: Vec<String> = servers.iter().filter_map(|server| server.get("run_id")).collect();
         let known = self.primaries.replace(primaries.clone());
         let has_changed = known.as_ref().is_none_or(|known| *known != primaries || (is_new && primaries.is_empty()));
         if has_changed && known.is_some() {
-            shared.debts.owe_since(0);
+            shared.backlog.add_entries_since(0);
             metrics::counter!("weirgate_store_restarts_total").increment(1);
             tracing::warn!("the shared store has restarted or failed over: adding this replica's entries back");
         }
@@ -155,7 +159,7 @@ impl Keeper {
         let uptime = servers.iter().filter_map(|server| server.get::<u64>("uptime_in_seconds")).min();
         let started = uptime.map(|seconds| now.saturating_sub(seconds.saturating_mul(1000)));
         if self.newest_restored.take().zip(started).is_some_and(|(newest, started)| newest < started) {
-            shared.debts.owe_since(0);
+            shared.backlog.add_entries_since(0);
         }
         Ok(())
     }
@@ -179,7 +183,7 @@ impl Keeper {
 
 /// A section of `INFO` from each primary. Empty if the user may not ask.
 async fn info(connection: &Connection, section: &str) -> Result<Vec<InfoDict>> {
-    let answers = within(PATIENCE, connection.ask_primaries(redis::cmd("INFO").arg(section).take())).await?;
+    let answers = within(BACKGROUND_TIMEOUT, connection.ask_primaries(redis::cmd("INFO").arg(section).take())).await?;
     Ok(answers.into_iter().filter_map(|(_, answer)| link::read(answer).ok()).collect())
 }
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::limiter::{Cause, Decision, Verdict, fresh_id};
 use crate::policy::{Charge, Name};
-use crate::zset::Millis;
+use crate::zset::{Millis, Weight};
 
 /// By then a reset, or quota that another replica gave back, takes effect.
 const RECHECK: Millis = 1000;
@@ -58,7 +58,7 @@ impl Changes {
 }
 
 struct Refusal {
-    charges: SmallVec<[(Name, u16, u32); 1]>,
+    charges: SmallVec<[(Name, u16, Weight); 1]>,
     changes: u64,
     verdict: Verdict,
     answered_at: Millis,
@@ -66,12 +66,12 @@ struct Refusal {
 }
 
 #[derive(Default)]
-pub(super) struct RecentRefusals {
+pub(super) struct RefusalCache {
     by_hash: AHashMap<u64, Box<Refusal>>,
     next_sweep: Millis,
 }
 
-impl RecentRefusals {
+impl RefusalCache {
     #[inline]
     pub fn recall(&self, charges: &[Charge<'_>], stamp: Stamp, now: Millis) -> Option<Verdict> {
         let known = self.by_hash.get(&stamp.hash).filter(|it| now < it.good_until && it.changes == stamp.changes)?;
@@ -79,7 +79,7 @@ impl RecentRefusals {
         let now = known.verdict.now + now.checked_sub(known.answered_at)?;
         asked.eq(known.charges.iter().map(|(log, tier, cost)| (log, *tier, *cost))).then(|| Verdict {
             now,
-            id: fresh_id(now, 1),
+            id: fresh_id(now),
             ..known.verdict.clone()
         })
     }

@@ -1,4 +1,4 @@
-//! Each thread's own way to the store. Whatever gathers while one call is out goes as the next, with no timer added.
+//! Each thread's own batches of operations for the store. Whatever gathers while one call is out goes as the next, with no timer added.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -8,9 +8,11 @@ use redis::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::call::is_unfinished;
+use super::clock::CLOCK_SLACK;
 use super::link::{Connection, Result, StoreError};
-use super::memory::RecentRefusals;
-use super::op::Op;
+use super::op::{Kind, Op};
+use super::refusal_cache::RefusalCache;
 use super::{Link, Shared};
 use crate::zset::Millis;
 
@@ -20,8 +22,8 @@ const SHORTEST_CALL: Duration = Duration::from_millis(20);
 const LAST_LOOK: Duration = Duration::from_millis(5);
 /// Servers and firewalls close idle connections, and a request should not be the one to find out.
 const LONGEST_IDLE: Duration = Duration::from_secs(20);
-/// How far the clock of a Cluster's node may be from the one that this replica follows.
-const CLOCK_SLACK: Millis = 1000;
+/// An operation that needs many steps, such as counting a long log again, is given up after this long.
+const LONGEST_OPERATION: Duration = Duration::from_secs(10);
 
 /// A call that failed. If it was sent, it may have run between two times.
 #[derive(Clone, Copy)]
@@ -34,47 +36,58 @@ struct Job {
     /// Nobody waits for a correction. If it fails, it is sent again later.
     waiter: Option<oneshot::Sender<Answer>>,
     queued: Instant,
+    first_queued: Instant,
 }
 
-pub(super) struct Lane {
+impl Job {
+    fn new(op: Op, waiter: Option<oneshot::Sender<Answer>>) -> Self {
+        let queued = Instant::now();
+        Self { op, waiter, queued, first_queued: queued }
+    }
+}
+
+pub(super) struct Batcher {
     owner: Weak<Shared>,
     jobs: mpsc::UnboundedSender<Job>,
-    pub refusals: RecentRefusals,
+    pub refusals: RefusalCache,
 }
 
 thread_local! {
-    static LANE: RefCell<Option<Lane>> = const { RefCell::new(None) };
+    /// One for each limiter that this thread has used.
+    static BATCHERS: RefCell<Vec<Batcher>> = const { RefCell::new(Vec::new()) };
 }
 
-impl Lane {
+impl Batcher {
     /// `None` outside a runtime.
     #[inline]
     pub fn with<R>(shared: &Arc<Shared>, work: impl FnOnce(&mut Self) -> R) -> Option<R> {
-        let run = |lane: &RefCell<Option<Self>>| {
-            let mut lane = lane.try_borrow_mut().ok()?;
-            if !lane.as_ref().is_some_and(|lane| lane.owner.as_ptr() == Arc::as_ptr(shared) && !lane.jobs.is_closed()) {
+        let run = |batchers: &RefCell<Vec<Self>>| {
+            let mut batchers = batchers.try_borrow_mut().ok()?;
+            let is_own = |batcher: &Self| batcher.owner.as_ptr() == Arc::as_ptr(shared) && !batcher.jobs.is_closed();
+            if !batchers.iter().any(is_own) {
+                batchers.retain(|batcher| batcher.owner.strong_count() > 0 && !batcher.jobs.is_closed());
                 let (jobs, queue) = mpsc::unbounded_channel();
                 let inbox = Inbox { owner: Arc::downgrade(shared), queue, jobs: Vec::new() };
                 tokio::runtime::Handle::try_current().ok()?.spawn(serve(inbox));
-                *lane = Some(Self { owner: Arc::downgrade(shared), jobs, refusals: RecentRefusals::default() });
+                batchers.push(Self { owner: Arc::downgrade(shared), jobs, refusals: RefusalCache::default() });
             }
-            lane.as_mut().map(work)
+            batchers.iter_mut().find(|batcher| is_own(batcher)).map(work)
         };
-        LANE.try_with(run).ok().flatten()
+        BATCHERS.try_with(run).ok().flatten()
     }
 
     pub fn ask(&self, op: Op) -> oneshot::Receiver<Answer> {
         let (waiter, answer) = oneshot::channel();
-        let _ = self.jobs.send(Job { op, waiter: Some(waiter), queued: Instant::now() });
+        let _ = self.jobs.send(Job::new(op, Some(waiter)));
         answer
     }
 
     pub fn tell(&self, op: Op) {
-        let _ = self.jobs.send(Job { op, waiter: None, queued: Instant::now() });
+        let _ = self.jobs.send(Job::new(op, None));
     }
 }
 
-/// When its thread stops, the corrections that are still in it pass to the keeper.
+/// When its thread stops, the corrections that are still in it pass to the monitor.
 struct Inbox {
     owner: Weak<Shared>,
     queue: mpsc::UnboundedReceiver<Job>,
@@ -85,13 +98,15 @@ impl Drop for Inbox {
     fn drop(&mut self) {
         let Some(shared) = self.owner.upgrade() else { return };
         let left = self.jobs.drain(..).chain(std::iter::from_fn(|| self.queue.try_recv().ok()));
-        left.filter(|job| job.waiter.is_none()).for_each(|job| shared.debts.defer(job.op, 0));
+        left.filter(|job| job.waiter.is_none()).for_each(|job| shared.backlog.defer(job.op, 0));
     }
 }
 
 async fn serve(mut inbox: Inbox) {
-    let (Inbox { owner, queue, jobs }, mut own, mut is_busy) = (&mut inbox, None, false);
-    while queue.recv_many(jobs, usize::MAX).await > 0 {
+    let Inbox { owner, queue, jobs } = &mut inbox;
+    let mut own = None;
+    let mut is_busy = false;
+    while !jobs.is_empty() || queue.recv_many(jobs, usize::MAX).await > 0 {
         // The requests that have arrived meanwhile share the call, whose fixed cost is that of several decisions.
         // Looking for them takes a system call, which a quiet thread spares.
         if is_busy {
@@ -101,15 +116,22 @@ async fn serve(mut inbox: Inbox) {
         let Some(shared) = owner.upgrade() else { return };
         let mut answers = send(&shared, &mut own, jobs).await.map(Vec::into_iter);
         is_busy = jobs.len() + queue.len() > 1;
+        let mut unfinished = Vec::new();
         for job in jobs.drain(..) {
             let answer = answers.as_mut().map(|answers| answers.next().unwrap_or_default()).map_err(|failure| *failure);
+            if answer.as_ref().is_ok_and(is_unfinished) && job.first_queued.elapsed() < LONGEST_OPERATION {
+                unfinished.push(Job { op: Op { is_plain: false, ..job.op }, queued: Instant::now(), ..job });
+                continue;
+            }
             match job.waiter {
                 Some(waiter) => _ = waiter.send(answer),
-                None if answer.is_err() => shared.debts.defer(job.op, 0),
-                None if job.op.lifts => shared.recheck(job.op.first_log()),
+                None if answer.is_err() => shared.backlog.defer(job.op, 0),
+                None if job.op.kind == Kind::GivesBack => shared.recheck(job.op.first_log()),
                 None => {}
             }
         }
+        is_busy |= !unfinished.is_empty();
+        jobs.append(&mut unfinished);
     }
 }
 
@@ -129,7 +151,9 @@ async fn send(
     let last_chance = sent_at + allowed.millis() + CLOCK_SLACK;
     let ops: Vec<&Op> = jobs.iter().map(|job| &job.op).collect();
     let connection = own.get(started).unwrap_or(&link.connection);
-    let mut call = std::pin::pin!(connection.run(&shared.names, shared.preamble(last_chance), &ops));
+    let earliest = sent_at.saturating_sub(CLOCK_SLACK);
+    let preamble = shared.preamble(earliest..=last_chance);
+    let mut call = std::pin::pin!(connection.run(&shared.names, &preamble, &ops));
     let result = match timeout_at(deadline, &mut call).await {
         Ok(result) => result,
         Err(_) => timeout(LAST_LOOK, call).await.unwrap_or(Err(StoreError::Timeout)),
@@ -137,7 +161,7 @@ async fn send(
     shared.meters.called(ops.len(), started.elapsed());
     result.map_err(|error| {
         shared.lose(&link, &error);
-        Unanswered(Some((sent_at.saturating_sub(CLOCK_SLACK), last_chance)))
+        Unanswered(Some((earliest, last_chance)))
     })
 }
 
