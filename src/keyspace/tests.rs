@@ -141,9 +141,6 @@ fn the_version_2_file_opens_whole_and_is_what_a_save_writes() {
     let path = folder.path().join("state");
     let saved = weighted_sample();
     StateFile::open(&path).unwrap().save(&saved).unwrap();
-    if VERSION_2.is_empty() {
-        fs::copy(&path, "tests/fixtures/state-v2").unwrap();
-    }
     assert_eq!(fs::read(&path).unwrap().len(), VERSION_2.len());
     let restored = restore(&path).0;
     assert_eq!((restored.id(), contents(&restored)), (saved.id(), contents(&saved)));
