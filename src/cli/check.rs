@@ -12,9 +12,10 @@ use crate::limiter;
 pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
     let config = Config::load(&flags.sources(), Purpose::Serve, &mut Watched::default())?;
     write!(io::stdout(), "{}", config.listing().map_err(io::Error::other)?)?;
+    writeln!(io::stdout())?;
     for policy in config.policies.all() {
         if let Some(bytes) = limiter::most_bytes_per_client(policy) {
-            writeln!(io::stderr(), "policy.{}: one client can take {}", policy.name, ByteSize(bytes))?;
+            writeln!(io::stdout(), "# policy.{}: one client can take {} of memory", policy.name, ByteSize(bytes))?;
         }
     }
     for warning in config::warnings(&config.policies) {

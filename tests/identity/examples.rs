@@ -42,8 +42,10 @@ impl Fleet {
 
     /// A shared store is corrected just after the response.
     #[track_caller]
-    fn settles_at(&self, log: &str, entries: usize) {
-        eventually(&format!("{log} has {entries}"), || self.gate().admin::<usize>(&format!("ZCARD {log}")) == entries);
+    fn settles_at(&self, log: &str, total: u64) {
+        let weight = |member: &String| member.split_once(':').map_or(1, |(_, weight)| weight.parse().unwrap());
+        let used = || self.gate().admin::<Vec<String>>(&format!("ZRANGE {log} 0 -1")).iter().map(weight).sum::<u64>();
+        eventually(&format!("{log} has {total}"), || used() == total);
     }
 
     fn guess(&self, from: u8, request: &str, kind: &str, body: &str) -> u16 {
@@ -111,14 +113,19 @@ fn llm(store: Option<&str>) {
         answer
     };
     assert_eq!(fleet.ask("POST /v1/chat", &[&bearer("junk"), JSON], "{}").status(), 401);
-    let steps =
-        [("chat", "201", 3), ("chat", "0", 3), ("chat", "?", 13), ("stream", "2500", 38), ("stream", "100", 39)];
+    let steps = [
+        ("chat", "201", 201),
+        ("chat", "0", 201),
+        ("chat", "?", 1201),
+        ("stream", "2500", 3701),
+        ("stream", "100", 3801),
+    ];
     for (path, tokens, total) in steps {
         assert_eq!(chat(path, " Small", tokens).status(), 200);
         fleet.settles_at("rate:tokens:globex|small", total);
     }
     assert_eq!(chat("chat", "small", "99999999999999").status(), 200);
-    fleet.settles_at("rate:tokens:globex|small", 439);
+    fleet.settles_at("rate:tokens:globex|small", 43_801);
     assert_eq!(chat("chat", "small", "1").json()["violated-policies"][0], "tokens");
     assert_eq!(chat("chat", "large", "1").status(), 200);
     assert_eq!(fleet.passes(60, "GET /v1/models", &[&globex]), 53);

@@ -203,16 +203,22 @@ fn preflights_spend_no_quota_but_a_flood_of_them_is_limited() {
 
 #[test]
 fn at_max_memory_a_client_at_its_limit_stays_refused_and_memory_stays_bounded() {
-    let (gate, _origin) = start("max_memory = '256KiB'\npolicy.api = { key = 'header:K', limit = '2/h' }");
+    let settings = |limit| {
+        format!(
+            "max_memory = '256KiB'\ntrusted_proxies = '127.0.0.1'\npolicy.api = {{ key = 'header:K', limit = '{limit}' }}"
+        )
+    };
+    let address = |n: u32| format!("X-Forwarded-For: 10.0.{}.{}", n / 256, n % 256);
+    let (gate, _origin) = start(&settings("2/h"));
     assert_eq!(gate.passes(3, "GET /", &["K: spent"]), 2);
     let mut wire = gate.connect();
-    assert!((0..8000).all(|n| wire.ask("GET /", &[&format!("K: {n}")], b"").status() == 200));
+    assert!((0..8000).all(|n| wire.ask("GET /", &[&format!("K: {n}"), &address(n)], b"").status() == 200));
     assert_eq!(gate.status("GET /", &["K: spent"]), 429);
     assert!(gate.metric("weirgate_memory_bytes") < 260.0 * 1024.0 && gate.metric("weirgate_evictions_total") > 4000.0);
     gate.wait_for_log("max_memory is reached");
 
-    gate.reload("max_memory = '256KiB'\npolicy.api = { key = 'header:K', limit = '1/h' }");
-    assert!((0..4000).any(|n| wire.ask("GET /", &[&format!("K: new{n}")], b"").status() == 503));
+    gate.reload(&settings("1/h"));
+    assert!((0..4000).any(|n| wire.ask("GET /", &[&format!("K: new{n}"), &address(n)], b"").status() == 503));
     assert_eq!(gate.status("GET /", &["K: spent"]), 429);
 }
 

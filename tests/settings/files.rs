@@ -33,6 +33,10 @@ fn the_usual_spellings_of_rates_and_durations() {
         ("10_000/day", "10000/d"),
         ("2/1.5h", "2/90min"),
         ("7 requests per week", "7/7d"),
+        ("500M/30d; 2.5M per minute", "2500000/min, 500000000/30d"),
+        ("1GB/h, 10 GiB/day", "1000000000/h, 10737418240/d"),
+        ("1000G/day", "1000000000000/d"),
+        ("1,000 per Month, 10k/calendar day, 50k/Calendar-Week", "10000/calendar day, 50000/calendar week, 1000/month"),
     ] {
         assert_eq!(text.parse::<Limits>().unwrap().to_string(), expected);
     }
@@ -50,9 +54,14 @@ fn the_usual_spellings_of_rates_and_durations() {
         "-1/s",
         "5/0s",
         "5/M",
-        "5/month",
+        "5/2months",
+        "5/calendar year",
+        "5B/s",
+        "5Mb/s",
+        "1.000k/s",
+        "2,5M/s",
         "5/10",
-        "99999999999/s",
+        "9007199254740993/s",
         "1/9999999d",
         "é/é",
     ] {

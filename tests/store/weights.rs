@@ -26,7 +26,7 @@ fn the_keys_of_the_first_release_open_whole() {
     let gate = replica(&(include_str!("../fixtures/store-v1.toml").to_owned() + &redis.section()), &Origin::echo());
     assert_eq!(["plain", "costly", "banned", "raised"].map(|client| used(&gate, client)), [2, 6, 9, 1].map(Some));
     assert_eq!(gate.passes(2, "GET /three", &["X-Key: costly"]), 1);
-    assert_eq!(["plain", "banned", "raised"].map(|client| passes(&gate, 30, client)), [8, 0, 20]);
+    assert_eq!(["plain", "banned", "raised"].map(|client| passes(&gate, 30, client)), [8, 0, 19]);
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn quota_headers_and_check_speak_of_the_calendar() {
     let check =
         crate::common::weirgate().args(["check", "--upstream", "127.0.0.1:1", "--limit", "1M/30d"]).output().unwrap();
     assert!(
-        String::from_utf8_lossy(&check.stderr).contains("policy.default: one client can take 19.1 MiB"),
+        String::from_utf8_lossy(&check.stdout).contains("policy.default: one client can take 19.1 MiB"),
         "{check:?}"
     );
 }
