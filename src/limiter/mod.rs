@@ -4,6 +4,7 @@ mod footprint;
 mod ids;
 mod local;
 mod operate;
+mod precheck;
 mod refused;
 mod reservations;
 mod rules;

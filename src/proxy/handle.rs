@@ -119,7 +119,7 @@ impl<'v> Call<'v> {
             (_, Some(_)) => Body::Unread,
         });
         if billed.is_err_and(|rejection| rejection.problem == Problem::BodyUnread) {
-            billed = Box::pin(self.make_bill_from_body()).await.map_err(Stop::Failed)?;
+            billed = Box::pin(self.make_bill_from_body()).await?;
         }
         if let Err(rejection) = billed {
             rejection.policy.inspect(|(policy, _)| view.rules().count(*policy, Outcome::Rejected));
@@ -191,10 +191,16 @@ impl<'v> Call<'v> {
         self.view.rules().policies.bill(request, &mut self.bill)
     }
 
-    async fn make_bill_from_body(&mut self) -> Result<Result<(), Rejection<'v>>, Failure> {
+    /// The charges that need no body come first, so that a client whom they refuse holds no memory.
+    async fn make_bill_from_body(&mut self) -> Result<Result<(), Rejection<'v>>, Stop<'v>> {
+        if let Some(refusal) = self.client.worker.proxy.limiter.precheck(self.view.rules(), &self.bill).await {
+            Stop::unless_admitted(self.verdict.insert(refusal).decision)?;
+        }
         let most = self.view.config().settings.bounds.key_body_size.0.0;
         let held = match &mut self.body {
-            Some(body) => body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most)).await?,
+            Some(body) => {
+                body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most)).await.map_err(Stop::Failed)?
+            }
             None => Some(Default::default()),
         };
         self.bill = Bill::default();

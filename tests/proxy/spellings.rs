@@ -323,3 +323,60 @@ fn a_page_can_read_why_its_grpc_web_call_was_refused() {
         assert!(["grpc-status", "grpc-message", "Retry-After"].iter().all(|name| exposed.contains(name)));
     }
 }
+
+fn refuse_before_the_body(store: &str) {
+    let (gate, origin) = start(&format!(
+        "trusted_proxies = '127.0.0.1'
+        policy.account = {{ key = 'form:username', limit = '99/h' }}
+        policy.address = {{ limit = '2/h', ban = '1h' }}\n{store}"
+    ));
+    let from = |host: u8| format!("X-Forwarded-For: 192.0.2.{host}");
+    let login = |host| post(&gate, "/login", &[FORM, &from(host)], "username=ann");
+    assert_eq!([login(1), login(1)], [200, 200]);
+
+    // None of them ever sends its body. The first is over the limit, which starts the ban.
+    let mut unfinished = Vec::new();
+    for _ in 0..65 {
+        let mut wire = gate.connect();
+        let refusal = wire.ask("POST /login", &[FORM, &from(1), "Content-Length: 4194304"], b"");
+        assert_eq!((refusal.status(), refusal.json()["title"].as_str()), (429, Some("Temporarily Banned")));
+        assert!(refusal.header("retry-after").is_some());
+        unfinished.push(wire);
+    }
+    let not_invited = gate.ask("POST /login", &[FORM, &from(1), "Content-Length: 12", "Expect: 100-continue"]);
+    assert_eq!(not_invited.status(), 429);
+    assert_eq!((login(2), origin.seen().len()), (200, 3));
+    assert_eq!(gate.admin::<u32>("ZCARD rate:address:192.0.2.2"), 1);
+    let decisions =
+        |outcome| gate.metric(&format!(r#"weirgate_decisions_total{{policy="address",outcome="{outcome}"}}"#));
+    assert_eq!(["admitted", "refused"].map(decisions), [3.0, 66.0]);
+}
+
+#[test]
+fn a_client_that_is_over_a_limit_or_banned_is_refused_before_its_body_is_read() {
+    refuse_before_the_body("");
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_shared_store_refuses_before_the_body_is_read_too() {
+    let redis = crate::common::Redis::start();
+    refuse_before_the_body(&format!("store = {{ url = '{}', prefix = 't:', timeout = '10s' }}", redis.url()));
+}
+
+#[test]
+fn a_request_that_may_wait_for_a_slot_is_not_refused_before_its_body() {
+    let (gate, origin) = start(
+        "policy.account = { key = 'form:username', limit = '9/h' }
+        policy.address = { concurrent = 1, max_wait = '30s' }",
+    );
+    let mut first = gate.connect();
+    first.send("POST /", &[FORM, "X-Hold: 1"], b"username=ann");
+    origin.wait_for(1);
+    let mut second = gate.connect();
+    second.send("POST /", &[FORM, "Content-Length: 12", "Expect: 100-continue"], b"");
+    assert_eq!(second.read().unwrap().status(), 100);
+    second.write("username=ann");
+    origin.release();
+    assert_eq!([first.read().unwrap().status(), second.read().unwrap().status()], [200, 200]);
+}
