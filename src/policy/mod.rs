@@ -203,9 +203,6 @@ impl Policies {
                     Some((known, last_item)) => {
                         known.cost = known.cost.saturating_add(charge.cost);
                         *last_item = item;
-                        if known.limits().smallest_count().is_some_and(|count| known.cost > count) {
-                            return self.reject(index, Problem::BatchOverLimit, None);
-                        }
                     }
                     None => charges.push((charge, item)),
                 },

@@ -25,8 +25,6 @@ pub enum Problem {
     TooManyFields,
     #[error("the batch has too many items: send smaller ones")]
     BatchTooLong,
-    #[error("the batch alone is more than the limit allows: send smaller ones")]
-    BatchOverLimit,
 }
 
 impl Problem {
@@ -36,7 +34,6 @@ impl Problem {
             Self::MissingKey => StatusCode::UNAUTHORIZED,
             Self::BodyTooLarge | Self::TooManyFields | Self::BatchTooLong => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            Self::BatchOverLimit => StatusCode::TOO_MANY_REQUESTS,
             Self::Repeated | Self::AmbiguousPath | Self::BodyUnread | Self::BodyMalformed => StatusCode::BAD_REQUEST,
         }
     }

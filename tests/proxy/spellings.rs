@@ -205,6 +205,8 @@ fn count_each_item_of_a_batch(store: &str) {
     let names: Vec<String> = (0..100).map(|number| format!("user{number}")).collect();
     assert_eq!(send(&names.iter().map(String::as_str).collect::<Vec<_>>()), 200);
     assert_eq!(send(&["user99"; 5]), 429);
+    gate.admin::<()>("RL.OVERRIDE p cy 50/h 1h");
+    assert_eq!([send(&["cy"; 50]), send(&["cy"])], [200, 429]);
 }
 
 #[test]
