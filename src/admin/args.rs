@@ -7,7 +7,6 @@ use super::resp::parser;
 pub type Args<'a> = &'a [&'a [u8]];
 
 /// Whether the argument is this keyword, in any case.
-#[inline]
 pub fn is(argument: &[u8], keyword: &str) -> bool {
     argument.eq_ignore_ascii_case(keyword.as_bytes())
 }
@@ -17,7 +16,6 @@ pub fn one_of<T: Copy>(argument: &[u8], keywords: &[(&str, T)]) -> Option<T> {
     keywords.iter().find(|(keyword, _)| is(argument, keyword)).map(|(_, meaning)| *meaning)
 }
 
-#[inline]
 pub fn integer(argument: &[u8]) -> Result<i64> {
     parser::integer(argument).ok_or(Error::NOT_INTEGER)
 }

@@ -122,7 +122,6 @@ impl Blocked {
         self.changes.wake.notified().await;
     }
 
-    #[inline]
     pub fn serve(&self, limiter: &Local) {
         if self.changes.any.load(Ordering::Acquire) {
             self.serve_changed(limiter);

@@ -55,14 +55,12 @@ pub struct Db<'a> {
     garbage: Vec<ZSet>,
 }
 
-#[inline]
 pub fn is_log_key(name: &[u8]) -> bool {
     name.starts_with(LOG_PREFIX.as_bytes())
 }
 
 /// Whether `more` bytes fit under this key. The limiter keeps logs at the limit under a flood, which is when an
 /// operator most needs to write a ban, so those get a little beyond it.
-#[inline]
 pub fn has_room(keyspace: &Keyspace, name: &[u8], more: usize) -> bool {
     let max = keyspace.max_memory();
     if is_log_key(name) {
@@ -74,7 +72,6 @@ pub fn has_room(keyspace: &Keyspace, name: &[u8], more: usize) -> bool {
 
 impl<'a> Db<'a> {
     /// Only these keys may be used.
-    #[inline(always)]
     pub fn open(limiter: &'a Local, names: impl Iterator<Item = &'a [u8]>) -> Self {
         let keyspace = &**limiter.keyspace();
         let (mut shards, mut held_logs) = (Shards::NONE, SmallVec::new());
@@ -104,7 +101,6 @@ impl<'a> Db<'a> {
     }
 
     /// Commits and unlocks, then logs each write to a `rate:` key.
-    #[inline(always)]
     pub fn close(self, peer: &str) {
         if self.holds_logs() || self.detached.is_some() {
             self.close_logs(peer);
@@ -131,13 +127,11 @@ impl<'a> Db<'a> {
         self.now
     }
 
-    #[inline]
     pub fn holds_logs(&self) -> bool {
         !self.held_logs.is_empty()
     }
 
     /// Announces work on about this many entries. Call it before the work; the sets stay as they are.
-    #[inline]
     pub fn afford(&mut self, entries: usize) -> Result {
         if self.holds_logs() { self.afford_holding_logs(entries) } else { Ok(()) }
     }
@@ -170,7 +164,6 @@ impl<'a> Db<'a> {
         self.locked = self.keyspace.lock(Shards::OPERATOR);
     }
 
-    #[inline]
     fn get(&self, name: &[u8]) -> (&ZSet, Option<Millis>) {
         if let Some(copy) = self.detached.as_ref().and_then(|detached| detached.get(name)) {
             return (&copy.value.set, copy.value.expires_at);
@@ -181,7 +174,6 @@ impl<'a> Db<'a> {
     }
 
     /// The key's set, which is empty if there is no such key.
-    #[inline]
     pub fn set(&self, name: &[u8]) -> &ZSet {
         self.get(name).0
     }
@@ -200,7 +192,6 @@ impl<'a> Db<'a> {
     }
 
     /// Edits the key's set and its expiry. `edit` says whether it changed anything, and so does this.
-    #[inline]
     pub fn edit(&mut self, name: &[u8], edit: impl FnOnce(&mut ZSet, &mut Option<Millis>) -> bool) -> bool {
         let old_expiry = is_log_key(name).then(|| self.expires_at(name));
         let changed = if let Some(copy) = self.detached.as_mut().and_then(|detached| detached.get_mut(name)) {
@@ -264,7 +255,6 @@ impl<'a> Db<'a> {
     }
 
     /// Fails unless the key's set may gain these members.
-    #[inline]
     pub fn check_room_to_add(&self, name: &[u8], entries: &[(&[u8], f64)]) -> Result {
         let bytes = entries.iter().map(|(member, _)| member.len() + 128).sum::<usize>();
         // No set grows more than sixfold at a stroke, which settles it without a look-up in all but a tight spot.

@@ -22,7 +22,6 @@ pub struct Call<'c, 'db> {
 }
 
 impl Call<'_, '_> {
-    #[inline]
     pub fn run(&mut self, run: fn(&mut Call, Args) -> Result, args: Args) -> Result {
         self.db.command = self.command.name;
         if self.db.holds_logs() {
@@ -45,7 +44,6 @@ impl Pending {
 }
 
 /// Runs one command. There must be a word.
-#[inline]
 pub fn execute(session: &mut Session, words: Args, reply: &mut Reply) -> Option<Pending> {
     reply.begin();
     let (start, mut pending) = (reply.bytes().len(), None);
@@ -62,7 +60,6 @@ pub fn execute(session: &mut Session, words: Args, reply: &mut Reply) -> Option<
     pending
 }
 
-#[inline]
 fn admit<'a>(session: &Session, words: Args<'a>) -> Result<(&'static Command, Args<'a>)> {
     let (command, args) = table::resolve(words)?;
     if !session.is_authenticated && !command.flags.has(Flags::NO_AUTH) {
@@ -79,7 +76,6 @@ fn admit<'a>(session: &Session, words: Args<'a>) -> Result<(&'static Command, Ar
     Ok((command, args))
 }
 
-#[inline]
 fn run(
     session: &mut Session,
     command: &'static Command,

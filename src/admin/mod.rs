@@ -88,7 +88,6 @@ impl Server {
         self.settings.password.as_ref().is_none_or(matches)
     }
 
-    #[inline]
     fn check_writable(&self, command: &Command) -> Result {
         if self.settings.read_only && command.flags.has(Flags::WRITE) {
             return Err("READONLY You can't write against a read only admin port (admin.read_only).".into());
@@ -96,7 +95,6 @@ impl Server {
         Ok(())
     }
 
-    #[inline]
     fn serve_blocked(&self) {
         self.blocked.serve(self.limiter.local());
     }

@@ -28,12 +28,10 @@ pub struct Input {
 }
 
 impl Input {
-    #[inline]
     pub fn unread(&mut self) -> &mut [u8] {
         &mut self.buffer[self.start..self.end]
     }
 
-    #[inline]
     pub fn consume(&mut self, count: usize) {
         self.start += count;
     }
@@ -67,7 +65,6 @@ impl Wire {
         }
     }
 
-    #[inline]
     pub fn unsent(&self) -> usize {
         self.reply.bytes().len() - self.sent
     }

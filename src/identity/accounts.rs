@@ -20,7 +20,6 @@ const LARGEST_FILE: ByteSize = ByteSize::gib(1);
 struct Fingerprint([u8; 16]);
 
 impl Fingerprint {
-    #[inline]
     fn of_key(key: &[u8]) -> Self {
         let digest = Sha256::digest(key);
         Self(std::array::from_fn(|at| digest[at]))
@@ -100,7 +99,6 @@ impl Accounts {
         self.has_plans
     }
 
-    #[inline]
     pub fn find(&self, credential: &[u8]) -> Option<Account<'_>> {
         let holder = |key: Fingerprint| self.holders.find(self.hasher.hash_one(key.0), |held| held.key == key);
         let holder = holder(Fingerprint::of_key(credential))
@@ -111,7 +109,6 @@ impl Accounts {
 }
 
 impl Holder {
-    #[inline]
     fn name<'a>(&self, names: &'a str) -> &'a str {
         &names[self.name_start as usize..self.name_end as usize]
     }

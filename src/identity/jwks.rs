@@ -74,7 +74,6 @@ impl RemoteKeys {
     }
 
     /// Rises after each change of the keys.
-    #[inline]
     pub(super) fn version(&self) -> u64 {
         self.latest.version.load(Ordering::Acquire)
     }

@@ -68,12 +68,10 @@ impl Verifier {
         Self { keys, expected, wanted, findings }
     }
 
-    #[inline]
     pub fn claims(&self, token: &[u8]) -> Option<Arc<Claims>> {
         self.claims_at(token, get_current_timestamp())
     }
 
-    #[inline]
     fn claims_at(&self, token: &[u8], now: u64) -> Option<Arc<Claims>> {
         let keys_version = match &self.keys {
             Keys::Fixed(_) => 0,

@@ -55,7 +55,6 @@ impl Clock {
         Self { is_virtual: true, micros_at_start: now.saturating_mul(1000).into(), ..Self::default() }
     }
 
-    #[inline]
     pub fn now(&self) -> Millis {
         self.micros_at_start.load(Relaxed).saturating_add(self.micros_elapsed()) / 1000
     }
@@ -119,7 +118,6 @@ impl Clock {
         self.micros_at_start.fetch_max(micros.saturating_sub(self.micros_elapsed()), Relaxed);
     }
 
-    #[inline]
     fn micros_elapsed(&self) -> u64 {
         if self.is_virtual {
             return 0;

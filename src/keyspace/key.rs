@@ -57,7 +57,6 @@ pub struct Key<'a> {
 }
 
 impl<'a> Key<'a> {
-    #[inline]
     pub(super) fn of_log(stem: &'a [u8], hash: u64) -> Self {
         Self { stem, companion: None, hash: hash as u32, shard: ShardId(((hash >> 32) as usize % LOG_SHARDS) as u8) }
     }
@@ -67,22 +66,18 @@ impl<'a> Key<'a> {
     }
 
     /// Only the hash's top bits change, so looking for a companion reads the index group that its log has just read.
-    #[inline]
     pub fn companion(self, companion: Companion) -> Self {
         Self { companion: Some(companion), hash: self.hash ^ ((companion as u32) << 30), ..self }
     }
 
-    #[inline]
     pub fn shard(self) -> ShardId {
         self.shard
     }
 
-    #[inline]
     pub(super) fn suffix(self) -> &'static [u8] {
         self.companion.map_or("", Companion::suffix).as_bytes()
     }
 
-    #[inline(always)]
     pub(super) fn is(self, name: &[u8]) -> bool {
         match self.companion {
             // The usual names are compared as two words, with no call.
@@ -102,7 +97,6 @@ impl ShardId {
     /// First in the lock order, so that nobody waits for it while holding a shard of logs.
     pub const OPERATOR: Self = Self(LOG_SHARDS as u8);
 
-    #[inline]
     pub fn index(self) -> usize {
         usize::from(self.0)
     }
@@ -118,13 +112,11 @@ impl Shards {
     pub const OPERATOR: Self = Self(1 << LOG_SHARDS);
     pub const ALL: Self = Self(Self::LOGS.0 | Self::OPERATOR.0);
 
-    #[inline]
     pub fn with(self, shard: ShardId) -> Self {
         Self(self.0 | (1 << shard.0))
     }
 
     /// In lock order: from the highest index down.
-    #[inline]
     pub fn iter(self) -> impl Iterator<Item = ShardId> {
         let mut rest = self.0;
         std::iter::from_fn(move || {
@@ -136,14 +128,12 @@ impl Shards {
 }
 
 impl From<ShardId> for Shards {
-    #[inline]
     fn from(shard: ShardId) -> Self {
         Self::NONE.with(shard)
     }
 }
 
 impl FromIterator<ShardId> for Shards {
-    #[inline]
     fn from_iter<I: IntoIterator<Item = ShardId>>(shards: I) -> Self {
         shards.into_iter().fold(Self::NONE, Self::with)
     }

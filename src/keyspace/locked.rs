@@ -23,7 +23,6 @@ pub struct Locked<'a> {
 }
 
 impl<'a> Locked<'a> {
-    #[inline(always)]
     pub(super) fn new(keyspace: &'a Keyspace, shards: Shards) -> Self {
         let mut guards = shards.iter().map(|id| (id, keyspace.shards[id.index()].0.lock()));
         let (first, mut others) = (guards.next(), Vec::new());
@@ -33,32 +32,27 @@ impl<'a> Locked<'a> {
         Self { keyspace, first, others, now: keyspace.clock.now() }
     }
 
-    #[inline]
     pub fn now(&self) -> Millis {
         self.now
     }
 
-    #[inline(always)]
     pub fn get(&self, key: Key<'_>) -> Option<&Record> {
         let shard = self.shard(key.shard());
         Some(shard.record(shard.position(key)?)).filter(|record| record.is_live(self.now))
     }
 
     /// Edits the key's record, an empty one if there is none, and tells the key's observers.
-    #[inline]
     pub fn update<R>(&mut self, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
         self.touch(key);
         self.edit(key, edit)
     }
 
     /// As [`Self::update`], for a write that may turn out to change nothing: call [`Self::touch`] if it did.
-    #[inline(always)]
     pub fn edit<R>(&mut self, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
         self.edit_for(None, key, edit)
     }
 
     /// As [`Self::edit`]. If the key is new, it counts towards the share of `origin`.
-    #[inline(always)]
     pub fn edit_for<R>(&mut self, origin: Option<Origin>, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
         let now = self.now;
         self.write(key.shard(), |shard| {
@@ -79,7 +73,6 @@ impl<'a> Locked<'a> {
     }
 
     /// Tells the key's observers that it changed, and marks the state as needing a save.
-    #[inline]
     pub fn touch(&mut self, key: Key<'_>) {
         self.shard_mut(key.shard()).announce(key.stem, key.suffix());
     }
@@ -142,7 +135,6 @@ impl<'a> Locked<'a> {
         self.first.into_iter().chain(self.others).for_each(|(_, guard)| MutexGuard::unlock_fair(guard));
     }
 
-    #[inline(always)]
     fn shard(&self, id: ShardId) -> &Shard {
         match &self.first {
             Some((held, shard)) if *held == id => shard,
@@ -150,7 +142,6 @@ impl<'a> Locked<'a> {
         }
     }
 
-    #[inline(always)]
     fn shard_mut(&mut self, id: ShardId) -> &mut Shard {
         match &mut self.first {
             Some((held, shard)) if *held == id => shard,
@@ -158,7 +149,6 @@ impl<'a> Locked<'a> {
         }
     }
 
-    #[inline(always)]
     fn write<R>(&mut self, id: ShardId, write: impl FnOnce(&mut Shard) -> R) -> R {
         let shard = self.shard_mut(id);
         let result = write(shard);

@@ -97,14 +97,12 @@ impl Keyspace {
     }
 
     /// The same as [`Self::key`] for a name known to be a log's, without parsing it.
-    #[inline]
     pub fn log_key<'a>(&self, name: &'a [u8]) -> Key<'a> {
         Key::of_log(name, self.hasher.hash_one(name))
     }
 
     /// Locks the shards in their fixed order, then reads the clock: a time read earlier could be older than a trim
     /// that another thread has made since.
-    #[inline(always)]
     pub fn lock(&self, shards: Shards) -> Locked<'_> {
         Locked::new(self, shards)
     }
@@ -118,13 +116,11 @@ impl Keyspace {
     }
 
     /// Bytes allocated for all sets, their names and their indexes.
-    #[inline]
     pub fn used_memory(&self) -> usize {
         self.log_bytes.load(Relaxed) + self.operator_memory()
     }
 
     /// The part of [`Self::used_memory`] that operators' own sets take.
-    #[inline]
     pub fn operator_memory(&self) -> usize {
         self.operator_bytes.load(Relaxed)
     }

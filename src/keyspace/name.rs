@@ -24,7 +24,6 @@ impl Name {
         Self::Inline { len: len as u8, bytes }
     }
 
-    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         match self {
             Self::Inline { len, bytes } => &bytes[..usize::from(*len)],
@@ -32,7 +31,6 @@ impl Name {
         }
     }
 
-    #[inline]
     pub fn heap_bytes(&self) -> usize {
         match self {
             Self::Inline { .. } => 0,

@@ -43,18 +43,15 @@ pub struct Notes {
 }
 
 impl Record {
-    #[inline]
     pub fn name(&self) -> &[u8] {
         self.name.as_bytes()
     }
 
     /// The first millisecond at which the key is gone.
-    #[inline]
     pub fn expires_at(&self) -> Option<Millis> {
         self.expires_at.map(NonZeroU64::get)
     }
 
-    #[inline]
     pub fn set_expiry(&mut self, at: Option<Millis>) {
         self.expires_at = at.map(|at| NonZeroU64::new(at).unwrap_or(NonZeroU64::MIN));
     }
@@ -69,7 +66,6 @@ impl Record {
         (size_of::<Self>() + self.name.heap_bytes() + 80) as isize
     }
 
-    #[inline]
     pub(super) fn is_live(&self, now: Millis) -> bool {
         self.expires_at().is_none_or(|at| now < at)
     }
@@ -117,7 +113,6 @@ pub(super) struct Shard {
 }
 
 /// hashbrown takes the slot from a hash's low bits and the tag from its top bits.
-#[inline]
 fn widen(hash: u32) -> u64 {
     (u64::from(hash) << 32) | u64::from(hash)
 }
@@ -131,12 +126,10 @@ impl Shard {
         Totals { keys: self.records.len(), entries: self.entries, changes: self.changes }
     }
 
-    #[inline]
     pub fn record(&self, position: usize) -> &Record {
         &self.records[position]
     }
 
-    #[inline(always)]
     pub fn position(&self, key: Key<'_>) -> Option<usize> {
         if key.companion.is_some() && self.companions == 0 {
             return None;
@@ -173,7 +166,6 @@ impl Shard {
         position
     }
 
-    #[inline(always)]
     pub fn edit<R>(&mut self, position: usize, edit: impl FnOnce(&mut Record) -> R) -> R {
         let record = &mut self.records[position];
         let (entries, bytes) = (record.set.len(), record.set.heap_bytes());
@@ -213,7 +205,6 @@ impl Shard {
     }
 
     /// How far the shard's memory has moved since the last call, as a wrapping difference.
-    #[inline]
     pub fn take_growth(&mut self) -> usize {
         let bytes = self.record_bytes + self.table_bytes;
         bytes.wrapping_sub(std::mem::replace(&mut self.reported_bytes, bytes))
@@ -229,7 +220,6 @@ impl Shard {
         due
     }
 
-    #[inline]
     pub fn announce(&mut self, stem: &[u8], suffix: &[u8]) {
         self.changes += 1;
         if !self.observers.is_empty() {

@@ -51,14 +51,12 @@ impl<T> Slab<T> {
 impl<T> Index<usize> for Slab<T> {
     type Output = T;
 
-    #[inline]
     fn index(&self, index: usize) -> &T {
         &self.chunks[index / CHUNK][index % CHUNK]
     }
 }
 
 impl<T> IndexMut<usize> for Slab<T> {
-    #[inline]
     fn index_mut(&mut self, index: usize) -> &mut T {
         &mut self.chunks[index / CHUNK][index % CHUNK]
     }

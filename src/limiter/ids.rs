@@ -19,7 +19,6 @@ thread_local! {
 }
 
 /// One thread's ids rise within a millisecond, so they are appended to a log, not inserted.
-#[inline]
 pub fn fresh_id(millis: Millis) -> EntryId {
     GENERATOR.with_borrow_mut(|generator| {
         if generator.millis != millis {

@@ -152,7 +152,6 @@ impl Limiter {
 
     /// As [`Self::admit`], without the cost of a future, if nothing can make the request wait. Otherwise `verdict`
     /// stays empty.
-    #[inline]
     pub fn admit_at_once(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &mut Option<Verdict>) -> Ticket {
         let charges = bill.charges.as_slice();
         if charges.iter().all(|charge| charge.policy.longest_wait().is_zero()) {
@@ -165,7 +164,6 @@ impl Limiter {
     }
 
     /// The store's verdict alone: nothing is counted, and nobody waits.
-    #[inline]
     pub async fn decide(&self, charges: &[Charge<'_>]) -> Verdict {
         self.decide_with(Intent::Spend, charges).await
     }
@@ -227,7 +225,6 @@ impl Limiter {
     }
 
     /// Counts the outcome, and opens what the request has yet to settle.
-    #[inline]
     fn issue(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) -> Ticket {
         bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
         for (charge, standing) in bill.charges.iter().zip(&verdict.standings) {
@@ -247,7 +244,6 @@ impl Limiter {
     }
 }
 
-#[inline]
 fn may_wait_for_slot(charge: &Charge<'_>) -> bool {
     charge.policy.concurrent.is_some() && !charge.policy.longest_wait().is_zero()
 }

@@ -51,7 +51,6 @@ impl Rules {
     }
 
     /// `policy` is a place in [`Policies::all`].
-    #[inline]
     pub fn count(&self, policy: usize, outcome: Outcome) {
         self.counts[policy][outcome as usize].fetch_add(1, Relaxed);
     }

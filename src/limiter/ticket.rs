@@ -46,7 +46,6 @@ struct Open {
 
 impl Ticket {
     /// Most requests have nothing to settle, and then a ticket costs nothing.
-    #[inline]
     pub fn new(limiter: &Arc<Limiter>, charges: &[Charge<'_>], verdict: &Verdict) -> Self {
         let waiting = verdict.delay() > 0;
         let mut holds = Vec::new();
@@ -70,7 +69,6 @@ impl Ticket {
         Self((!holds.is_empty()).then(|| Box::new(Open { limiter: limiter.clone(), holds, waiting })))
     }
 
-    #[inline]
     pub fn is_open(&self) -> bool {
         self.0.is_some()
     }
@@ -83,7 +81,6 @@ impl Ticket {
     }
 
     /// Settles by the upstream's status, and by a cost that it reports in its headers.
-    #[inline]
     pub fn on_response(&mut self, status: StatusCode, headers: &HeaderMap) {
         self.settle(|hold| match &hold.policy.actual_cost {
             _ if !hold.policy.counts(status) => Some(0),
@@ -96,7 +93,6 @@ impl Ticket {
         self.settle(|hold| hold.reported_cost(trailers));
     }
 
-    #[inline]
     fn settle(&mut self, spent: impl Fn(&Hold) -> Option<Weight>) {
         let Some(open) = &mut self.0 else { return };
         for hold in open.holds.iter_mut().filter(|hold| !hold.settled) {

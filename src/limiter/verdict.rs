@@ -49,13 +49,11 @@ pub struct Usage {
 }
 
 impl Usage {
-    #[inline]
     pub fn remaining(self) -> Weight {
         self.limit.count().saturating_sub(self.used)
     }
 
     /// Orders by least remaining, and then by the longest wait for more.
-    #[inline]
     pub fn slack(&self) -> impl Ord + use<> {
         (self.remaining(), std::cmp::Reverse(self.frees_at))
     }
@@ -77,24 +75,20 @@ pub struct Standing {
 }
 
 impl Standing {
-    #[inline]
     pub fn limits<'a>(&'a self, charge: &Charge<'a>) -> &'a Limits {
         self.overridden.as_ref().unwrap_or(charge.limits())
     }
 
     /// The request's id in this log.
-    #[inline]
     pub fn id(&self, verdict: &Verdict) -> EntryId {
         verdict.id.at(verdict.id.millis() - Millis::from(self.behind))
     }
 
     /// The weight that recording the charge adds.
-    #[inline]
     pub fn weight(&self, charge: &Charge<'_>) -> Weight {
         if self.limits(charge).is_unlimited() { 0 } else { charge.cost }
     }
 
-    #[inline]
     pub fn retention(&self, charge: &Charge<'_>) -> Retention {
         let own = charge.policy.retention();
         self.overridden.as_ref().map_or(own, |limits| limits.retention(own))
@@ -115,7 +109,6 @@ pub struct Verdict {
 
 impl Verdict {
     /// How long an admitted request must be held.
-    #[inline]
     pub fn delay(&self) -> Millis {
         self.id.millis().saturating_sub(self.now)
     }
@@ -133,7 +126,6 @@ impl Verdict {
     }
 
     /// Whole seconds from the response to `time`, rounded up.
-    #[inline]
     pub fn seconds_until(&self, time: Millis) -> u64 {
         time.saturating_sub(self.now + self.delay()).div_ceil(1000)
     }

@@ -17,7 +17,6 @@ pub struct Alarm {
 }
 
 impl Alarm {
-    #[inline]
     pub fn poll(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
         let is_set = |timer: &Sleep| timer.deadline() <= deadline && !timer.is_elapsed();
         if self.wakes == cx.waker().data().addr() && self.timer.as_deref().is_some_and(is_set) {
@@ -47,18 +46,15 @@ pub struct Stall {
 }
 
 impl Stall {
-    #[inline]
     pub fn progress(&mut self) {
         self.deadline = None;
     }
 
-    #[inline]
     pub fn start_at(&mut self, now: Instant, patience: Duration) {
         self.deadline = Some(now + patience);
     }
 
     /// Ready once there has been no progress for `patience`.
-    #[inline]
     pub fn poll(&mut self, cx: &mut Context<'_>, patience: Duration) -> Poll<()> {
         self.alarm.poll(cx, *self.deadline.get_or_insert_with(|| Instant::now() + patience))
     }

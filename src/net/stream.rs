@@ -100,14 +100,12 @@ impl AsFd for Stream {
 }
 
 impl AsyncRead for Stream {
-    #[inline]
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         on_inner!(self, inner => Pin::new(inner).poll_read(cx, buffer))
     }
 }
 
 impl AsyncWrite for Stream {
-    #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         // There is nearly always room, so the runtime's record of it is read only once the kernel says otherwise.
         // Rust programs ignore SIGPIPE, so a peer that has gone is only an error.
@@ -120,7 +118,6 @@ impl AsyncWrite for Stream {
         on_inner!(self, inner => Pin::new(inner).poll_write(cx, bytes))
     }
 
-    #[inline]
     fn poll_write_vectored(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -133,7 +130,6 @@ impl AsyncWrite for Stream {
         true
     }
 
-    #[inline]
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         on_inner!(self, inner => Pin::new(inner).poll_flush(cx))
     }

@@ -24,17 +24,14 @@ pub struct Charge<'p> {
 }
 
 impl<'p> Charge<'p> {
-    #[inline]
     pub fn limits(&self) -> &'p Limits {
         self.policy.limits_of(self.tier)
     }
 
-    #[inline]
     pub fn client(&self) -> &str {
         std::str::from_utf8(self.client_bytes()).unwrap_or_default()
     }
 
-    #[inline]
     pub fn client_bytes(&self) -> &[u8] {
         self.log.get(LOG_PREFIX.len() + self.policy.name.len() + 1..).unwrap_or_default()
     }

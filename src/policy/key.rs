@@ -55,7 +55,6 @@ impl Default for KeySpec {
 
 impl KeySpec {
     /// Appends the client's name, and returns the first source that the request lacks.
-    #[inline]
     pub(super) fn write<'k: 'f, 'f>(
         &'k self,
         reader: Reader<'f, '_>,
@@ -165,7 +164,6 @@ impl KeySpec {
         self.hash.unwrap_or(source.is_credential())
     }
 
-    #[inline]
     fn write_value(&self, source: &Source, value: &[u8], out: &mut Name) {
         let value = match (self.fold_case, source.is_typed_name()) {
             (Some(true), _) | (None, true) => normalized_name(value, Case::Folded),
@@ -205,7 +203,6 @@ impl KeySpec {
     }
 }
 
-#[inline]
 fn write_digest(value: &[u8], out: &mut Name) {
     let digest = Sha256::digest(value);
     let hex: [u8; DIGEST_LEN] =

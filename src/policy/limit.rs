@@ -19,12 +19,10 @@ impl Limit {
         Some(Self { count: NonZeroU64::new(count.min(MAX_WEIGHT))?, window }).filter(|_| !window.longest().is_zero())
     }
 
-    #[inline]
     pub fn count(self) -> Weight {
         self.count.get()
     }
 
-    #[inline]
     pub fn window(self) -> Window {
         self.window
     }
@@ -86,12 +84,10 @@ impl Limits {
         }
     }
 
-    #[inline]
     pub fn as_slice(&self) -> &[Limit] {
         &self.0
     }
 
-    #[inline]
     pub fn is_unlimited(&self) -> bool {
         self.0.is_empty()
     }

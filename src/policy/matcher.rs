@@ -47,7 +47,6 @@ pub struct Matcher {
 }
 
 impl Matcher {
-    #[inline]
     pub(super) fn fits(&self, facts: &Facts<'_>, reading: Reading) -> bool {
         let request = &facts.request;
         (self.paths.is_empty()
@@ -94,7 +93,6 @@ impl Matcher {
 }
 
 /// The first of `matchers` that fits.
-#[inline]
 pub(super) fn first_fit(matchers: &[Matcher], facts: &Facts<'_>, reading: Reading) -> Option<usize> {
     matchers.iter().position(|matcher| matcher.fits(facts, reading))
 }

@@ -132,7 +132,6 @@ impl Policies {
     ///
     /// After [`Problem::BodyUnread`], `bill` has the charges that need no body. If those are refused, the body need
     /// not be read.
-    #[inline]
     pub fn bill<'p>(&'p self, request: Request<'_>, bill: &mut Bill<'p>) -> Result<(), Rejection<'p>> {
         let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
         let mut lacks_body = None;
@@ -160,7 +159,6 @@ impl Policies {
         Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| self.apply(index, &facts), Outcome::Exempt)).collect())
     }
 
-    #[inline(always)]
     fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Outcome<'p> {
         let policy = &self.all[index];
         let Some(matcher) = policy.matchers.iter().find(|matcher| matcher.fits(facts, Reading::Any)) else {
@@ -220,7 +218,6 @@ impl Policies {
     }
 
     /// The charge for one reading of the request.
-    #[inline(always)]
     fn charge<'p>(&'p self, index: usize, reader: Reader<'_, '_>) -> Outcome<'p> {
         let policy = &self.all[index];
         let facts = reader.facts;

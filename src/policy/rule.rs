@@ -105,12 +105,10 @@ impl Policy {
     }
 
     /// Tier 0 is the policy's own limits, and tier n is `tiers[n - 1]`.
-    #[inline]
     pub fn limits_of(&self, tier: u16) -> &Limits {
         self.tier(tier).map_or(&self.limits, |tier| &tier.limits)
     }
 
-    #[inline]
     pub fn tier(&self, tier: u16) -> Option<&Tier> {
         self.tiers.get(usize::from(tier).checked_sub(1)?)
     }
@@ -157,25 +155,21 @@ impl Policy {
     }
 
     /// Whether the response decides what a request finally spends.
-    #[inline]
     pub fn settles_later(&self) -> bool {
         self.count_status.is_some() || self.actual_cost.is_some()
     }
 
     /// Whether requests in flight are kept in the `:busy` set: to count them, or because they are not settled yet.
-    #[inline]
     pub fn tracks_flight(&self) -> bool {
         self.concurrent.is_some() || self.settles_later()
     }
 
     /// How long this policy may hold a request. A shadow policy never does.
-    #[inline]
     pub fn longest_wait(&self) -> Span {
         if self.shadow { Span::ZERO } else { self.max_wait }
     }
 
     /// `rate:<policy>:<client>`.
-    #[inline]
     pub fn log_name(&self, client: &[u8]) -> Name {
         let mut name = Name::from_slice(LOG_PREFIX.as_bytes());
         name.extend_from_slice(self.name.as_bytes());
@@ -199,7 +193,6 @@ impl Policy {
         }
     }
 
-    #[inline]
     pub(super) fn cost_of(&self, facts: &Facts<'_>) -> Weight {
         // From the last rule up, so that each is read against the cost that would apply without it.
         self.costs.iter().rev().fold(1, |otherwise, rule| {
@@ -208,7 +201,6 @@ impl Policy {
         })
     }
 
-    #[inline]
     pub(super) fn tier_of(&self, reader: Reader<'_, '_>, client: &[u8], anonymous: bool) -> Result<u16, Problem> {
         for (number, tier) in (1..).zip(&self.tiers) {
             let reading = || if tier.limits.is_within(&self.limits) { Reading::Any } else { Reading::All };

@@ -44,7 +44,6 @@ pub(super) async fn carry() {
 }
 
 /// The time, for timeouts and metrics. A busy worker reads the clock once for each burst.
-#[inline]
 pub(super) fn now() -> Instant {
     NOW.get().unwrap_or_else(|| {
         let now = Instant::now();
@@ -56,7 +55,6 @@ pub(super) fn now() -> Instant {
     })
 }
 
-#[inline]
 fn call_carrier() {
     if let Some(carrier) = CARRIER.take() {
         carrier.wake();
@@ -108,7 +106,6 @@ impl Line {
         Poll::Ready(Ok(self.unread.len()))
     }
 
-    #[inline]
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.state = State::Stuck;
         while !self.unsent.is_empty() {
@@ -133,13 +130,11 @@ impl BurstStream {
     }
 
     /// On a busy worker, reads what has come and ends the task's turn. True if it has, and the task runs again soon.
-    #[inline]
     pub fn read_and_yield(&self, cx: &mut Context<'_>) -> bool {
         IS_BUSY.get() && matches!(self.poll_read_ahead::<FIRST_READ>(cx), Poll::Ready(Ok(1..)))
     }
 
     /// Keeps up to `MOST` bytes for the next read, and wakes the task for it. `Pending` if some are kept already.
-    #[inline]
     pub fn poll_read_ahead<const MOST: usize>(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         if !self.unread().is_empty() {
             return Poll::Pending;
@@ -166,7 +161,6 @@ impl BurstStream {
     }
 
     /// Writes with the next burst if the parts are short, and else at once. It needs [`carry`] on this thread.
-    #[inline]
     pub fn poll_post(&mut self, cx: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         let length = parts.iter().map(|part| part.len()).sum();
         if length > SHORT_WRITE {
@@ -184,7 +178,6 @@ impl BurstStream {
         Poll::Ready(Ok(length))
     }
 
-    #[inline]
     fn enqueue(&self, cx: &Context<'_>) {
         let waiting = QUEUE.with_borrow_mut(|queue| {
             queue.push((self.0.clone(), cx.waker().clone()));
@@ -197,7 +190,6 @@ impl BurstStream {
         }
     }
 
-    #[inline]
     pub fn has_unsent(&self) -> bool {
         self.0.borrow().state != State::Clear
     }
@@ -221,7 +213,6 @@ impl BurstStream {
         line.stream.reset_on_close();
     }
 
-    #[inline]
     fn poll_behind_unsent<T>(
         &self,
         cx: &mut Context<'_>,
@@ -236,7 +227,6 @@ impl BurstStream {
 }
 
 impl AsyncRead for BurstStream {
-    #[inline]
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let line = &mut *self.0.borrow_mut();
         // The peer may be waiting for the rest before it answers. If the socket is broken, the read says so.
@@ -258,12 +248,10 @@ impl AsyncRead for BurstStream {
 }
 
 impl AsyncWrite for BurstStream {
-    #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_behind_unsent(cx, |stream, cx| stream.poll_write(cx, bytes))
     }
 
-    #[inline]
     fn poll_write_vectored(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -273,7 +261,6 @@ impl AsyncWrite for BurstStream {
     }
 
     /// What is queued counts as flushed, since it leaves without the caller's help.
-    #[inline]
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let line = &mut *self.0.borrow_mut();
         if line.state == State::Queued { Poll::Ready(Ok(())) } else { line.poll_send(cx) }

@@ -12,7 +12,6 @@ const EXPOSED_OF_GRPC: &str = "grpc-status, grpc-message, grpc-retry-pushback-ms
     Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset";
 
 /// Whether a page may read the upstream's own response stays the upstream's decision.
-#[inline]
 pub(super) fn add(headers: &mut HeaderMap, config: &Config, origin: Option<&HeaderValue>, is_ours: bool) {
     let origins = &config.settings.cors_origins.0;
     if origins.is_empty() {

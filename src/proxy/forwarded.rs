@@ -51,25 +51,21 @@ pub(super) struct Outbound<'a> {
 }
 
 impl Outbound<'_> {
-    #[inline]
     pub fn is_replayable(&self, has_body: bool) -> bool {
         !has_body && self.head.method.is_idempotent()
     }
 
     /// Always in origin form, so that an upstream which is itself a proxy goes nowhere else.
-    #[inline]
     pub fn target(&self) -> [&str; 2] {
         let sent = self.head.uri.path_and_query().map_or("", |target| target.as_str());
         [if sent.starts_with(['/', '*']) { "" } else { "/" }, sent]
     }
 
-    #[inline]
     pub fn host(&self) -> Option<&[u8]> {
         self.config.settings.upstream_host.as_deref().or(self.asks.host.as_ref()).map(|host| host.as_bytes())
     }
 
     /// Every header but `Host` and those of the connection and its framing.
-    #[inline]
     pub fn for_each_header(&self, mut emit: impl FnMut(&HeaderName, &[u8])) {
         let headers = &self.head.headers;
         let (mut has_id, mut has_host, mut has_proto) = (false, false, false);

@@ -34,7 +34,6 @@ pub(super) struct Streak {
     changes: u32,
 }
 
-#[inline]
 pub(super) fn look(worker: &Worker, forwarding: &Forwarding, headers: &HeaderMap, sender: Sender<'_>) {
     let Sender { ip: counted, trusted, unreadable } = sender;
     if let Some(entry) = unreadable {

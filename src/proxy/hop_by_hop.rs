@@ -3,7 +3,6 @@
 use http::header::{self, HeaderName};
 
 /// Headers about one connection, in either direction. Each side states its own framing, too.
-#[inline]
 pub fn is_hop_by_hop(name: &HeaderName) -> bool {
     match *name {
         header::CONNECTION

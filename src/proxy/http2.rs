@@ -5,7 +5,6 @@ use http::{HeaderMap, HeaderValue, Method, Response};
 
 use super::body::Content;
 
-#[inline]
 pub(super) fn adapt(response: &mut Response<Content>, method: &Method) {
     if method == Method::HEAD {
         // hyper leaves the body out only in HTTP/1.

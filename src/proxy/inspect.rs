@@ -30,13 +30,11 @@ pub(super) fn has_token(value: &[u8], wanted: &str) -> bool {
     tokens(value).any(|token| token.eq_ignore_ascii_case(wanted.as_bytes()))
 }
 
-#[inline]
 pub(super) fn is_grpc(content_type: &HeaderValue) -> bool {
     content_type.as_bytes().starts_with(b"application/grpc")
 }
 
 impl Asks {
-    #[inline]
     pub fn of(head: &Parts, client: &Client) -> Self {
         let mut asks = Self::default();
         let mut hosts = 0;

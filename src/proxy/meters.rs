@@ -29,7 +29,6 @@ impl Default for Meters {
 }
 
 impl Meters {
-    #[inline]
     pub fn answered(&self, status: StatusCode, took: Duration) {
         self.latency.record(took.as_secs_f64());
         let mut responses = self.responses.borrow_mut();

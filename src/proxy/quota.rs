@@ -24,7 +24,6 @@ pub(super) struct Listing {
 }
 
 /// `"api-1s"` or `"api-month"`, or `"api"` for a policy with one limit.
-#[inline]
 fn label<'p, 'b>(pen: &'p mut Pen<'b>, charge: &Charge<'_>, limits: &Limits, limit: Limit) -> &'p mut Pen<'b> {
     pen.text("\"").text(&charge.policy.name);
     if limits.as_slice().len() > 1 {
@@ -39,7 +38,6 @@ fn label<'p, 'b>(pen: &'p mut Pen<'b>, charge: &Charge<'_>, limits: &Limits, lim
     pen.text("\"")
 }
 
-#[inline]
 pub(super) fn add(
     headers: &mut HeaderMap,
     families: &[Text<QuotaHeaders>],

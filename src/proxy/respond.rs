@@ -29,7 +29,6 @@ pub(super) enum Stop<'p> {
 }
 
 impl Stop<'_> {
-    #[inline]
     pub fn unless_admitted(decision: Decision) -> Result<(), Self> {
         match decision {
             Decision::Admitted => Ok(()),
@@ -49,7 +48,6 @@ pub(super) struct Responder<'a, 'b> {
 }
 
 impl Responder<'_, '_> {
-    #[inline]
     pub fn stop(mut self, stop: &Stop<'_>, charges: &[Charge<'_>], verdict: Option<&Verdict>) -> Response<Content> {
         self.headers.clear();
         match (stop, verdict) {
@@ -80,7 +78,6 @@ impl Responder<'_, '_> {
     }
 
     /// Written by hand, since a flood is mostly refusals. Policies' and clients' names never need escaping.
-    #[inline]
     fn refusal(mut self, retry_at: Millis, charges: &[Charge<'_>], verdict: &Verdict) -> Response<Content> {
         let objectors = || {
             let enforced = charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow);
@@ -180,7 +177,6 @@ impl Responder<'_, '_> {
         self.finish(StatusCode::OK, content_type, Bytes::new())
     }
 
-    #[inline]
     fn finish(mut self, status: StatusCode, content_type: HeaderValue, body: Bytes) -> Response<Content> {
         self.headers.insert(header::CONTENT_TYPE, content_type);
         let mut response = Response::new(Content::Whole(body));

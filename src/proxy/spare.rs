@@ -12,7 +12,6 @@ thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-#[inline]
 pub(super) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
     if buffer.capacity() == 0 && !bytes.is_empty() {
         *buffer = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
@@ -21,7 +20,6 @@ pub(super) fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 /// Drops the first `count` bytes, and gives the buffer back if that empties it.
-#[inline]
 pub(super) fn consume(buffer: &mut Vec<u8>, count: usize) {
     if count < buffer.len() {
         return drop(buffer.drain(..count));

@@ -28,12 +28,10 @@ pub(super) struct View {
 }
 
 impl View {
-    #[inline]
     pub fn config(&self) -> &Config {
         &self.live.config
     }
 
-    #[inline]
     pub fn rules(&self) -> &Rules {
         &self.live.rules
     }
@@ -71,7 +69,6 @@ impl Worker {
         }
     }
 
-    #[inline]
     pub fn view(&self) -> Rc<View> {
         let (mut latest, mut view) = (self.latest.borrow_mut(), self.view.borrow_mut());
         let live = latest.load();

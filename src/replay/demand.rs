@@ -47,7 +47,6 @@ struct Levels {
 }
 
 impl Levels {
-    #[inline]
     fn slide_to(&mut self, now: Millis) {
         while let Some(run) = self.runs.pop_front_if(|run| run.leaves_at <= now) {
             for seat in self.seats.drain(..run.requests as usize) {
@@ -57,7 +56,6 @@ impl Levels {
         }
     }
 
-    #[inline]
     fn ask(&mut self, seat: Seat, time: Millis, cost: Weight, calendar: Calendar<'_>) {
         self.slide_to(time);
         let leaves_at = self.window.end(time, calendar);
@@ -147,7 +145,6 @@ impl Demand {
         self.known.len()
     }
 
-    #[inline]
     pub fn note(&mut self, name: &[u8], now: Millis, cost: Weight, refused: bool) {
         let hash = self.hasher.hash_one(name);
         if refused {
@@ -184,7 +181,6 @@ impl Demand {
         self.noted = notes;
     }
 
-    #[inline]
     fn seat(&mut self, hash: u64) -> Seat {
         let seat = self.known.find(hash, |known| known.hash == hash).map(|known| known.seat);
         seat.unwrap_or_else(|| self.seat_newcomer(hash))

@@ -25,7 +25,6 @@ impl<'a> Input<'a> {
     }
 
     /// Passes the next line, trimmed, to `read`. `None` at the end.
-    #[inline]
     pub(super) fn next_line<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> io::Result<Option<T>> {
         self.line_number += 1;
         if let Some((end, next)) = line_end(self.reader.buffer()) {
@@ -58,14 +57,12 @@ impl<'a> Input<'a> {
 }
 
 /// Where the first line ends, with LF, CRLF or CR, and where the next starts.
-#[inline]
 fn line_end(buffer: &[u8]) -> Option<(usize, usize)> {
     let end = memchr::memchr2(b'\n', b'\r', buffer)?;
     let is_pair = buffer[end] == b'\r' && *buffer.get(end + 1)? == b'\n';
     Some((end, end + 1 + usize::from(is_pair)))
 }
 
-#[inline]
 fn trimmed(line: &[u8]) -> &[u8] {
     line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii()
 }

@@ -78,7 +78,6 @@ impl Judge {
     }
 
     /// The last `arrival.rejections` charges only name who was turned away, and by which policy.
-    #[inline]
     pub fn decide(&mut self, arrival: Arrival, charges: &[Charge<'_>]) {
         self.advance_to(arrival.time);
         let (now, first) = (self.now, *self.first.get_or_insert(self.now));
@@ -114,7 +113,6 @@ impl Judge {
         }
     }
 
-    #[inline]
     fn advance_to(&mut self, time: Millis) {
         self.now = self.now.max(time);
         let local = self.limiter.local();

@@ -114,13 +114,11 @@ impl<'p> Replay<'p> {
         }
     }
 
-    #[inline]
     fn decide_before(&mut self, time: Millis) {
         self.queue.release_before(time, &mut self.judge);
     }
 
     /// The line's time, unless it is blank. If it is the first of its kind to be left out, why, and its text.
-    #[inline]
     fn read(&mut self, text: &[u8]) -> Result<Option<Millis>, Option<(Fault, String)>> {
         if text.is_empty() {
             return Ok(None);
@@ -146,7 +144,6 @@ impl<'p> Replay<'p> {
         }
     }
 
-    #[inline]
     fn make_bill(&mut self, ip: IpAddr) -> Billed {
         let headers = &self.parser.request.values;
         let identities = &self.config.identities.current();
@@ -192,7 +189,6 @@ impl<'p> Replay<'p> {
         Billed { ip, is_rejected: rejection.is_some(), rejections }
     }
 
-    #[inline]
     fn enqueue(&mut self, line: &Line) {
         let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
         let ip = forwarding.client_of(line.peer, headers);

@@ -40,7 +40,6 @@ pub(super) struct Queue<'p> {
 }
 
 impl<'p> Queue<'p> {
-    #[inline]
     pub fn push(&mut self, arrival: Arrival, charges: &[Charge<'p>]) {
         let second = arrival.time / SECOND;
         let at = match self.seconds.back() {
@@ -61,7 +60,6 @@ impl<'p> Queue<'p> {
     }
 
     /// Hands over the whole seconds before `time`, in order. Requests of one millisecond keep the log's order.
-    #[inline]
     pub fn release_before(&mut self, time: Millis, judge: &mut Judge) {
         while let Some((_, mut batch)) = self.seconds.pop_front_if(|(second, _)| *second < time / SECOND) {
             let is_roomy = batch.arrivals.capacity() > 4 * batch.arrivals.len() + 64;

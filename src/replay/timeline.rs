@@ -21,7 +21,6 @@ impl Default for Timeline {
 
 impl Timeline {
     /// Times must not fall. `first` is the replay's.
-    #[inline]
     pub fn add(&mut self, first: Millis, time: Millis) {
         match self.counts.last_mut() {
             Some((start, count)) if time < *start + self.step => *count += 1,

@@ -17,7 +17,6 @@ impl Builder {
     }
 
     /// Adds a member, or if it is there already, gives it the score that `merge` makes of its old one.
-    #[inline]
     pub fn merge(&mut self, member: &[u8], score: Score, merge: impl FnOnce(f64) -> Score) {
         let hash = Hash::of(member);
         match self.members.find(hash, member) {

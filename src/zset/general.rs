@@ -44,7 +44,6 @@ fn remove_extra_weight(extra_weights: &mut Log, member: &[u8], score: f64) {
 }
 
 /// True of the items up to and including this entry.
-#[inline]
 fn through<'a>(members: &'a Members, score: f64, place: Place) -> impl Fn(Item) -> bool + 'a {
     move |item| {
         if item.score == score {
@@ -86,7 +85,6 @@ impl General {
         &self.members
     }
 
-    #[inline]
     pub fn score(&self, member: &[u8]) -> Option<f64> {
         Some(self.members.score(self.members.find(Hash::of(member), member)?))
     }
@@ -97,7 +95,6 @@ impl General {
         Some((self.tree.rank(place, through(&self.members, score, place))?, score))
     }
 
-    #[inline]
     pub fn count_scores(&self, before: impl Fn(f64) -> bool) -> usize {
         self.tree.count_before(|item| before(item.score))
     }
@@ -106,7 +103,6 @@ impl General {
         self.tree.count_before(|item| before(self.members.member(item.place)))
     }
 
-    #[inline]
     pub fn upsert(&mut self, member: &[u8], decide: impl FnOnce(Option<f64>) -> Option<Score>) {
         let hash = Hash::of(member);
         let found = self.members.find(hash, member).map(|place| (place, self.members.score(place)));
@@ -157,7 +153,6 @@ impl General {
         }
     }
 
-    #[inline]
     pub fn walk(&self, ranks: Range<usize>, order: Order, mut visit: impl FnMut(&[u8], f64)) {
         self.tree.runs(ranks, order, |run| {
             // Members lie scattered: touching them all first overlaps the cache misses.

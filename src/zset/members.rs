@@ -16,7 +16,6 @@ pub(super) static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::Ra
 pub(super) struct Hash(u32);
 
 impl Hash {
-    #[inline]
     pub fn of(member: &[u8]) -> Self {
         Self((HASHER.hash_one(member) as u32).max(1))
     }
@@ -66,23 +65,19 @@ impl Members {
         self.records.growth(members, bytes) + slots * size_of::<Slot>()
     }
 
-    #[inline]
     pub fn score(&self, place: Place) -> f64 {
         self.records.score(place)
     }
 
-    #[inline]
     pub fn set_score(&mut self, place: Place, score: f64) {
         self.records.set_score(place, score);
     }
 
-    #[inline]
     pub fn member(&self, place: Place) -> &[u8] {
         self.records.member(place)
     }
 
     /// The slots from a hash's own up to the next free one, with their positions.
-    #[inline]
     fn probe(&self, hash: Hash) -> impl Iterator<Item = (usize, Slot)> {
         let mask = self.slots.len().wrapping_sub(1);
         (hash.0 as usize..).map_while(move |at| {
@@ -90,7 +85,6 @@ impl Members {
         })
     }
 
-    #[inline]
     pub fn find(&self, hash: Hash, member: &[u8]) -> Option<Place> {
         let mut candidates = self.probe(hash).filter(|(_, slot)| slot.hash == hash).map(|(_, slot)| slot.place);
         candidates.find(|place| self.member(*place) == member)
@@ -107,7 +101,6 @@ impl Members {
         place
     }
 
-    #[inline]
     fn occupy(&mut self, slot: Slot) {
         let at = slot.hash.0 as usize + self.probe(slot.hash).count();
         self.slots[at & (self.slots.len() - 1)] = slot;

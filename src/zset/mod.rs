@@ -56,7 +56,6 @@ impl ZSet {
         Self(Encoding::Log(Log::default()))
     }
 
-    #[inline]
     pub fn len(&self) -> usize {
         match &self.0 {
             Encoding::Log(log) => log.len(),
@@ -64,18 +63,15 @@ impl ZSet {
         }
     }
 
-    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    #[inline]
     pub fn is_log(&self) -> bool {
         matches!(self.0, Encoding::Log(_))
     }
 
     /// The bytes that the allocator has handed out for this set, in constant time.
-    #[inline]
     pub fn heap_bytes(&self) -> usize {
         match &self.0 {
             Encoding::Log(log) => log.heap_bytes(),
@@ -84,7 +80,6 @@ impl ZSet {
     }
 
     /// The score at an ascending rank.
-    #[inline]
     pub fn score_at(&self, rank: usize) -> Option<f64> {
         match &self.0 {
             Encoding::Log(log) => log.id(rank).map(score_of),
@@ -99,7 +94,6 @@ impl ZSet {
         found
     }
 
-    #[inline]
     pub fn score(&self, member: &[u8]) -> Option<f64> {
         match &self.0 {
             Encoding::Log(_) => self.rank(member).map(|(_, score)| score),
@@ -116,7 +110,6 @@ impl ZSet {
     }
 
     /// How many entries have a score that is `before` some bound: the rank of that bound.
-    #[inline]
     pub fn count_scores(&self, before: impl Fn(f64) -> bool) -> usize {
         match &self.0 {
             Encoding::Log(log) => log.partition_point(|id| before(score_of(id))),
@@ -140,7 +133,6 @@ impl ZSet {
     }
 
     /// Shows `decide` the member's score, if it has one, and sets the score that it answers, if any.
-    #[inline]
     pub fn upsert(&mut self, member: &[u8], decide: impl FnOnce(Option<f64>) -> Option<Score>) {
         match &mut self.0 {
             Encoding::General(set) => Arc::make_mut(set).upsert(member, decide),
@@ -195,7 +187,6 @@ impl ZSet {
     }
 
     /// As `for_each`, from either end of the same ranks.
-    #[inline]
     pub fn walk(&self, ranks: Range<usize>, order: Order, mut visit: impl FnMut(&[u8], f64)) {
         let ranks = self.clamp(ranks);
         match &self.0 {
@@ -229,7 +220,6 @@ impl ZSet {
         }
     }
 
-    #[inline]
     fn clamp(&self, ranks: Range<usize>) -> Range<usize> {
         let end = ranks.end.min(self.len());
         ranks.start.min(end)..end

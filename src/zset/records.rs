@@ -29,7 +29,6 @@ pub(super) fn record_bytes(member: &[u8]) -> usize {
     (HEADER + member.len()).next_multiple_of(ALIGN)
 }
 
-#[inline]
 fn split(place: Place) -> (usize, usize) {
     (place as usize >> OFFSET_BITS, place as usize % (1 << OFFSET_BITS) * ALIGN)
 }
@@ -50,31 +49,26 @@ impl Records {
         if more <= spare { 0 } else { more + self.page_bytes.min(PAGE) }
     }
 
-    #[inline]
     fn record(&self, place: Place) -> (&[u8; HEADER], &[u8]) {
         let (page, offset) = split(place);
         self.pages[page][offset..].split_first_chunk().expect("a place is the start of a record")
     }
 
-    #[inline]
     pub fn score(&self, place: Place) -> f64 {
         let [score @ .., _, _, _, _] = *self.record(place).0;
         f64::from_ne_bytes(score)
     }
 
-    #[inline]
     pub fn member(&self, place: Place) -> &[u8] {
         let (&[.., a, b, c, d], rest) = self.record(place);
         &rest[..u32::from_ne_bytes([a, b, c, d]) as usize]
     }
 
-    #[inline]
     pub fn set_score(&mut self, place: Place, score: f64) {
         let (page, offset) = split(place);
         Arc::make_mut(&mut self.pages[page])[offset..offset + 8].copy_from_slice(&score.to_ne_bytes());
     }
 
-    #[inline]
     pub fn push(&mut self, member: &[u8], score: f64) -> Place {
         let size = record_bytes(member);
         if self.pages.last().is_none_or(|page| self.end + size > page.len().min(PAGE)) {

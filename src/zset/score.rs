@@ -5,25 +5,21 @@
 pub struct Score(f64);
 
 impl Score {
-    #[inline]
     pub fn new(value: f64) -> Option<Self> {
         (!value.is_nan()).then_some(Self(value + 0.0))
     }
 
     /// Where infinities cancel, Redis makes the result zero.
-    #[inline]
     pub fn or_zero(value: f64) -> Self {
         Self::new(value).unwrap_or_default()
     }
 
-    #[inline]
     pub fn get(self) -> f64 {
         self.0
     }
 }
 
 impl From<super::EntryId> for Score {
-    #[inline]
     fn from(id: super::EntryId) -> Self {
         Self(super::log::score_of(id))
     }

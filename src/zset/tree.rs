@@ -45,14 +45,12 @@ fn full_width<T>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     wide
 }
 
-#[inline]
 fn partition(items: &[Item], before: &impl Fn(Item) -> bool) -> usize {
     items.partition_point(|item| before(*item))
 }
 
 /// As `partition`, for memory that is likely cold: reading every cache line first overlaps the misses,
 /// which a binary search would take one after another.
-#[inline]
 fn partition_leaf(items: &[Item], before: &impl Fn(Item) -> bool) -> usize {
     std::hint::black_box(items.chunks(5).fold(0, |sum, line| sum ^ line[0].place));
     partition(items, before)
@@ -65,13 +63,11 @@ impl Branch {
         Arc::new(Self { floors, counts: full_width(children.iter().map(Node::count)), children })
     }
 
-    #[inline]
     fn child_for(&self, before: &impl Fn(Item) -> bool) -> usize {
         partition(&self.floors[1..], before)
     }
 
     /// The child that holds `rank`, and the rank at which that child starts.
-    #[inline]
     fn child_at(&self, rank: usize) -> (usize, usize) {
         let (mut child, mut start) = (0, 0);
         while child + 1 < self.counts.len() && start + self.counts[child] as usize <= rank {
@@ -92,7 +88,6 @@ impl Branch {
     }
 
     /// Drops the child at `at` if it is empty, or joins it to a neighbour if both are sparse.
-    #[inline]
     fn tidy(&mut self, at: usize, node_bytes: &mut usize) {
         if self.counts[at] == 0 {
             *node_bytes -= self.disown(at).2.total_bytes();
@@ -269,7 +264,6 @@ impl Node {
 }
 
 /// A known item is found by its place: that reads no member, even when every score ties.
-#[inline]
 fn position(items: &[Item], place: Place) -> Option<usize> {
     items.iter().position(|item| item.place == place)
 }
@@ -298,7 +292,6 @@ impl Tree {
     }
 
     /// The leaf where `before` stops being true, and the rank at which it starts.
-    #[inline]
     fn leaf_for(&self, before: &impl Fn(Item) -> bool) -> (&[Item], usize) {
         let (mut node, mut start) = (&self.root, 0);
         loop {
@@ -314,14 +307,12 @@ impl Tree {
     }
 
     /// How many items `before` is true of.
-    #[inline]
     pub fn count_before(&self, before: impl Fn(Item) -> bool) -> usize {
         let (items, start) = self.leaf_for(&before);
         start + partition_leaf(items, &before)
     }
 
     /// The rank of the item at `place`, which is the last that `through` is true of.
-    #[inline]
     pub fn rank(&self, place: Place, through: impl Fn(Item) -> bool) -> Option<usize> {
         let (items, start) = self.leaf_for(&through);
         Some(start + position(items, place)?)
@@ -361,7 +352,6 @@ impl Tree {
     }
 
     /// Visits the leaves' parts that cover `ranks`, in `order`. Each part is itself ascending.
-    #[inline]
     pub fn runs(&self, ranks: Range<usize>, order: Order, mut visit: impl FnMut(&[Item])) {
         if !ranks.is_empty() {
             self.root.runs(ranks, order, &mut visit);

@@ -36,12 +36,10 @@ impl Aggregate {
     const NAMES: [(&str, Self); 4] =
         [("sum", Self::Sum), ("min", Self::Min), ("max", Self::Max), ("count", Self::Count)];
 
-    #[inline]
     fn weigh(self, score: f64, weight: f64) -> f64 {
         if matches!(self, Self::Count) { weight } else { score * weight }
     }
 
-    #[inline]
     fn combine(self, total: f64, next: f64) -> Score {
         Score::or_zero(match self {
             Self::Sum | Self::Count => total + next,

@@ -27,7 +27,6 @@ impl Layout {
         reply.array(if self == Self::Flat { entries * 2 } else { entries });
     }
 
-    #[inline(always)]
     pub fn entry(self, reply: &mut Reply, member: &[u8], score: f64) {
         reply.entry(member, (self != Self::Members).then_some(score), self == Self::Pairs);
     }

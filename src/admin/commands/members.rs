@@ -20,7 +20,6 @@ struct AddOptions {
 
 impl AddOptions {
     /// Reads the leading options, and gives the pairs of score and member after them.
-    #[inline]
     fn read<'a>(&mut self, mut args: Args<'a>) -> Result<Args<'a>> {
         while let [word @ [b'A'..=b'z', ..], rest @ ..] = args {
             *match word {
@@ -48,7 +47,6 @@ impl AddOptions {
     }
 
     /// The member's new score, if the options allow one. It is NaN if infinities cancel.
-    #[inline]
     fn decide(self, old: Option<f64>, given: f64) -> Option<f64> {
         let Some(old) = old else { return (!self.only_existing).then_some(given) };
         let new = if self.increment { old + given } else { given };

@@ -43,7 +43,6 @@ impl By {
     }
 }
 
-#[inline]
 fn score_rank(set: &ZSet, bound: &[u8], end: End) -> Result<usize> {
     let exclusive = bound.starts_with(b"(");
     let bound = number::bound(&bound[usize::from(exclusive)..]).ok_or("ERR min or max is not a float")?;

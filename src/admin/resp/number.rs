@@ -3,7 +3,6 @@
 use super::parser::integer;
 
 /// A score, weight or timeout: the whole text is a number, and is neither NaN nor beyond a double's range.
-#[inline]
 pub fn double(text: &[u8]) -> Option<f64> {
     if let Some(whole) = integer(text) {
         return Some(whole as f64);
@@ -16,7 +15,6 @@ pub fn double(text: &[u8]) -> Option<f64> {
 }
 
 /// The end of a score range, which Redis reads as C's `strtod` does: nothing is zero, and too much is infinity.
-#[inline]
 pub fn bound(text: &[u8]) -> Option<f64> {
     if let Some(whole) = integer(text) {
         return Some(whole as f64);
@@ -51,7 +49,6 @@ fn hexadecimal(text: &str) -> Option<f64> {
 }
 
 /// Shows `write` the shortest text that reads back as `value`, in Redis's layout.
-#[inline]
 pub fn with_text<R>(value: f64, write: impl FnOnce(&[u8]) -> R) -> R {
     let whole = value as i64;
     if whole as f64 == value && whole.unsigned_abs() <= 1 << 62 {

@@ -43,7 +43,6 @@ pub struct Parser {
 }
 
 /// A decimal integer as Redis accepts it: no plus sign, leading zero or space.
-#[inline]
 pub fn integer(text: &[u8]) -> Option<i64> {
     let (negative, digits) = match text {
         b"0" => return Some(0),
@@ -59,7 +58,6 @@ pub fn integer(text: &[u8]) -> Option<i64> {
 }
 
 /// The number on the line that starts at `at` with a type byte, and where the next line starts.
-#[inline]
 fn header(input: &[u8], at: usize, invalid: Malformed) -> Result<Option<(i64, usize)>, Malformed> {
     let line = &input[at + 1..];
     match *line {
@@ -79,7 +77,6 @@ fn header(input: &[u8], at: usize, invalid: Malformed) -> Result<Option<(i64, us
 impl Parser {
     /// Reads on in the command that starts `input`, and gives its length once it is whole. An empty command has no
     /// arguments. Inline arguments are unquoted in place.
-    #[inline]
     pub fn parse(&mut self, input: &mut [u8], limits: &Limits) -> Result<Option<usize>, Malformed> {
         let length = match input.first() {
             None => None,
@@ -94,7 +91,6 @@ impl Parser {
     }
 
     /// The arguments of the command that `parse` has just found in this same input.
-    #[inline]
     pub fn arguments<'a>(&self, input: &'a [u8]) -> impl ExactSizeIterator<Item = &'a [u8]> {
         self.spans.iter().map(|span| &input[span.clone()])
     }
@@ -105,7 +101,6 @@ impl Parser {
         self.spans.shrink_to(1024);
     }
 
-    #[inline]
     fn array(&mut self, input: &[u8], limits: &Limits) -> Result<Option<usize>, Malformed> {
         if self.offset == 0 {
             let Some((count, next)) = header(input, 0, Malformed::ArrayLength)? else { return Ok(None) };

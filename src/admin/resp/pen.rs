@@ -13,14 +13,12 @@ pub struct Pen<'a> {
 }
 
 /// The score as an integer, if it is one that a pen can write.
-#[inline]
 pub fn as_whole(score: f64) -> Option<u64> {
     let whole = score as i64;
     (whole as f64 == score && (whole as u64) < WHOLE_SCORES).then_some(whole as u64)
 }
 
 /// The values of the eight digits of a number below 10^8, first digit in the lowest byte. Each step halves every lane.
-#[inline(always)]
 fn eight_digits(number: u64) -> u64 {
     let fours = (number / 10_000) | ((number % 10_000) << 32);
     let hundreds = ((fours * 10_486) >> 20) & 0x7f_0000_007f;
@@ -30,31 +28,26 @@ fn eight_digits(number: u64) -> u64 {
 }
 
 impl<'a> Pen<'a> {
-    #[inline(always)]
     pub fn new(room: &'a mut [u8; ROOM]) -> Self {
         Self { room, written: 0 }
     }
 
     /// Stores all of `bytes`, and keeps the first `length`.
-    #[inline(always)]
     fn put_start_of<const N: usize>(&mut self, bytes: [u8; N], length: usize) {
         self.room[self.written..self.written + N].copy_from_slice(&bytes);
         self.written += length;
     }
 
-    #[inline(always)]
     pub fn put<const N: usize>(&mut self, bytes: [u8; N]) {
         self.put_start_of(bytes, N);
     }
 
-    #[inline(always)]
     fn bulk_header(&mut self, length: usize) {
         let (tens, ones) = (b'0' + length as u8 / 10, b'0' + length as u8 % 10);
         if length < 10 { self.put([b'$', ones, b'\r', b'\n']) } else { self.put([b'$', tens, ones, b'\r', b'\n']) }
     }
 
     /// Copies `N` bytes from each end, which covers any text of `N` to `2 * N` bytes.
-    #[inline(always)]
     fn ends<const N: usize>(&mut self, text: &[u8]) {
         if let (Some(first), Some(last)) = (text.first_chunk::<N>(), text.last_chunk::<N>()) {
             self.put_start_of(*first, text.len() - N);
@@ -62,7 +55,6 @@ impl<'a> Pen<'a> {
         }
     }
 
-    #[inline(always)]
     pub fn member(&mut self, member: &[u8]) {
         self.bulk_header(member.len());
         match member.len() {
@@ -75,7 +67,6 @@ impl<'a> Pen<'a> {
         self.put(*b"\r\n");
     }
 
-    #[inline(always)]
     pub fn score(&mut self, whole: u64, is_resp3: bool) {
         const EIGHT_DIGITS: u64 = 100_000_000;
         let as_text = |digits: u64| (digits | 0x3030_3030_3030_3030).to_le_bytes();

@@ -64,7 +64,6 @@ impl Reply {
     }
 
     /// Starts the reply to the next command that the peer sent.
-    #[inline]
     pub fn begin(&mut self) {
         let room = self.ceiling.saturating_sub(self.bytes.len()).clamp(SMALL_REPLY, MAX_REPLY);
         self.limit = self.bytes.len() + room;
@@ -72,7 +71,6 @@ impl Reply {
     }
 
     /// Replaces what was written from `start` on with the error, if there is one or the reply grew too long.
-    #[inline]
     pub fn settle(&mut self, start: usize, result: Result) {
         if let Err(error) = result.and_then(|()| self.check_size(0)) {
             self.overflowed = false;
@@ -84,7 +82,6 @@ impl Reply {
     }
 
     /// Fails if the reply is too long, or would be with `more` bytes.
-    #[inline]
     pub fn check_size(&self, more: usize) -> Result {
         if self.overflowed || (more > 0 && self.bytes.len().saturating_add(more) > self.limit) {
             return Err(match self.limited_by {
@@ -100,14 +97,12 @@ impl Reply {
         self.bytes.extend_from_slice(&other.bytes);
     }
 
-    #[inline]
     fn line(&mut self, kind: u8, text: &[u8]) {
         self.bytes.push(kind);
         self.bytes.extend_from_slice(text);
         self.bytes.extend_from_slice(b"\r\n");
     }
 
-    #[inline]
     fn header(&mut self, kind: u8, number: usize) {
         let digit = |number: usize| b'0' + number as u8;
         match number {
@@ -117,7 +112,6 @@ impl Reply {
         }
     }
 
-    #[inline]
     fn blob(&mut self, kind: u8, text: &[u8]) {
         self.header(kind, text.len());
         self.bytes.extend_from_slice(text);
@@ -129,7 +123,6 @@ impl Reply {
         self.line(kind, text.replace(['\r', '\n'], " ").as_bytes());
     }
 
-    #[inline]
     pub fn is_resp3(&self) -> bool {
         self.protocol == Protocol::Resp3
     }
@@ -146,17 +139,14 @@ impl Reply {
         self.one_line(b'-', error.text());
     }
 
-    #[inline]
     pub fn integer(&mut self, number: i64) {
         self.line(b':', itoa::Buffer::new().format(number).as_bytes());
     }
 
-    #[inline]
     pub fn count(&mut self, number: usize) {
         self.header(b':', number);
     }
 
-    #[inline]
     pub fn bulk(&mut self, text: impl AsRef<[u8]>) {
         let text = text.as_ref();
         if self.bytes.len() + text.len() > self.limit {
@@ -167,7 +157,6 @@ impl Reply {
     }
 
     /// A member and perhaps its score, as two items or as an array of two.
-    #[inline(always)]
     pub fn entry(&mut self, member: &[u8], score: Option<f64>, is_pair: bool) {
         let (start, is_resp3) = (self.bytes.len(), self.is_resp3());
         if member.len() > pen::LONGEST_MEMBER || start > self.limit {
@@ -190,7 +179,6 @@ impl Reply {
         }
     }
 
-    #[inline(never)]
     fn any_entry(&mut self, member: &[u8], score: Option<f64>, is_pair: bool) {
         if is_pair && !self.overflowed {
             self.array(2);
@@ -206,12 +194,10 @@ impl Reply {
         if self.is_resp3() { self.blob(b'=', format!("txt:{text}").as_bytes()) } else { self.bulk(text) }
     }
 
-    #[inline]
     pub fn double(&mut self, value: f64) {
         number::with_text(value, |text| if self.is_resp3() { self.line(b',', text) } else { self.blob(b'$', text) });
     }
 
-    #[inline]
     pub fn optional_double(&mut self, value: Option<f64>) {
         match value {
             Some(value) => self.double(value),
@@ -227,7 +213,6 @@ impl Reply {
         self.bytes.extend_from_slice(if self.is_resp3() { b"_\r\n" } else { b"*-1\r\n" });
     }
 
-    #[inline]
     pub fn array(&mut self, length: usize) {
         self.header(b'*', length);
     }

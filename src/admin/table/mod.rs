@@ -82,7 +82,6 @@ pub enum Keys {
 
 impl Keys {
     /// A count that is wrong selects no keys; the command then fails before it uses any.
-    #[inline]
     pub fn of<'a>(self, args: Args<'a>) -> impl Iterator<Item = &'a [u8]> + Clone {
         let counted = |at: usize| args[at + 1..].get(..parser::integer(args[at])?.try_into().ok()?);
         let (fixed, more) = match self {
@@ -120,7 +119,6 @@ impl Flags {
         Self(self.0 | other.0)
     }
 
-    #[inline]
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 == flag.0
     }
@@ -165,7 +163,6 @@ impl Command {
         commands().filter(|other| other.name.split_once('|').is_some_and(|(parent, _)| parent == self.name))
     }
 
-    #[inline]
     fn takes(&self, words: usize) -> bool {
         let arity = usize::from(self.arity.unsigned_abs());
         words == arity || (self.arity < 0 && words > arity)
@@ -180,7 +177,6 @@ pub fn get(name: &[u8]) -> Option<&'static Command> {
     look_up(&TOP_LEVEL, name).or_else(|| look_up(&SUBCOMMANDS, name))
 }
 
-#[inline]
 fn look_up(index: &Index, name: &[u8]) -> Option<&'static Command> {
     let mut buffer = [0; LONGEST_NAME];
     buffer.get_mut(..name.len())?.copy_from_slice(name);
@@ -204,7 +200,6 @@ impl From<Unresolved> for Error {
 }
 
 /// The command that these words name, and its arguments. There must be a word.
-#[inline]
 pub fn resolve(words: Args<'_>) -> std::result::Result<(&'static Command, Args<'_>), Unresolved> {
     let (command, args) = (look_up(&TOP_LEVEL, words[0]).ok_or_else(|| unknown(words))?, &words[1..]);
     if let Run::Container = command.run {

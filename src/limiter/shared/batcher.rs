@@ -59,7 +59,6 @@ thread_local! {
 
 impl Batcher {
     /// `None` outside a runtime.
-    #[inline]
     pub fn with<R>(shared: &Arc<Shared>, work: impl FnOnce(&mut Self) -> R) -> Option<R> {
         let run = |batchers: &RefCell<Vec<Self>>| {
             let mut batchers = batchers.try_borrow_mut().ok()?;

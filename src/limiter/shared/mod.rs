@@ -163,7 +163,6 @@ impl Shared {
     }
 
     /// The verdict, if it needs no call.
-    #[inline]
     pub(super) fn decide_at_once(self: &Arc<Self>, intent: Intent, charges: &[Charge<'_>]) -> Option<Verdict> {
         if charges.is_empty() {
             return Some(self.mirror.decide(charges));
@@ -285,7 +284,6 @@ impl Shared {
     }
 
     /// The store's time, as well as this replica knows it.
-    #[inline]
     fn now(&self) -> Millis {
         self.mirror.keyspace().clock().now()
     }

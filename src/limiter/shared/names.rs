@@ -28,7 +28,6 @@ impl Names {
     }
 
     /// Where logs are spread, each of a log's other keys has the log's whole name as its hash tag, and so shares its slot.
-    #[inline]
     pub fn write(&self, log: &[u8], key: StoreKey, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.prefix);
         if key == StoreKey::Sums {
@@ -75,7 +74,6 @@ impl Names {
     }
 
     /// Logs with equal results can be in one call.
-    #[inline]
     pub fn slot(&self, log: &[u8]) -> Option<Slot> {
         self.spread.then(|| Slot::for_key(self.prefix.iter().chain(log).copied().collect::<Name>()))
     }

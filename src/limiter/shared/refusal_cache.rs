@@ -45,7 +45,6 @@ impl Changes {
         self.counters.iter().for_each(|counter| _ = counter.fetch_add(1, Relaxed));
     }
 
-    #[inline]
     pub fn stamp(&self, charges: &[Charge<'_>]) -> Stamp {
         charges.iter().fold(Stamp { hash: 0, changes: 0 }, |stamp, charge| {
             let hash = self.hasher.hash_one(&charge.log[..]);
@@ -72,7 +71,6 @@ pub(super) struct RefusalCache {
 }
 
 impl RefusalCache {
-    #[inline]
     pub fn recall(&self, charges: &[Charge<'_>], stamp: Stamp, now: Millis) -> Option<Verdict> {
         let known = self.by_hash.get(&stamp.hash).filter(|it| now < it.good_until && it.changes == stamp.changes)?;
         let asked = charges.iter().map(|charge| (&charge.log, charge.tier, charge.cost));

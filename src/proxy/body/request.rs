@@ -37,7 +37,6 @@ pub(in crate::proxy) struct RequestBody {
 
 impl RequestBody {
     /// `None` for a request without a body.
-    #[inline]
     pub fn new(incoming: Incoming, patience: Duration, client: &Rc<Client>) -> Option<Box<Self>> {
         (!incoming.is_end_stream()).then(|| {
             let length = incoming.size_hint().exact();

@@ -40,7 +40,6 @@ pub(in crate::proxy) struct ResponseBody {
 
 impl ResponseBody {
     /// The ticket is dropped before the last piece is sent, so a client that has its answer also has its slot back.
-    #[inline]
     pub fn new(content: Content, ticket: Ticket, in_flight: InFlight) -> Self {
         let ticket = if matches!(content, Content::Streamed(_)) { ticket } else { Ticket::default() };
         Self { content, ticket, in_flight, failure: None }
@@ -51,7 +50,6 @@ impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Failure;
 
-    #[inline]
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Piece> {
         let this = self.get_mut();
         let download = match &mut this.content {
@@ -80,7 +78,6 @@ impl Body for ResponseBody {
         Poll::Ready(piece)
     }
 
-    #[inline]
     fn is_end_stream(&self) -> bool {
         match &self.content {
             Content::Whole(bytes) => bytes.is_empty(),
@@ -88,7 +85,6 @@ impl Body for ResponseBody {
         }
     }
 
-    #[inline]
     fn size_hint(&self) -> SizeHint {
         match &self.content {
             Content::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),

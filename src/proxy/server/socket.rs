@@ -37,7 +37,6 @@ impl Socket {
     }
 
     /// hyper flushes on every turn, so this runs whenever a connection wakes while it waits for its response.
-    #[inline]
     fn look_for_departure(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         match self.stream.poll_read_ahead::<1>(cx)? {
             Poll::Ready(0) => Err(io::ErrorKind::ConnectionAborted.into()),
@@ -45,7 +44,6 @@ impl Socket {
         }
     }
 
-    #[inline]
     fn note_room<T>(&self, result: Poll<T>) -> Poll<T> {
         self.client.note_socket_full(result.is_pending());
         result
@@ -53,7 +51,6 @@ impl Socket {
 }
 
 impl AsyncRead for Socket {
-    #[inline]
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
@@ -63,12 +60,10 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    #[inline]
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
-    #[inline]
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -86,7 +81,6 @@ impl AsyncWrite for Socket {
         true
     }
 
-    #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.is_shutting {
             return Poll::Ready(Ok(()));

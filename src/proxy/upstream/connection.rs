@@ -48,7 +48,6 @@ impl Connection {
     }
 
     /// Reads more into `received`; false at the end of the stream. `expected` is how much is known to be coming.
-    #[inline]
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<std::io::Result<bool>> {
         let wanted = (expected.min(LARGE_READ as u64) as usize).max(SMALL_READ);
         if self.received.capacity() == 0 {
@@ -67,7 +66,6 @@ impl Connection {
         result
     }
 
-    #[inline]
     fn share_buffer(&mut self) {
         if self.received.is_empty() {
             SHARED_BUFFER.set(std::mem::take(&mut self.received));
@@ -75,13 +73,11 @@ impl Connection {
     }
 
     /// By what the runtime has heard, which costs no system call.
-    #[inline]
     pub fn seems_open(&mut self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
         Pin::new(&mut self.stream).poll_read(&mut cx, &mut ReadBuf::new(&mut [0])).is_pending()
     }
 
-    #[inline]
     pub fn idle_for(&self, now: Instant) -> Duration {
         self.idle_since.map_or(Duration::ZERO, |since| now - since)
     }

@@ -25,7 +25,6 @@ pub enum Decoder {
 }
 
 impl Decoder {
-    #[inline]
     pub fn is_done(self) -> bool {
         self == Self::Length(0)
     }

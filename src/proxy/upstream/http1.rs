@@ -52,7 +52,6 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    #[inline]
     pub fn new(
         mut connection: Box<Connection>,
         owner: Owner,
@@ -74,7 +73,6 @@ impl Exchange {
         }
     }
 
-    #[inline]
     pub async fn answer(mut self, mut headers: HeaderMap, dialer: &Dialer, config: &Config) -> Result<Answer, Failure> {
         loop {
             let result = poll_fn(|cx| self.poll_head(cx, &mut headers)).await;
@@ -89,7 +87,6 @@ impl Exchange {
     }
 
     /// Whether a reused connection turned out closed, and sending the request again can do no harm.
-    #[inline]
     fn met_an_idle_close(&self, result: &Result<Head, Failure>) -> bool {
         let is_closed = match result {
             // Some servers announce an idle close with a 408.
@@ -99,7 +96,6 @@ impl Exchange {
         is_closed && self.connection.idle_since.is_some() && self.upload.may_repeat()
     }
 
-    #[inline]
     fn poll_head(&mut self, cx: &mut Context<'_>, headers: &mut HeaderMap) -> Poll<Result<Head, Failure>> {
         loop {
             self.upload.advance(cx, &mut self.connection)?;
@@ -123,7 +119,6 @@ impl Exchange {
     }
 
     /// False at a clean end of the stream. The upstream's time runs only while it is not the client that we wait for.
-    #[inline]
     fn poll_more(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<Result<bool, Failure>> {
         match self.connection.poll_fill(cx, expected) {
             // Many servers close TLS without saying so first.
@@ -134,7 +129,6 @@ impl Exchange {
         }
     }
 
-    #[inline]
     fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
         let (Head { status, reason, decoder, keep_alive }, at) = (head, burst::now());
         let mut response = Response::new(Content::default());
@@ -182,7 +176,6 @@ impl Exchange {
         Ok(Answer { response, at, tunnel: None })
     }
 
-    #[inline]
     fn release(self, keep_alive: bool, now: Instant) {
         let Self { mut connection, owner, .. } = self;
         if !keep_alive || !connection.received.is_empty() || connection.stream.has_unsent() {

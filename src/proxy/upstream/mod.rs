@@ -55,7 +55,6 @@ pub(super) enum Prepared {
 }
 
 /// Picks a connection and encodes the request for it. The body is taken only if that works.
-#[inline]
 pub(super) async fn prepare(
     request: &Outbound<'_>,
     requester: Requester<'_>,
@@ -113,7 +112,6 @@ pub(super) fn prune(pool: &Pool) {
 
 impl Prepared {
     /// The response's headers go into `headers`, which is the request's own map, emptied.
-    #[inline]
     pub async fn answer(
         self,
         headers: HeaderMap,

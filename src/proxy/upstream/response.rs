@@ -24,7 +24,6 @@ pub struct Head {
 }
 
 /// Takes a head from the front of `received`, if it is all there, and puts its end-to-end headers into `headers`.
-#[inline]
 pub fn parse(
     received: &mut BytesMut,
     headers: &mut HeaderMap,
@@ -102,7 +101,6 @@ pub fn parse(
 }
 
 /// Digits only: `parse` would also take a sign.
-#[inline]
 fn decimal(text: &[u8]) -> Option<u64> {
     let is_number = (1..=18).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
     is_number.then(|| text.iter().fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))

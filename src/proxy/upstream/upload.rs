@@ -48,7 +48,6 @@ pub struct Upload {
     pub progress: Progress,
 }
 
-#[inline]
 fn write_header(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
     out.reserve(name.as_str().len() + value.len() + 4);
     out.extend_from_slice(name.as_str().as_bytes());
@@ -58,7 +57,6 @@ fn write_header(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
 }
 
 impl Upload {
-    #[inline]
     pub fn new(request: &Outbound<'_>, body: Option<Box<RequestBody>>, dialer: &Dialer, out: &mut Vec<u8>) -> Self {
         let (method, asks, [slash, target]) = (&request.head.method, request.asks, request.target());
         out.clear();
@@ -104,7 +102,6 @@ impl Upload {
         }
     }
 
-    #[inline]
     pub fn may_repeat(&self) -> bool {
         self.replayable || !self.started
     }
@@ -134,7 +131,6 @@ impl Upload {
     }
 
     /// Writes what it can, and leaves in `progress` why it stopped.
-    #[inline]
     pub fn advance(&mut self, cx: &mut Context<'_>, connection: &mut Connection) -> Result<(), Failure> {
         while !matches!(self.progress, Progress::Done | Progress::Refused) {
             if self.body.is_some() {

@@ -13,7 +13,6 @@ const USUAL_TIME: &str = "[17/May/2015:10:05:03 +0000";
 /// The quoted fields after the size. nginx's stock configuration adds the third.
 const TRAILING_HEADERS: [&str; 3] = ["referer", "user-agent", "x-forwarded-for"];
 
-#[inline]
 pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     // The user's name may hold brackets and quotes of its own.
     let is_end_of_time = |at: &usize| text[at + 1..].trim_ascii_start().starts_with(b"\"");
@@ -49,13 +48,11 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     Ok(Line { time, time_is_start: true, peer, status, duration: None })
 }
 
-#[inline]
 fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
 }
 
 /// What is in the first quotes, and what follows them.
-#[inline]
 fn quoted(text: &[u8]) -> Option<(Cow<'_, [u8]>, &[u8])> {
     let text = &text[text.iter().position(|&byte| byte == b'"')? + 1..];
     let mut end = memchr2(b'"', b'\\', text)?;

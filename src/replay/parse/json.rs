@@ -31,7 +31,6 @@ const START_RANKS: u8 = 4;
 const MILLIS_PER_UNIT: [f64; 3] = [1e3, 1.0, 1e-6];
 
 /// Where a field goes, and its rank: of two that fill one slot, the higher stands.
-#[inline]
 fn slot_of(name: &str) -> Option<(Slot, u8)> {
     Some(match name {
         "time" | "time_local" | "time_iso8601" => (Slot::Time, 0),
@@ -139,7 +138,6 @@ impl Parser {
         }
     }
 
-    #[inline]
     fn place_of<'n>(&mut self, within: Place<'_>, name: &'n str) -> Option<Place<'n>> {
         const PREFIXES: [(&str, Side); 5] = [
             ("http_", Side::Request),
@@ -171,7 +169,6 @@ struct Node<'f, 'a, 'p> {
 }
 
 impl<'a> Node<'_, 'a, '_> {
-    #[inline]
     fn take<E>(self, value: Scalar<'a>) -> Result<(), E> {
         match (self.place, value) {
             (_, Scalar::Text(text)) if matches!(&*text, "" | "-") => {}
@@ -196,7 +193,6 @@ impl<'a> Node<'_, 'a, '_> {
 impl<'a> DeserializeSeed<'a> for Node<'_, 'a, '_> {
     type Value = ();
 
-    #[inline]
     fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
         deserializer.deserialize_any(self)
     }

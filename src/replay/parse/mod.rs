@@ -37,7 +37,6 @@ pub(super) struct Headers {
 }
 
 impl Headers {
-    #[inline]
     pub fn are_wanted(&self) -> bool {
         !self.wanted.is_empty()
     }
@@ -49,7 +48,6 @@ impl Headers {
     }
 
     /// Logs write `X-Api-Key` as `x_api_key` too.
-    #[inline]
     fn position(&self, name: &str) -> Option<usize> {
         let plain = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
         let is_same =
@@ -58,7 +56,6 @@ impl Headers {
     }
 
     /// Caddy and Traefik put `REDACTED` in place of credentials, which would make all their holders one client.
-    #[inline]
     fn offer(&mut self, name: &str, value: &[u8]) {
         if let Some(at) = self.position(name)
             && !matches!(value, b"" | b"-" | b"REDACTED")
@@ -103,7 +100,6 @@ impl Parser {
     }
 
     /// Whether the last line has nothing else that a policy reads.
-    #[inline]
     pub fn gave_only_an_address(&self) -> bool {
         !self.wants_target && self.request.values.is_empty() && self.client.0.is_empty()
     }
@@ -122,7 +118,6 @@ impl Parser {
     }
 
     /// The rest of what the line says is left in the public fields.
-    #[inline]
     pub fn parse(&mut self, text: &[u8]) -> Result<Line, Fault> {
         for headers in [&mut self.request.values, &mut self.response.values] {
             if !headers.is_empty() {
@@ -137,7 +132,6 @@ impl Parser {
     }
 
     /// A host name stands for a private IPv6 network of its own, so that it is still one client.
-    #[inline]
     fn peer(&mut self, text: &[u8]) -> Result<IpAddr, Fault> {
         const FAULT: Fault = "has no client address";
         if let Some(octets) = dotted_quad(text) {
@@ -156,14 +150,12 @@ impl Parser {
     }
 
     /// `GET /path HTTP/1.1`. The version may be missing, and the target may hold spaces.
-    #[inline]
     fn request_line(&mut self, text: &[u8]) -> Result<(), Fault> {
         let (method, rest) = text.split_at(text.iter().position(|&byte| byte == b' ').ok_or(NO_REQUEST)?);
         let version = rest.iter().rposition(|&byte| byte == b' ').filter(|&at| rest[at..].starts_with(b" HTTP/"));
         self.method_and_target(method, rest[..version.unwrap_or(rest.len())].trim_ascii())
     }
 
-    #[inline]
     fn method_and_target(&mut self, method: &[u8], target: &[u8]) -> Result<(), Fault> {
         let method = Method::from_bytes(method).map_err(|_| NO_REQUEST)?;
         self.seen_path = true;
@@ -183,7 +175,6 @@ impl Parser {
 const NO_REQUEST: Fault = "holds no HTTP request";
 
 /// The standard parser takes a twentieth of a whole replay.
-#[inline]
 fn dotted_quad(text: &[u8]) -> Option<[u8; 4]> {
     let (mut octets, mut at, mut digits) = ([0u8; 4], 0, 0);
     for &byte in text {

@@ -26,7 +26,6 @@ pub(super) struct Times {
 }
 
 impl Times {
-    #[inline]
     pub fn read(&mut self, text: &[u8]) -> Result<Millis, Fault> {
         let is_common = text.iter().take(3).any(|&byte| byte == b'/');
         let parse = || if is_common { common(text) } else { other(text) }.ok_or(FAULT);
@@ -42,7 +41,6 @@ impl Times {
 }
 
 /// `03` or `03.250999` in milliseconds, and what follows it. A leap second is the one before.
-#[inline]
 fn seconds(text: &[u8]) -> Option<(Millis, &[u8])> {
     let (whole, rest) = text.split_at_checked(2)?;
     let whole = number::<Millis>(whole).filter(|&whole| whole <= 60)?.min(59) * 1000;
@@ -85,7 +83,6 @@ fn common(text: &[u8]) -> Option<Millis> {
     Some(unix_millis(Offset::from_seconds(east).ok()?.to_timestamp(civil).ok()?)? + millis)
 }
 
-#[inline]
 fn number<T: TryFrom<u16>>(digits: &[u8]) -> Option<T> {
     let is_number = (1..=4).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit);
     is_number.then(|| digits.iter().fold(0, |sum, digit| sum * 10 + u16::from(digit - b'0')))?.try_into().ok()
