@@ -9,7 +9,7 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 use super::Error;
 use super::flags::PolicyFlags;
-use crate::config::{Mode, Spelled};
+use crate::config::{ConfigValue, Mode};
 use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Request, Sender, clean_headers};
 
 #[derive(clap::Args)]
@@ -112,8 +112,10 @@ fn describe(out: &mut impl Write, written: &Policy, charge: &Charge<'_>) -> io::
         ""
     };
     let tier = policy.tier(charge.tier).map(|tier| format!(" ({})", tier.name.escape_debug())).unwrap_or_default();
-    let statuses =
-        policy.count_status.as_ref().map(|ranges| ranges.iter().map(Spelled::spell).collect::<Vec<_>>().join(", "));
+    let statuses = policy
+        .count_status
+        .as_ref()
+        .map(|ranges| ranges.iter().map(ConfigValue::to_text).collect::<Vec<_>>().join(", "));
     let rows = [
         ("key", Some(format!("{}{missing}", policy.key.describe(", ")))),
         ("log", Some(String::from_utf8_lossy(&charge.log).into())),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::value::{List, Secret, Spelled, Text};
+use super::value::{ConfigValue, List, Secret, Text};
 use super::watch::{Stamp, stamp};
 use super::{ConfigError, Files, Mode, Settings};
 use crate::identity::{Accounts, Directory, Expectations, JwksUrl, KeySet, Keys, RemoteKeys, Verifier};
@@ -69,7 +69,7 @@ fn bearer() -> Text<Source> {
     Text(Source::Bearer)
 }
 
-impl Spelled for Algorithm {
+impl ConfigValue for Algorithm {
     const EXPECTED: &'static str = "HS256, RS256 or PS256 (or 384 or 512), ES256, ES384 or EdDSA";
 
     fn read(text: &str) -> Result<Self, String> {
@@ -77,7 +77,7 @@ impl Spelled for Algorithm {
         name.parse().map_err(|_| format!("expected {}, found {text:?}", Self::EXPECTED))
     }
 
-    fn spell(&self) -> String {
+    fn to_text(&self) -> String {
         format!("{self:?}")
     }
 }

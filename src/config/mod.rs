@@ -5,12 +5,12 @@ mod error;
 mod files;
 mod formats;
 mod identity;
+mod kinds;
 mod layers;
 mod lint;
 mod matcher;
 mod policy;
 mod settings;
-mod spelled;
 mod state;
 mod store;
 mod validate;
@@ -26,7 +26,7 @@ pub use layers::Sources;
 pub use lint::warnings;
 pub use settings::{Bounds, LogFormat, LogLevel, LogSettings, Mode, QuotaHeaders, Settings, Timeouts};
 pub use state::StateLocation;
-pub use value::{Secret, Spelled, Text};
+pub use value::{ConfigValue, Secret, Text};
 pub use watch::Watched;
 
 use crate::identity::Directory;
@@ -97,7 +97,7 @@ impl Config {
         });
         let policies = policies.collect::<Result<_, _>>()?;
         let policies = Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials);
-        let policies = Arc::new(policies.expanding_bodies_to(settings.bounds.key_body_size.0.0));
+        let policies = Arc::new(policies.expanding_bodies_to(settings.bounds.key_body_size.bytes()));
         let identities = identity::directory(&mut settings, &policies, files)?;
 
         let ca_file = settings.upstream_ca_file.as_mut().map(|file| files.input("upstream_ca_file", file));

@@ -10,8 +10,8 @@ use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::ConfigError;
+use super::kinds::words;
 use super::matcher::{MatchSettings, build_all};
-use super::spelled::words;
 use super::value::{HIDDEN, List, Text};
 use crate::policy::{
     ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Source, Span, Tier, parse_count,

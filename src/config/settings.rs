@@ -12,9 +12,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::identity::{AccountsSettings, JwtSettings};
+use super::kinds::{Origin, Size, words};
 use super::matcher::MatchSettings;
 use super::policy::PolicySettings;
-use super::spelled::{Origin, Size, words};
 use super::store::StoreSection;
 use super::value::{List, Secret, Text};
 use crate::net::{Address, Upstream};

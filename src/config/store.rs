@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::spelled::words;
+use super::kinds::words;
 use super::validate::require;
 use super::value::{Secret, Text};
 use super::{ConfigError, Files};

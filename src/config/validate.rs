@@ -58,12 +58,12 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
         require(!loops, "upstream", "it is weirgate's own `listen` address: give one of them another port")?;
     }
     require(
-        settings.max_memory.0.0 >= SMALLEST_MEMORY,
+        settings.max_memory.bytes() >= SMALLEST_MEMORY,
         "max_memory",
         "expected at least \"256KiB\"; is the unit missing?",
     )?;
     require(
-        HEADER_SIZES.contains(&settings.bounds.header_size.0.0),
+        HEADER_SIZES.contains(&settings.bounds.header_size.bytes()),
         "bounds.header_size",
         "expected \"1KiB\" to \"16MiB\"",
     )?;

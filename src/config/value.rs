@@ -11,15 +11,15 @@ use serde::de::{self, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A value that is written as a piece of text.
-pub trait Spelled: Sized {
+pub trait ConfigValue: Sized {
     /// Completes "expected ...".
     const EXPECTED: &'static str;
 
     fn read(text: &str) -> Result<Self, String>;
-    fn spell(&self) -> String;
+    fn to_text(&self) -> String;
 }
 
-/// Gives a [`Spelled`] type its serde and schema implementations.
+/// Gives a [`ConfigValue`] type its serde and schema implementations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Text<T>(pub T);
 
@@ -31,17 +31,17 @@ impl<T> Deref for Text<T> {
     }
 }
 
-impl<T: Spelled> Serialize for Text<T> {
+impl<T: ConfigValue> Serialize for Text<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.spell().serialize(serializer)
+        self.0.to_text().serialize(serializer)
     }
 }
 
-impl<'de, T: Spelled> Deserialize<'de> for Text<T> {
+impl<'de, T: ConfigValue> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Reader<T>(PhantomData<T>);
 
-        impl<T: Spelled> Visitor<'_> for Reader<T> {
+        impl<T: ConfigValue> Visitor<'_> for Reader<T> {
             type Value = T;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -64,7 +64,7 @@ impl<'de, T: Spelled> Deserialize<'de> for Text<T> {
     }
 }
 
-impl<T: Spelled> JsonSchema for Text<T> {
+impl<T: ConfigValue> JsonSchema for Text<T> {
     fn inline_schema() -> bool {
         true
     }

@@ -8,7 +8,7 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use sha2::{Digest, Sha256};
 
-use super::sheet::{Row, Sheet};
+use super::accounts_csv::{AccountsCsv, Row};
 use crate::policy::Account;
 use crate::text_file;
 
@@ -60,14 +60,14 @@ impl Accounts {
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
-        let sheet = Sheet::open(text)?;
+        let csv = AccountsCsv::open(text)?;
         let (mut holders, hasher) = (HashTable::<Holder>::new(), ahash::RandomState::new());
         let (mut names, mut plans) = (String::new(), Vec::<Box<str>>::new());
         let mut plan_numbers = AHashMap::<Box<str>, u32>::new();
-        let hex_may_be_raw = !sheet.holds_only_digests();
-        sheet.for_each(|row| {
+        let hex_may_be_raw = !csv.holds_only_digests();
+        csv.for_each(|row| {
             if !hex_may_be_raw && Fingerprint::from_hex(row.key.as_bytes()).is_none() {
-                return Err(format!("row {}: expected a SHA-256 in 64 hex digits", sheet.line_of(row)));
+                return Err(format!("row {}: expected a SHA-256 in 64 hex digits", csv.line_of(row)));
             }
             let key = Fingerprint::of_cell(row.key);
             let plan = plan_numbers.get(row.plan).copied().unwrap_or_else(|| {
@@ -82,16 +82,16 @@ impl Accounts {
                     Ok(())
                 }
                 Entry::Occupied(earlier) if earlier.get().name(&names) != row.account => {
-                    Err(conflict(&sheet, row, "accounts"))
+                    Err(conflict(&csv, row, "accounts"))
                 }
                 Entry::Occupied(earlier) if !plans[earlier.get().plan as usize].eq_ignore_ascii_case(row.plan) => {
-                    Err(conflict(&sheet, row, "plans"))
+                    Err(conflict(&csv, row, "plans"))
                 }
                 Entry::Occupied(_) => Ok(()),
             }
         })?;
         names.shrink_to_fit();
-        Ok(Self { holders, hasher, names, plans, has_plans: sheet.has_plans(), hex_may_be_raw })
+        Ok(Self { holders, hasher, names, plans, has_plans: csv.has_plans(), hex_may_be_raw })
     }
 
     /// Whether the file has a `plan` column.
@@ -115,10 +115,10 @@ impl Holder {
 }
 
 /// Reads the file again for the earlier row, so that no holder needs to remember its own.
-fn conflict(sheet: &Sheet<'_>, row: Row<'_>, what: &str) -> String {
+fn conflict(csv: &AccountsCsv<'_>, row: Row<'_>, what: &str) -> String {
     let key = Fingerprint::of_cell(row.key);
-    let named = sheet.for_each(|earlier| match Fingerprint::of_cell(earlier.key) == key {
-        true => Err(format!("rows {} and {} list one key for two {what}", sheet.line_of(earlier), sheet.line_of(row))),
+    let named = csv.for_each(|earlier| match Fingerprint::of_cell(earlier.key) == key {
+        true => Err(format!("rows {} and {} list one key for two {what}", csv.line_of(earlier), csv.line_of(row))),
         false => Ok(()),
     });
     named.err().unwrap_or_default()

@@ -1,9 +1,9 @@
 //! Turns credentials into who holds them: a key into an account, and a token into its claims.
 
 mod accounts;
+mod accounts_csv;
 mod jwks;
 mod keys;
-mod sheet;
 mod tokens;
 
 use std::sync::Arc;

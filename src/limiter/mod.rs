@@ -27,7 +27,7 @@ pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
 pub use shared::{Login, OnFailure, ScanCursor, Shared, StoreError, StoreSettings, StoreUrl, Topology};
 pub use ticket::{Hold, Settlement, Ticket};
-pub use verdict::{Cause, Decision, Intent, Objection, Standing, Usage, Verdict};
+pub use verdict::{Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 
 use crate::keyspace::Keyspace;
 use crate::policy::{Bill, Charge, Policies};
@@ -227,8 +227,8 @@ impl Limiter {
     /// Counts the outcome, and opens what the request has yet to settle.
     fn issue(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) -> Ticket {
         bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
-        for (charge, standing) in bill.charges.iter().zip(&verdict.standings) {
-            let outcome = match (standing.objection, verdict.decision) {
+        for (charge, result) in bill.charges.iter().zip(&verdict.results) {
+            let outcome = match (result.objection, verdict.decision) {
                 (Some(_), _) => {
                     self.refused.note(&charge.log, verdict.now);
                     if charge.policy.shadow { Outcome::ShadowRefused } else { Outcome::Refused }
@@ -251,8 +251,8 @@ fn may_wait_for_slot(charge: &Charge<'_>) -> bool {
 /// The charge whose in-flight slots the request can wait for, if nothing else stands in its way.
 fn waits_for<'c, 'p>(charges: &'c [Charge<'p>], verdict: &Verdict) -> Option<&'c Charge<'p>> {
     let mut waits_for = None;
-    for (charge, standing) in charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow) {
-        match standing.objection {
+    for (charge, result) in charges.iter().zip(&verdict.results).filter(|(charge, _)| !charge.policy.shadow) {
+        match result.objection {
             Some(Objection { cause: Cause::Busy, .. }) if may_wait_for_slot(charge) => waits_for = Some(charge),
             Some(_) => return None,
             None => {}

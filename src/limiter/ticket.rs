@@ -49,18 +49,18 @@ impl Ticket {
     pub fn new(limiter: &Arc<Limiter>, charges: &[Charge<'_>], verdict: &Verdict) -> Self {
         let waiting = verdict.delay() > 0;
         let mut holds = Vec::new();
-        for (charge, standing) in charges.iter().zip(&verdict.standings) {
+        for (charge, result) in charges.iter().zip(&verdict.results) {
             let policy = charge.policy;
-            if standing.recorded && (waiting || policy.settles_later() || policy.tracks_flight()) {
-                let limits = standing.limits(charge);
+            if result.recorded && (waiting || policy.settles_later() || policy.tracks_flight()) {
+                let limits = result.limits(charge);
                 let ceiling = limits.as_slice().iter().map(|limit| limit.count()).max().unwrap_or(0);
                 holds.push(Hold {
                     policy: policy.clone(),
                     log: charge.log.clone(),
-                    id: standing.id(verdict),
-                    reserved: standing.weight(charge),
+                    id: result.id(verdict),
+                    reserved: result.weight(charge),
                     ceiling,
-                    retention: standing.retention(charge),
+                    retention: result.retention(charge),
                     settled: !policy.settles_later(),
                     in_flight: policy.tracks_flight(),
                 });

@@ -59,9 +59,9 @@ impl Usage {
     }
 }
 
-/// Where one charge stands after the decision.
+/// What the decision means for one charge.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct PolicyResult {
     /// Why this policy refused, or would have if it is a shadow.
     pub objection: Option<Objection>,
     /// The limit with the least slack. `None` for a client without limits.
@@ -74,7 +74,7 @@ pub struct Standing {
     pub behind: u32,
 }
 
-impl Standing {
+impl PolicyResult {
     pub fn limits<'a>(&'a self, charge: &Charge<'a>) -> &'a Limits {
         self.overridden.as_ref().unwrap_or(charge.limits())
     }
@@ -104,7 +104,7 @@ pub struct Verdict {
     /// The request's id, and its entry's in each log.
     pub id: EntryId,
     /// One for each charge, in order.
-    pub standings: SmallVec<[Standing; 1]>,
+    pub results: SmallVec<[PolicyResult; 1]>,
 }
 
 impl Verdict {
@@ -116,10 +116,10 @@ impl Verdict {
     /// The refusal of an admitted request that cannot be held until its time.
     pub(super) fn without_waiting(mut self, charges: &[Charge<'_>]) -> Self {
         let retry_at = self.id.millis();
-        for (charge, standing) in charges.iter().zip(&mut self.standings) {
-            standing.recorded = false;
+        for (charge, result) in charges.iter().zip(&mut self.results) {
+            result.recorded = false;
             if !charge.policy.longest_wait().is_zero() {
-                standing.objection = Some(Objection { cause: Cause::Limit, retry_at });
+                result.objection = Some(Objection { cause: Cause::Limit, retry_at });
             }
         }
         Self { decision: Decision::Refused { retry_at }, id: self.id.at(self.now), ..self }

@@ -9,14 +9,14 @@ use crate::telemetry::ACCESS_TARGET;
 
 #[cold]
 pub(super) fn log(call: &Call<'_>, stop: Option<&Stop<'_>>, status: StatusCode, arrived: Instant) {
-    let standings = call.verdict.iter().flat_map(|verdict| &verdict.standings);
+    let results = call.verdict.iter().flat_map(|verdict| &verdict.results);
     // The policy that had most to say: one that refused, else a shadow that would have, else the first.
     let foremost = call
         .bill
         .charges
         .iter()
-        .zip(standings)
-        .min_by_key(|(charge, standing)| (standing.objection.is_none(), charge.policy.shadow));
+        .zip(results)
+        .min_by_key(|(charge, result)| (result.objection.is_none(), charge.policy.shadow));
     let mut policy = foremost.map(|(charge, _)| charge.policy.name.as_str());
     let outcome = match (stop, foremost) {
         (Some(Stop::Refused { .. }), _) => "refused",
@@ -26,7 +26,7 @@ pub(super) fn log(call: &Call<'_>, stop: Option<&Stop<'_>>, status: StatusCode, 
         }
         (Some(Stop::Flawed(_) | Stop::Untrusted), _) => "rejected",
         (Some(Stop::Unavailable(_)), _) => "unavailable",
-        (_, Some((_, standing))) if standing.objection.is_some() => "shadow_refused",
+        (_, Some((_, result))) if result.objection.is_some() => "shadow_refused",
         (_, Some(_)) => "admitted",
         (_, None) => "unlimited",
     };

@@ -21,7 +21,7 @@ pub(super) fn add(headers: &mut HeaderMap, config: &Config, origin: Option<&Head
         headers.append(header::VARY, HeaderValue::from_static("Origin"));
     }
     let Some(origin) = origin else { return };
-    let is_listed = origins.iter().any(|listed| listed.0.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
+    let is_listed = origins.iter().any(|listed| listed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
     if !is_listed && !origins.iter().any(|listed| listed.0.0 == "*") {
         return;
     }

@@ -58,7 +58,7 @@ impl RateLimiter {
 
     fn load(sources: &Sources) -> Result<Self, Error> {
         let config = Config::load(sources, Purpose::Inspect, &mut Watched::default()).map_err(fail)?;
-        let keyspace = Arc::new(Keyspace::new(Clock::system(), config.settings.max_memory.0.0));
+        let keyspace = Arc::new(Keyspace::new(Clock::system(), config.settings.max_memory.bytes()));
         let limiter = match &config.store {
             Some(store) => Limiter::sharing(keyspace, store.clone()).map_err(fail)?,
             None => Limiter::new(keyspace),

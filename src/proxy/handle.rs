@@ -196,7 +196,7 @@ impl<'v> Call<'v> {
         if let Some(refusal) = self.client.worker.proxy.limiter.precheck(self.view.rules(), &self.bill).await {
             Stop::unless_admitted(self.verdict.insert(refusal).decision)?;
         }
-        let most = self.view.config().settings.bounds.key_body_size.0.0;
+        let most = self.view.config().settings.bounds.key_body_size.bytes();
         let held = match &mut self.body {
             Some(body) => {
                 body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most)).await.map_err(Stop::Failed)?

@@ -47,18 +47,16 @@ pub(super) fn add(
     pen: &mut Pen<'_>,
 ) {
     let advertised = || {
-        let shown = charges
-            .iter()
-            .zip(&verdict.standings)
-            .filter(|(charge, _)| charge.policy.advertise && !charge.policy.shadow);
-        shown.filter_map(|(charge, standing)| {
-            let usage = match (standing.tightest?, standing.objection) {
+        let shown =
+            charges.iter().zip(&verdict.results).filter(|(charge, _)| charge.policy.advertise && !charge.policy.shadow);
+        shown.filter_map(|(charge, result)| {
+            let usage = match (result.tightest?, result.objection) {
                 (usage, Some(Objection { cause: Cause::Ban, retry_at })) => {
                     Usage { used: u64::MAX, frees_at: retry_at, ..usage }
                 }
                 (usage, _) => usage,
             };
-            Some((charge, standing.limits(charge), usage))
+            Some((charge, result.limits(charge), usage))
         })
     };
     let Some((charge, limits, usage)) = advertised().min_by_key(|(.., usage)| usage.slack()) else { return };
@@ -68,7 +66,7 @@ pub(super) fn add(
         // Periods differ in length.
         let has_calendar =
             |limits: &Limits| limits.as_slice().iter().any(|limit| matches!(limit.window(), Window::Calendar(_)));
-        let varies = verdict.standings.iter().any(|standing| standing.overridden.is_some())
+        let varies = verdict.results.iter().any(|result| result.overridden.is_some())
             || advertised().any(|(_, limits, _)| has_calendar(limits));
         if varies || !tiers().eq(last.tiers.iter().copied()) {
             let mut separator = "";

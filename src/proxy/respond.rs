@@ -80,8 +80,8 @@ impl Responder<'_, '_> {
     /// Written by hand, since a flood is mostly refusals. Policies' and clients' names never need escaping.
     fn refusal(mut self, retry_at: Millis, charges: &[Charge<'_>], verdict: &Verdict) -> Response<Content> {
         let objectors = || {
-            let enforced = charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow);
-            enforced.filter_map(|(charge, standing)| Some((charge, standing.objection?)))
+            let enforced = charges.iter().zip(&verdict.results).filter(|(charge, _)| !charge.policy.shadow);
+            enforced.filter_map(|(charge, result)| Some((charge, result.objection?)))
         };
         let Some((charge, objection)) = objectors().min_by_key(|(_, objection)| std::cmp::Reverse(objection.retry_at))
         else {

@@ -100,8 +100,8 @@ impl Judge {
         }
         let verdict = self.limiter.local().decide(charges);
         let admitted = verdict.decision == Decision::Admitted;
-        for (charge, standing) in charges.iter().zip(&verdict.standings) {
-            note(charge, admitted, standing.objection.is_some() || verdict.decision == Decision::NoRoom);
+        for (charge, result) in charges.iter().zip(&verdict.results) {
+            note(charge, admitted, result.objection.is_some() || verdict.decision == Decision::NoRoom);
         }
         *if admitted { &mut self.admitted } else { &mut self.refused } += 1;
         self.delayed += u64::from(verdict.delay() > 0);

@@ -109,7 +109,7 @@ impl<'p> Replay<'p> {
             bill: Bill::default(),
             billed: None,
             queue: Queue::default(),
-            judge: Judge::new(policies, config.settings.max_memory.0.0),
+            judge: Judge::new(policies, config.settings.max_memory.bytes()),
             report: Report::default(),
         }
     }

@@ -92,7 +92,7 @@ async fn parallel_correct_logins_earn_no_ban(store: &Store) {
     for _ in 0..6 {
         logins.push(bench.admit("a").await);
     }
-    assert_eq!(logins[5].0.standings[0].objection.unwrap().cause, Cause::Limit);
+    assert_eq!(logins[5].0.results[0].objection.unwrap().cause, Cause::Limit);
     logins.iter_mut().for_each(|(_, ticket)| respond(ticket, 200, None));
     assert_eq!((bench.used("login", "a").await, bench.passes(1, "a").await), (vec![0], 1));
 }

@@ -71,7 +71,7 @@ async fn a_long_log_is_counted_and_trimmed_in_bounded_steps() {
         fill(redis, &key, 100_000, suffix);
         redis.ask::<()>("CONFIG SET slowlog-log-slower-than 0 slowlog-max-len 100000");
 
-        let used = async |time| bench.at(time).admit("a").await.0.standings[0].tightest.unwrap().used;
+        let used = async |time| bench.at(time).admit("a").await.0.results[0].tightest.unwrap().used;
         assert_eq!(used(1000).await, 100_001 * weight);
         assert_eq!(used(60_499).await, 50_002 * weight);
         assert!(redis.ask::<i64>(&format!("PEXPIRETIME {key}")) > (START + 120_499) as i64, "the store would free it");

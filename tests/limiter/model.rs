@@ -120,7 +120,7 @@ pub struct Expected {
     /// The release, or the time to retry.
     pub outcome: Result<Millis, Millis>,
     /// For each charge: the objection, whether it was recorded, and its tightest limit.
-    pub standings: Vec<(Option<Objection>, bool, Option<Usage>)>,
+    pub results: Vec<(Option<Objection>, bool, Option<Usage>)>,
 }
 
 #[derive(Default)]
@@ -139,7 +139,7 @@ impl Model {
             None => Ok(enforced().map(|check| check.1).max().unwrap_or(now)),
         };
         let time = outcome.unwrap_or(now);
-        let standings = charges.iter().zip(&checks).map(|(charge, &(objection, _))| {
+        let results = charges.iter().zip(&checks).map(|(charge, &(objection, _))| {
             let (client, recorded) = (self.client(&charge.log), outcome.is_ok() && objection.is_none());
             let limits = client.limits(charge.limits(), now);
             if recorded {
@@ -152,6 +152,6 @@ impl Model {
                 limits.iter().map(|&limit| client.usage(charge.policy, limit, time)).min_by_key(Usage::slack),
             )
         });
-        Expected { outcome, standings: standings.collect() }
+        Expected { outcome, results: results.collect() }
     }
 }

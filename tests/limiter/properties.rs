@@ -120,10 +120,7 @@ fn observed(verdict: &Verdict) -> Expected {
         Decision::Refused { retry_at } => Err(retry_at),
         other => panic!("{other:?}"),
     };
-    Expected {
-        outcome,
-        standings: verdict.standings.iter().map(|it| (it.objection, it.recorded, it.tightest)).collect(),
-    }
+    Expected { outcome, results: verdict.results.iter().map(|it| (it.objection, it.recorded, it.tightest)).collect() }
 }
 
 /// An admitted request that has not ended.
@@ -244,10 +241,10 @@ async fn every_mix_of_features_agrees_with_the_model(store: &Store) {
             assert_eq!(observed(&verdict), expected, "seed {seed}, request {request}, at {now}: {charges:?}");
 
             seen.extend(
-                verdict.standings.iter().map(|it| format!("{:?}", it.objection.map(|objection| objection.cause))),
+                verdict.results.iter().map(|it| format!("{:?}", it.objection.map(|objection| objection.cause))),
             );
             seen.insert(format!("waits: {}", verdict.delay() > 0));
-            let recorded = charges.iter().zip(&verdict.standings).filter(|(_, standing)| standing.recorded);
+            let recorded = charges.iter().zip(&verdict.results).filter(|(_, result)| result.recorded);
             let holds = recorded.map(|(it, _)| (it.clone(), model.client(&it.log).limits(it.limits(), now))).collect();
             let (ticket, release) = (Ticket::new(&bench.limiter, &charges, &verdict), verdict.id.millis());
             open.push(Open { request, ticket, release, is_waiting: release > now, is_answered: false, holds });

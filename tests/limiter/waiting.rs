@@ -82,7 +82,7 @@ async fn a_ban_refuses_those_who_wait(store: &Store) {
     }
     bench.limiter.ban(bench.policy("api"), b"a", span("1h")).await.unwrap();
     for request in waiting {
-        assert_eq!(request.await.0.standings[0].objection.unwrap().cause, Cause::Ban);
+        assert_eq!(request.await.0.results[0].objection.unwrap().cause, Cause::Ban);
     }
     assert_eq!(bench.used("api", "a").await, [1]);
 }
@@ -135,7 +135,7 @@ async fn slots_in_flight_are_given_in_order_of_arrival(store: &Store) {
 async fn a_wait_for_a_slot_in_flight_is_bounded(store: &Store) {
     let bench = Bench::new(store, [one_at_a_time("20ms")]);
     let _slot = bench.admit("a").await;
-    assert_eq!(bench.admit("a").await.0.standings[0].objection.unwrap().cause, Cause::Busy);
+    assert_eq!(bench.admit("a").await.0.results[0].objection.unwrap().cause, Cause::Busy);
 }
 
 async fn a_shadow_counts_what_it_would_have_refused(store: &Store) {

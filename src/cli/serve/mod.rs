@@ -66,7 +66,7 @@ async fn serve(
     let mut stop = Stop::listen()?;
 
     let settings = &config.settings;
-    let keyspace = Arc::new(Keyspace::new(Clock::system(), settings.max_memory.0.0));
+    let keyspace = Arc::new(Keyspace::new(Clock::system(), settings.max_memory.bytes()));
     let state_file = state::restore(&config.state, &keyspace)?;
     let limiter = start_limiter(&config, keyspace.clone())?;
     let proxy = Proxy::new(config.clone(), limiter.clone());

@@ -54,7 +54,7 @@ impl Reloader {
             .iter()
             .filter(|new| !known.contains(new))
             .for_each(|new| tracing::warn!("{new}"));
-        self.keyspace.set_max_memory(config.settings.max_memory.0.0);
+        self.keyspace.set_max_memory(config.settings.max_memory.bytes());
         self.tls.renew(config.tls.as_ref());
         self.admin_tls.renew(config.admin_tls.as_ref());
         let policies = config.policies.all().len();

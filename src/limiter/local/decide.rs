@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::write::LogWriter;
 use super::{Local, companions, window};
 use crate::keyspace::{Companion, Key, Locked, Origin, Shards, WallOffset};
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, Standing, Usage, Verdict, fresh_id};
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict, fresh_id};
 use crate::policy::{Calendar, Charge};
 use crate::zset::{Entry, EntryId, Millis, ZSet};
 
@@ -29,21 +29,21 @@ impl Local {
         let mut transaction = self.begin(&keys);
         let now = transaction.locked.now();
 
-        let mut standings = SmallVec::<[Standing; 1]>::with_capacity(charges.len());
+        let mut results = SmallVec::<[PolicyResult; 1]>::with_capacity(charges.len());
         let mut release = now;
         let mut retry_at = None;
         let mut no_room = false;
         for (charge, &key) in charges.iter().zip(&keys) {
-            let mut standing = Standing::default();
-            let fits_at = transaction.check(key, charge, &mut standing);
-            let has_room = standing.limits(charge).is_unlimited() || transaction.has_room(key, charge);
-            standing.recorded = standing.objection.is_none() && has_room && intent == Intent::Spend;
+            let mut result = PolicyResult::default();
+            let fits_at = transaction.check(key, charge, &mut result);
+            let has_room = result.limits(charge).is_unlimited() || transaction.has_room(key, charge);
+            result.recorded = result.objection.is_none() && has_room && intent == Intent::Spend;
             if !charge.policy.shadow {
                 release = release.max(fits_at);
-                retry_at = retry_at.max(standing.objection.map(|objection| objection.retry_at));
+                retry_at = retry_at.max(result.objection.map(|objection| objection.retry_at));
                 no_room |= !has_room;
             }
-            standings.push(standing);
+            results.push(result);
         }
 
         let decision = match retry_at {
@@ -52,13 +52,13 @@ impl Local {
             None => Decision::Admitted,
         };
         let id = fresh_id(if decision == Decision::Admitted { release } else { now });
-        for ((charge, &key), standing) in charges.iter().zip(&keys).zip(&mut standings) {
-            standing.recorded &= decision == Decision::Admitted;
-            transaction.take_slot(key, charge, id, standing);
-            transaction.commit(key, charge, id, standing);
-            standing.tightest = transaction.tightest(key, charge, id.millis(), standing);
+        for ((charge, &key), result) in charges.iter().zip(&keys).zip(&mut results) {
+            result.recorded &= decision == Decision::Admitted;
+            transaction.take_slot(key, charge, id, result);
+            transaction.commit(key, charge, id, result);
+            result.tightest = transaction.tightest(key, charge, id.millis(), result);
         }
-        Verdict { decision, now, wall_offset: transaction.wall_offset, id, standings }
+        Verdict { decision, now, wall_offset: transaction.wall_offset, id, results }
     }
 
     pub(super) fn keys_of<'a>(&self, charges: &'a [Charge<'_>]) -> Keys<'a> {
@@ -79,19 +79,19 @@ impl Transaction<'_> {
     }
 
     /// When the charge fits all of these limits.
-    pub fn fits_at(&self, key: Key<'_>, charge: &Charge<'_>, standing: &Standing) -> Millis {
+    pub fn fits_at(&self, key: Key<'_>, charge: &Charge<'_>, result: &PolicyResult) -> Millis {
         let log = self.locked.get(key).map(|log| &log.set);
         let latest = self.locked.now() + charge.policy.longest_wait().millis();
-        let limits = standing.limits(charge).as_slice().iter();
+        let limits = result.limits(charge).as_slice().iter();
         limits.map(|&limit| window::fits_at(log, limit, charge.cost, latest, self.calendar(charge))).max().unwrap_or(0)
     }
 
     /// Notes the policy's objection, if it has one, and starts a ban that is due. Returns when the charge fits.
-    fn check(&mut self, key: Key<'_>, charge: &Charge<'_>, standing: &mut Standing) -> Millis {
+    fn check(&mut self, key: Key<'_>, charge: &Charge<'_>, result: &mut PolicyResult) -> Millis {
         let policy = charge.policy;
         let now = self.locked.now();
-        standing.overridden = companions::overridden_until(&self.locked, key).map(|(limits, _)| limits);
-        let fits_at = self.fits_at(key, charge, standing);
+        result.overridden = companions::overridden_until(&self.locked, key).map(|(limits, _)| limits);
+        let fits_at = self.fits_at(key, charge, result);
         let limit_allows_at = fits_at.saturating_sub(policy.longest_wait().millis());
         let over_limit = limit_allows_at > now;
         let busy =
@@ -101,7 +101,7 @@ impl Transaction<'_> {
         if let Some(ban) = policy.ban
             && over_limit
             && banned_until.is_none()
-            && !self.has_unsettled(key, charge, standing)
+            && !self.has_unsettled(key, charge, result)
             && self.may_start_key(charge)
         {
             banned_until = Some(now + ban.millis());
@@ -109,7 +109,7 @@ impl Transaction<'_> {
             companions::set_ban(&mut self.locked, key, banned_until, origin);
         }
 
-        standing.objection = match banned_until {
+        result.objection = match banned_until {
             Some(until) => Some(Objection { cause: Cause::Ban, retry_at: until.max(limit_allows_at) }),
             None if over_limit => Some(Objection { cause: Cause::Limit, retry_at: limit_allows_at }),
             None if busy => Some(Objection { cause: Cause::Busy, retry_at: now + BUSY_RETRY }),
@@ -123,9 +123,9 @@ impl Transaction<'_> {
     }
 
     /// Whether a request that still counts may yet be given back.
-    fn has_unsettled(&self, key: Key<'_>, charge: &Charge<'_>, standing: &Standing) -> bool {
+    fn has_unsettled(&self, key: Key<'_>, charge: &Charge<'_>, result: &PolicyResult) -> bool {
         let newest = self.in_flight(key).filter(|_| charge.policy.settles_later()).and_then(ZSet::newest_time);
-        let retention = standing.limits(charge).retention(Default::default());
+        let retention = result.limits(charge).retention(Default::default());
         newest.is_some_and(|time| retention.end(time, self.calendar(charge)) > self.locked.now())
     }
 
@@ -142,24 +142,24 @@ impl Transaction<'_> {
         charge.ip.map(|ip| self.local.keyspace.origin(ip))
     }
 
-    pub fn take_slot(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, standing: &Standing) {
-        if standing.recorded && charge.policy.tracks_flight() {
+    pub fn take_slot(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, result: &PolicyResult) {
+        if result.recorded && charge.policy.tracks_flight() {
             self.locked.update(key.companion(Companion::Busy), |ids| ids.set.record(id.into()));
         }
     }
 
     /// Trims the log, and adds the request if it is to be recorded.
-    pub fn commit(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, standing: &Standing) {
+    pub fn commit(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, result: &PolicyResult) {
         let policy = charge.policy;
-        let adds = standing.recorded && standing.weight(charge) > 0;
+        let adds = result.recorded && result.weight(charge) > 0;
         let exists = self.locked.get(key).is_some();
-        if standing.limits(charge).is_unlimited() || !(adds || exists) {
+        if result.limits(charge).is_unlimited() || !(adds || exists) {
             return;
         }
         let writer = LogWriter {
             key,
             policy,
-            retention: standing.retention(charge),
+            retention: result.retention(charge),
             calendar: self.calendar(charge),
             origin: if exists { None } else { self.origin(charge) },
             is_full: self.is_full,
@@ -173,12 +173,12 @@ impl Transaction<'_> {
         });
     }
 
-    fn tightest(&self, key: Key<'_>, charge: &Charge<'_>, time: Millis, standing: &Standing) -> Option<Usage> {
+    fn tightest(&self, key: Key<'_>, charge: &Charge<'_>, time: Millis, result: &PolicyResult) -> Option<Usage> {
         let log = self.locked.get(key);
         let usage = |&limit| match log {
             Some(log) => window::usage(&log.set, limit, time, self.calendar(charge)),
             None => Usage { limit, used: 0, frees_at: time },
         };
-        standing.limits(charge).as_slice().iter().map(usage).min_by_key(Usage::slack)
+        result.limits(charge).as_slice().iter().map(usage).min_by_key(Usage::slack)
     }
 }

@@ -36,18 +36,18 @@ impl Local {
                 self.set_companions(&mut transaction.locked, key, stored, origin);
             }
         }
-        let recorded = || charges.iter().zip(&keys).zip(&verdict.standings).filter(|(_, standing)| standing.recorded);
+        let recorded = || charges.iter().zip(&keys).zip(&verdict.results).filter(|(_, result)| result.recorded);
         if recheck
-            && recorded().any(|((charge, &key), standing)| {
-                !charge.policy.shadow && transaction.fits_at(key, charge, standing) > verdict.id.millis()
+            && recorded().any(|((charge, &key), result)| {
+                !charge.policy.shadow && transaction.fits_at(key, charge, result) > verdict.id.millis()
             })
         {
             return false;
         }
-        for ((charge, &key), standing) in recorded() {
-            transaction.take_slot(key, charge, standing.id(verdict), standing);
+        for ((charge, &key), result) in recorded() {
+            transaction.take_slot(key, charge, result.id(verdict), result);
             if transaction.has_room(key, charge) {
-                transaction.commit(key, charge, standing.id(verdict), standing);
+                transaction.commit(key, charge, result.id(verdict), result);
             }
         }
         true

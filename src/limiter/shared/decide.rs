@@ -13,7 +13,7 @@ use super::Shared;
 use super::batcher::{Answer, Batcher, Unanswered};
 use super::op::{Addition, Op, Terms, holds_slot};
 use crate::limiter::local::BanAndOverride;
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, Standing, Usage, Verdict, fresh_id};
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict, fresh_id};
 use crate::policy::{Charge, Name, Policy, Span};
 use crate::zset::{Entry, EntryId, Millis, Weight};
 
@@ -78,27 +78,27 @@ impl<'a> Question<'a> {
         let readers: SmallVec<[Reader<'_>; 1]> = readers.collect::<Option<_>>()?;
         let now = readers.iter().map(|reader| reader.now).max()?;
         let mut delay = readers.iter().map(|reader| reader.time - reader.now).max()?;
-        let mut standings: SmallVec<[Standing; 1]> = smallvec![Standing::default(); self.charges.len()];
+        let mut results: SmallVec<[PolicyResult; 1]> = smallvec![PolicyResult::default(); self.charges.len()];
         let mut companions: Companions = smallvec![BanAndOverride::default(); self.charges.len()];
         let mut retry_at = None;
         for (part, mut reader) in self.parts.iter().zip(readers) {
             for &place in &part.places {
                 let charge = &self.charges[place];
-                (standings[place], companions[place]) = reader.standing(self.shared, charge, now)?;
+                (results[place], companions[place]) = reader.result(self.shared, charge, now)?;
                 if !charge.policy.shadow {
-                    retry_at = retry_at.max(standings[place].objection.map(|objection| objection.retry_at));
+                    retry_at = retry_at.max(results[place].objection.map(|objection| objection.retry_at));
                 }
             }
         }
-        for standing in &mut standings {
-            standing.recorded = retry_at.is_none() && standing.objection.is_none() && self.intent == Intent::Spend;
+        for result in &mut results {
+            result.recorded = retry_at.is_none() && result.objection.is_none() && self.intent == Intent::Spend;
         }
         if retry_at.is_some() {
             delay = 0;
         }
         let decision = retry_at.map_or(Decision::Admitted, |retry_at| Decision::Refused { retry_at });
         let wall_offset = self.shared.mirror.keyspace().clock().wall_offset();
-        Some((Verdict { decision, now, wall_offset, id: self.id.at(now + delay), standings }, companions))
+        Some((Verdict { decision, now, wall_offset, id: self.id.at(now + delay), results }, companions))
     }
 
     /// Keeps what was reserved. Where one part makes the request wait, the entries of the others move to its release.
@@ -106,28 +106,28 @@ impl<'a> Question<'a> {
         for part in std::mem::take(&mut self.parts).into_iter().filter(|_| verdict.delay() > 0) {
             let Some(Ok(answer)) = &part.answer else { continue };
             let Some(reader) = Reader::new(answer).filter(|it| it.time - it.now < verdict.delay()) else { continue };
-            for (charge, standing) in part.places.iter().map(|&at| (&self.charges[at], &verdict.standings[at])) {
-                let id = standing.id(verdict);
-                let weight = standing.weight(charge);
-                let terms = Terms { policy: charge.policy, retention: standing.retention(charge) };
-                if standing.recorded && weight > 0 {
+            for (charge, result) in part.places.iter().map(|&at| (&self.charges[at], &verdict.results[at])) {
+                let id = result.id(verdict);
+                let weight = result.weight(charge);
+                let terms = Terms { policy: charge.policy, retention: result.retention(charge) };
+                if result.recorded && weight > 0 {
                     let addition = Addition { entry: Entry::new(id, weight), day_total: 0 };
                     self.shared.correct(Op::add(&charge.log, terms, &[addition]));
                 }
-                if standing.recorded && holds_slot(charge.policy) {
+                if result.recorded && holds_slot(charge.policy) {
                     self.shared.correct(Op::hold(&charge.log, [id], true));
                 }
-                if standing.recorded {
-                    self.shared.correct(give_back_op(charge, standing, id.at(reader.time)));
+                if result.recorded {
+                    self.shared.correct(give_back_op(charge, result, id.at(reader.time)));
                 }
             }
         }
     }
 }
 
-fn give_back_op(charge: &Charge<'_>, standing: &Standing, id: EntryId) -> Op {
-    let terms = Terms { policy: charge.policy, retention: standing.retention(charge) };
-    Op::settle(&charge.log, terms, id, [standing.weight(charge), 0], holds_slot(charge.policy))
+fn give_back_op(charge: &Charge<'_>, result: &PolicyResult, id: EntryId) -> Op {
+    let terms = Terms { policy: charge.policy, retention: result.retention(charge) };
+    Op::settle(&charge.log, terms, id, [result.weight(charge), 0], holds_slot(charge.policy))
 }
 
 impl Drop for Question<'_> {
@@ -168,14 +168,14 @@ fn give_back(shared: &Arc<Shared>, id: EntryId, claims: SmallVec<[Claim; 1]>, an
     match answer {
         Ok(answer) => {
             let Some(mut reader) = Reader::new(&answer) else { return };
-            let standings = claims.iter().map(|claim| Some(reader.standing(shared, &claim.charge(), reader.now)?.0));
-            let Some(standings) = standings.collect::<Option<SmallVec<[Standing; 1]>>>() else { return };
-            let parts = || claims.iter().zip(&standings);
-            if parts().any(|(claim, standing)| standing.objection.is_some() && !claim.policy.shadow) {
+            let results = claims.iter().map(|claim| Some(reader.result(shared, &claim.charge(), reader.now)?.0));
+            let Some(results) = results.collect::<Option<SmallVec<[PolicyResult; 1]>>>() else { return };
+            let parts = || claims.iter().zip(&results);
+            if parts().any(|(claim, result)| result.objection.is_some() && !claim.policy.shadow) {
                 return;
             }
-            for (claim, standing) in parts().filter(|(_, standing)| standing.objection.is_none()) {
-                shared.correct(give_back_op(&claim.charge(), standing, id.at(reader.time)));
+            for (claim, result) in parts().filter(|(_, result)| result.objection.is_none()) {
+                shared.correct(give_back_op(&claim.charge(), result, id.at(reader.time)));
             }
         }
         Err(Unanswered(Some((from, to)))) => {
@@ -210,7 +210,7 @@ impl<'a> Reader<'a> {
     }
 
     /// With its times moved to a clock that reads `now`, since each node of a Cluster has its own.
-    fn standing(&mut self, shared: &Shared, charge: &Charge<'_>, now: Millis) -> Option<(Standing, BanAndOverride)> {
+    fn result(&mut self, shared: &Shared, charge: &Charge<'_>, now: Millis) -> Option<(PolicyResult, BanAndOverride)> {
         let [cause, retry_at, tightest, used, frees_at, size, banned_until, overridden_until] = self.numbers()?;
         shared.long_logs.note(&charge.log, size);
         let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
@@ -226,6 +226,6 @@ impl<'a> Reader<'a> {
         let limit = overridden.as_ref().unwrap_or(charge.limits()).as_slice().get(tightest as usize);
         let tightest = limit.map(|&limit| Usage { limit, used, frees_at: frees_at + behind });
         let behind = behind.try_into().ok()?;
-        Some((Standing { objection, tightest, overridden, recorded: false, behind }, companions))
+        Some((PolicyResult { objection, tightest, overridden, recorded: false, behind }, companions))
     }
 }

@@ -43,7 +43,7 @@ pub use operate::ScanCursor;
 pub use settings::{OnFailure, StoreSettings};
 pub use url::{Login, StoreUrl, Topology};
 
-use super::{Decision, Intent, Local, Settlement, Standing, Verdict, fresh_id};
+use super::{Decision, Intent, Local, PolicyResult, Settlement, Verdict, fresh_id};
 use crate::policy::{Charge, Policies};
 use crate::zset::{Entry, Millis};
 use backlog::Backlog;
@@ -213,9 +213,9 @@ impl Shared {
                 now,
                 wall_offset: self.mirror.keyspace().clock().wall_offset(),
                 id: fresh_id(now),
-                standings: charges
+                results: charges
                     .iter()
-                    .map(|_| Standing { recorded: allows && spends, ..Standing::default() })
+                    .map(|_| PolicyResult { recorded: allows && spends, ..PolicyResult::default() })
                     .collect(),
             };
             self.mirror.mirror(charges, &verdict, &[], false);

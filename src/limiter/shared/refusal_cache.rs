@@ -92,8 +92,8 @@ impl RefusalCache {
         if is_full || !matches!(verdict.decision, Decision::Refused { .. }) {
             return;
         }
-        let enforcing = charges.iter().zip(&verdict.standings).filter(|(charge, _)| !charge.policy.shadow);
-        let lasts = enforcing.filter_map(|(_, standing)| standing.objection).map(|objection| match objection.cause {
+        let enforcing = charges.iter().zip(&verdict.results).filter(|(charge, _)| !charge.policy.shadow);
+        let lasts = enforcing.filter_map(|(_, result)| result.objection).map(|objection| match objection.cause {
             Cause::Busy => RECHECK_BUSY,
             Cause::Limit | Cause::Ban => objection.retry_at.saturating_sub(verdict.now).min(RECHECK),
         });

@@ -91,7 +91,7 @@ async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
     let client = socket.client.clone();
     let stream = socket.stream.clone();
     let is_busy = !client.is_new() && timer.waited() < BUSY_GAP;
-    let header_size = client.worker.view().config().settings.bounds.header_size.0.0;
+    let header_size = client.worker.view().config().settings.bounds.header_size.bytes();
     let mut draining = client.worker.drain.has_begun();
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)

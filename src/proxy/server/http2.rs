@@ -53,7 +53,7 @@ pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
     let connection = http2::Builder::new(StreamTasks(streams.clone()))
         .max_concurrent_streams(bounds.http2_streams.get())
         .max_pending_accept_reset_streams(bounds.http2_resets.get() as usize)
-        .max_header_list_size(bounds.header_size.0.0 as u32)
+        .max_header_list_size(bounds.header_size.bytes() as u32)
         .serve_connection(TokioIo::new(batched.clone()), service);
     let mut connection = pin!(connection);
     let mut is_closing = false;

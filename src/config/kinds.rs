@@ -10,29 +10,29 @@ use ipnet::{IpNet, Ipv4Net};
 use jiff::tz::TimeZone;
 
 use super::error::closest;
-use super::value::Spelled;
+use super::value::ConfigValue;
 use crate::identity::JwksUrl;
 use crate::limiter::StoreUrl;
 use crate::net::{Address, Upstream};
 use crate::policy::{Limits, PathPattern, Source, Span};
 
-macro_rules! spelled_by_from_str {
+macro_rules! value_by_from_str {
     ($($type:ty => $expected:literal,)*) => {$(
-        impl Spelled for $type {
+        impl ConfigValue for $type {
             const EXPECTED: &'static str = $expected;
 
             fn read(text: &str) -> Result<Self, String> {
                 text.parse()
             }
 
-            fn spell(&self) -> String {
+            fn to_text(&self) -> String {
                 self.to_string()
             }
         }
     )*};
 }
 
-spelled_by_from_str! {
+value_by_from_str! {
     Address => "an address such as \"127.0.0.1:8080\" or \"unix:/run/a.sock\"",
     Upstream => "host:port, or a URL with http://, https://, h2c:// or unix:",
     Limits => "a limit such as \"100/min\", or \"unlimited\"",
@@ -42,10 +42,10 @@ spelled_by_from_str! {
     JwksUrl => "a URL such as \"https://id.example.com/.well-known/jwks.json\"",
 }
 
-/// Implements [`Spelled`] from a reader that returns an `Option`, and a writer.
-macro_rules! spelled {
+/// Implements [`ConfigValue`] from a reader that returns an `Option`, and a writer.
+macro_rules! value {
     ($type:ty, $expected:literal, $read:expr, $spell:expr) => {
-        impl Spelled for $type {
+        impl ConfigValue for $type {
             const EXPECTED: &'static str = $expected;
 
             fn read(text: &str) -> Result<Self, String> {
@@ -53,7 +53,7 @@ macro_rules! spelled {
                 read(text).ok_or_else(|| format!("expected {}, found {text:?}", Self::EXPECTED))
             }
 
-            fn spell(&self) -> String {
+            fn to_text(&self) -> String {
                 let spell: fn(&Self) -> String = $spell;
                 spell(self)
             }
@@ -61,26 +61,26 @@ macro_rules! spelled {
     };
 }
 
-spelled!(String, "text", |text| Some(text.into()), String::clone);
-spelled!(PathBuf, "a file's path", |text| (!text.is_empty()).then(|| text.into()), |path| path.display().to_string());
-spelled!(HeaderName, "a header's name", |text| text.parse().ok(), HeaderName::to_string);
-spelled!(HeaderValue, "text that a header can hold", |text| text.parse().ok(), |value| {
+value!(String, "text", |text| Some(text.into()), String::clone);
+value!(PathBuf, "a file's path", |text| (!text.is_empty()).then(|| text.into()), |path| path.display().to_string());
+value!(HeaderName, "a header's name", |text| text.parse().ok(), HeaderName::to_string);
+value!(HeaderValue, "text that a header can hold", |text| text.parse().ok(), |value| {
     String::from_utf8_lossy(value.as_bytes()).into()
 });
-spelled!(
+value!(
     StatusCode,
     "a status from 200 to 599",
     |text| text.parse().ok().filter(|status: &StatusCode| (200..600).contains(&status.as_u16())),
     |status| status.as_str().into()
 );
-spelled!(
+value!(
     TimeZone,
     "an IANA time zone such as \"Europe/Berlin\" or \"UTC\"",
     |text| TimeZone::get(text).ok().filter(|zone| !zone.is_unknown()),
     |zone| zone.iana_name().unwrap_or("UTC").into()
 );
-spelled!(IpNet, "an address or a network such as \"10.0.0.0/8\"", read_network, IpNet::to_string);
-spelled!(RangeInclusive<u16>, "a status such as 401, or a class such as \"4xx\"", read_statuses, |range| {
+value!(IpNet, "an address or a network such as \"10.0.0.0/8\"", read_network, IpNet::to_string);
+value!(RangeInclusive<u16>, "a status such as 401, or a class such as \"4xx\"", read_statuses, |range| {
     if range.start() == range.end() { range.start().to_string() } else { format!("{}xx", range.start() / 100) }
 });
 
@@ -102,7 +102,7 @@ fn read_statuses(text: &str) -> Option<RangeInclusive<u16>> {
     (first >= 100 && last < 600 && last - first < 100).then_some(first..=last)
 }
 
-impl Spelled for Source {
+impl ConfigValue for Source {
     const EXPECTED: &'static str = "a key source such as \"ip\" or \"header:X-Api-Key\"";
 
     fn read(text: &str) -> Result<Self, String> {
@@ -113,12 +113,12 @@ impl Spelled for Source {
         })
     }
 
-    fn spell(&self) -> String {
+    fn to_text(&self) -> String {
         self.to_string()
     }
 }
 
-impl Spelled for Method {
+impl ConfigValue for Method {
     const EXPECTED: &'static str = "a method such as \"GET\"";
 
     fn read(text: &str) -> Result<Self, String> {
@@ -134,7 +134,7 @@ impl Spelled for Method {
         method.ok_or_else(|| format!("expected one method, or a list such as [\"GET\", \"POST\"], found {text:?}"))
     }
 
-    fn spell(&self) -> String {
+    fn to_text(&self) -> String {
         self.to_string()
     }
 }
@@ -143,7 +143,13 @@ impl Spelled for Method {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size(pub usize);
 
-impl Spelled for Size {
+impl Size {
+    pub fn bytes(self) -> usize {
+        self.0
+    }
+}
+
+impl ConfigValue for Size {
     const EXPECTED: &'static str = "a size such as \"64KiB\" or \"256MiB\"";
 
     fn read(text: &str) -> Result<Self, String> {
@@ -151,7 +157,7 @@ impl Spelled for Size {
         size.map(Self).ok_or_else(|| format!("expected {}, found {text:?}", Self::EXPECTED))
     }
 
-    fn spell(&self) -> String {
+    fn to_text(&self) -> String {
         let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
         let (unit, name) = units.into_iter().find(|(unit, _)| self.0.is_multiple_of(*unit)).unwrap_or((1, "B"));
         format!("{}{name}", self.0 / unit)
@@ -159,7 +165,7 @@ impl Spelled for Size {
 }
 
 /// A value, or `"none"`.
-impl<T: Spelled> Spelled for Option<T> {
+impl<T: ConfigValue> ConfigValue for Option<T> {
     const EXPECTED: &'static str = T::EXPECTED;
 
     fn read(text: &str) -> Result<Self, String> {
@@ -170,8 +176,8 @@ impl<T: Spelled> Spelled for Option<T> {
         }
     }
 
-    fn spell(&self) -> String {
-        self.as_ref().map_or_else(|| "none".into(), T::spell)
+    fn to_text(&self) -> String {
+        self.as_ref().map_or_else(|| "none".into(), T::to_text)
     }
 }
 
@@ -179,7 +185,7 @@ impl<T: Spelled> Spelled for Option<T> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin(pub String);
 
-spelled!(Origin, "an origin such as \"https://app.example.com\", or \"*\"", read_origin, |origin| origin.0.clone());
+value!(Origin, "an origin such as \"https://app.example.com\", or \"*\"", read_origin, |origin| origin.0.clone());
 
 fn read_origin(text: &str) -> Option<Origin> {
     let lower = text.trim_end_matches('/').to_ascii_lowercase();
@@ -202,14 +208,14 @@ macro_rules! words {
         words!($name { $first = $first_word $(, $variant = $word)* });
     };
     ($name:ident { $first:ident = $first_word:literal $(, $variant:ident = $word:literal)* }) => {
-        impl $crate::config::value::Spelled for $name {
+        impl $crate::config::value::ConfigValue for $name {
             const EXPECTED: &'static str = concat!("one of \"", $first_word, "\"" $(, ", \"", $word, "\"")*);
             fn read(text: &str) -> Result<Self, String> {
                 let words = [$first_word $(, $word)*];
-                let at = $crate::config::spelled::find_word(text, &words, Self::EXPECTED)?;
+                let at = $crate::config::kinds::find_word(text, &words, Self::EXPECTED)?;
                 Ok([Self::$first $(, Self::$variant)*][at])
             }
-            fn spell(&self) -> String {
+            fn to_text(&self) -> String {
                 match self { Self::$first => $first_word, $(Self::$variant => $word),* }.into()
             }
         }

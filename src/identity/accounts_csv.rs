@@ -21,7 +21,7 @@ pub(super) struct Row<'a> {
     pub plan: &'a str,
 }
 
-pub(super) struct Sheet<'a> {
+pub(super) struct AccountsCsv<'a> {
     text: &'a str,
     header_offset: usize,
     delimiter: u8,
@@ -31,7 +31,7 @@ pub(super) struct Sheet<'a> {
     plan: Option<usize>,
 }
 
-impl<'a> Sheet<'a> {
+impl<'a> AccountsCsv<'a> {
     pub fn open(text: &'a str) -> Result<Self, String> {
         let line_starts = [0].into_iter().chain(line_ends(text));
         line_starts
