@@ -185,6 +185,12 @@ impl<T: ConfigValue> ConfigValue for Option<T> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin(pub String);
 
+impl Origin {
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
 value!(Origin, "an origin such as \"https://app.example.com\", or \"*\"", read_origin, |origin| origin.0.clone());
 
 fn read_origin(text: &str) -> Option<Origin> {
