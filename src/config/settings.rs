@@ -216,7 +216,7 @@ pub struct Bounds {
     pub key_body_size: Text<Size>,
     /// Clients' connections in all. The default leaves room within the limit on open files.
     pub connections: Option<NonZeroUsize>,
-    /// Connections from one untrusted address. The default is 4096 or half of `connections`, and none for loopback.
+    /// Connections from one untrusted address. The default is 4096 or half of `connections`; 7/8 for loopback.
     pub connections_per_address: Option<NonZeroU32>,
     /// Connections to the upstream, in equal parts for the threads. The default fits the limit on open files.
     pub upstream_connections: Option<NonZeroUsize>,

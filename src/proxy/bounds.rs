@@ -86,7 +86,11 @@ impl ConnectionPermit {
         let most = match config.settings.bounds.connections_per_address {
             _ if self.address.is_some() || config.forwarding.trusts(ip) => return true,
             Some(most) => most.get() as usize,
-            None if ip.is_loopback() => return true,
+            // Loopback is often a proxy that speaks for everyone. It gets 7/8 of what others leave, rounded up.
+            None if ip.is_loopback() => {
+                let free = most_connections(config).saturating_sub(self.connections.total.load(Relaxed));
+                free.saturating_add(1).saturating_mul(7)
+            }
             None => CONNECTIONS_PER_ADDRESS.min(most_connections(config).div_ceil(2)),
         };
         if self.connections.by_address.try_take(ip, 1, most) {

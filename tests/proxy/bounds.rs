@@ -85,6 +85,26 @@ fn connections_past_a_bound_are_closed_until_there_is_room() {
     }
 }
 
+/// Only Linux answers on all of 127/8.
+#[cfg(target_os = "linux")]
+#[test]
+fn one_loopback_address_leaves_an_eighth_of_the_connections_to_the_others() {
+    use std::net::SocketAddr;
+
+    use socket2::{Domain, Socket, Type};
+
+    let (gate, _origin) = start(&format!("bounds.connections = 32{OPEN}"));
+    let connect = |_| {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 2], 0)).into()).unwrap();
+        socket.connect(&gate.address.parse::<SocketAddr>().unwrap().into()).unwrap();
+        socket
+    };
+    let _held: Vec<_> = (0..32).map(connect).collect();
+    assert_eq!(gate.status("GET /", &[]), 200);
+    assert_eq!(gate.metric("weirgate_connections_refused_total{bound=\"connections_per_address\"}"), 4.0);
+}
+
 #[test]
 fn behind_the_proxy_protocol_each_client_has_its_own_share_of_connections() {
     let (gate, _origin) = start(&format!(
@@ -163,7 +183,7 @@ fn clients_cannot_take_the_reserved_descriptors_whatever_their_bound() {
 #[test]
 fn a_stuck_upstream_and_many_clients_leave_the_reserved_descriptors() {
     let origin = Origin::echo();
-    let gate = gate_with_open_files(256, "", &origin);
+    let gate = gate_with_open_files(256, "bounds.connections_per_address = 175", &origin);
     let mut clients: Vec<_> = (0..175).map(|_| gate.connect()).collect();
     eventually("all are accepted", || gate.metric("weirgate_connections") == 175.0);
     clients.iter_mut().for_each(|wire| _ = wire.send("GET /", &["X-Hold: 1"], b""));
