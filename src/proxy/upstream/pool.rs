@@ -26,8 +26,6 @@ const SHORTEST_USUAL_TIMEOUT: Duration = Duration::from_secs(1);
 const CLOSE_MARGIN: Duration = Duration::from_millis(250);
 /// What is assumed of a server that has closed an idle connection sooner than is usual.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
-/// After this long, the runtime's knowledge that a connection is open is worth a system call to confirm.
-const UNCHECKED_IDLE: Duration = Duration::from_millis(2);
 /// Connections to a name are replaced this often, so that traffic follows the name.
 const NAMED_LIFETIME: Duration = Duration::from_secs(10);
 
@@ -246,13 +244,14 @@ impl Pool {
             if connection.retire_at.is_some_and(|at| at <= now) || !self.is_still_open(&mut connection, now) {
                 continue;
             }
-            let idle_for = connection.idle_for(now);
-            if replayable || idle_for < UNCHECKED_IDLE {
+            if replayable {
                 return Some(connection);
             }
             let timeout = if self.closes_early.get() { SHORT_TIMEOUT } else { SHORTEST_USUAL_TIMEOUT };
-            // One that is too old is closed, since a new one is about to take its place.
-            return (idle_for + CLOSE_MARGIN < timeout && connection.stream.is_silent()).then_some(connection);
+            let is_fresh = connection.idle_for(now) + CLOSE_MARGIN < timeout;
+            // The runtime learns of a close only between tasks, so the kernel is asked. A connection that fails is
+            // closed, since a new one is about to take its place.
+            return (is_fresh && connection.stream.is_silent()).then_some(connection);
         }
     }
 
@@ -307,6 +306,14 @@ mod tests {
         connection.go_idle(since);
         pool.put_back(connection);
         theirs
+    }
+
+    #[tokio::test]
+    async fn a_post_does_not_take_a_connection_whose_close_the_runtime_has_yet_to_see() {
+        let pool = Pool::default();
+        let now = Instant::now();
+        drop(add_idle(&pool, now));
+        assert!(pool.take_idle(now, false).is_none());
     }
 
     #[tokio::test]
