@@ -23,7 +23,7 @@ use super::respond::{Responder, Stop};
 use super::worker::View;
 use super::{access, burst, cors, forward_auth, hints, http2, quota, upstream};
 use crate::limiter::{Outcome, Ticket, Verdict};
-use crate::net::{Dialer, Protocol};
+use crate::net::Dialer;
 use crate::policy::{self, Bill, Body, Problem, Rejection, Sender};
 use crate::zset::EntryId;
 
@@ -210,18 +210,6 @@ impl<'v> Call<'v> {
     #[inline]
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {
         let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
-        // Any client can write gRPC's type. Only a call that is HTTP/2 on both sides gets the timeouts of a stream.
-        let is_grpc_call = self.asks.grpc
-            && self.head.version == Version::HTTP_2
-            && match dialer.upstream().protocol {
-                Protocol::Http1 => false,
-                Protocol::H2c => true,
-                Protocol::Https => config.settings.upstream_http2,
-            };
-        if let Some(body) = self.body.as_mut().filter(|_| is_grpc_call) {
-            body.patience = config.settings.timeouts.stream.duration();
-        }
-        self.asks.grpc = is_grpc_call;
         let request = Outbound {
             head: &self.head,
             asks: &self.asks,

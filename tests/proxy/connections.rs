@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use crate::OPEN;
 use crate::common::{Gate, Origin, PATIENCE, Wire, eventually, start};
 use crate::http2::h2c_origin;
+use crate::transports::{folder_with_certificate, https_origin};
 
 const UPGRADE: [&str; 2] = ["Connection: upgrade", "Upgrade: websocket"];
 
@@ -294,4 +295,19 @@ async fn a_grpc_call_to_an_http2_upstream_may_pause_for_longer_than_an_upload() 
     frames.request(1, "/", &[("content-type", "application/grpc")]).until(1, HEADERS);
     frames.request(3, "/", &[("content-type", "text/plain")]).until(3, RST_STREAM);
     assert_eq!(frames.send(DATA, 0, 1, b"message").until(1, DATA).payload, b"message");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_grpc_type_lengthens_no_timeout_when_an_https_upstream_picks_http1() {
+    let folder = folder_with_certificate();
+    let upstream = https_origin(folder.path(), &["http/1.1"]).await;
+    let timeouts = "timeouts = { body = '200ms', response = '200ms', stream = '1h' }";
+    let gate = Gate::start_in(folder, &format!("upstream_ca_file = 'cert.pem'\n{timeouts}{OPEN}"), &upstream);
+    let grpc = ("content-type", "application/grpc");
+    let mut frames = Frames::connect(&gate, 1000);
+    // First the client is silent, and then the upstream.
+    assert_eq!(frames.request(1, "/", &[grpc]).until(1, HEADERS).flags & END_STREAM, END_STREAM);
+    frames.request(3, "/", &[grpc, ("x-hold", "1")]).send(DATA, END_STREAM, 3, b"message");
+    assert_eq!(frames.until(3, HEADERS).flags & END_STREAM, END_STREAM);
+    assert_eq!(gate.metric("weirgate_upstream_errors_total{kind=\"timeout\"}"), 1.0);
 }

@@ -22,7 +22,7 @@ fn new_certificate(folder: &Path) {
     fs::write(folder.join("key.pem"), made.signing_key.serialize_pem()).unwrap();
 }
 
-fn folder_with_certificate() -> Arc<TempDir> {
+pub fn folder_with_certificate() -> Arc<TempDir> {
     let folder = tempfile::tempdir().unwrap();
     new_certificate(folder.path());
     folder.into()
@@ -63,39 +63,44 @@ async fn clients_and_operators_use_tls_and_a_new_certificate_needs_no_restart() 
     assert_eq!(sender.send_request(request).await.unwrap().status(), 200);
 }
 
+/// Starts an echoing upstream that offers these protocols in its handshake, and returns its URL.
+pub async fn https_origin(folder: &Path, offered: &[&str]) -> String {
+    let chain = vec![CertificateDer::from_pem_file(folder.join("cert.pem")).unwrap()];
+    let key = PrivateKeyDer::from_pem_file(folder.join("key.pem")).unwrap();
+    let builder =
+        ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions().unwrap();
+    let mut config = builder.with_no_client_auth().with_single_cert(chain, key).unwrap();
+    config.alpn_protocols = offered.iter().map(|&protocol| protocol.into()).collect();
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let upstream = format!("https://localhost:{}", listener.local_addr().unwrap().port());
+    let plain = Origin::echo();
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let (Ok(mut stream), address) = (acceptor.accept(stream).await, plain.address.clone()) else {
+                continue;
+            };
+            match stream.get_ref().1.alpn_protocol() {
+                Some(b"h2") => tokio::spawn(http2::serve_echo(stream)),
+                _ => tokio::spawn(async move {
+                    let _ = tokio::io::copy_bidirectional(
+                        &mut stream,
+                        &mut tokio::net::TcpStream::connect(address).await.unwrap(),
+                    )
+                    .await;
+                }),
+            };
+        }
+    });
+    upstream
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn an_https_upstream_is_verified_and_spoken_to_in_the_version_it_picks_unless_that_is_held_to_http1() {
     let both = ["h2", "http/1.1"];
     for (offered, may_use_http2) in [(&both[..1], true), (&both[1..], true), (&both[..], true), (&both[..], false)] {
         let folder = folder_with_certificate();
-        let chain = vec![CertificateDer::from_pem_file(folder.path().join("cert.pem")).unwrap()];
-        let key = PrivateKeyDer::from_pem_file(folder.path().join("key.pem")).unwrap();
-        let builder = ServerConfig::builder_with_provider(default_provider().into())
-            .with_safe_default_protocol_versions()
-            .unwrap();
-        let mut config = builder.with_no_client_auth().with_single_cert(chain, key).unwrap();
-        config.alpn_protocols = offered.iter().map(|&protocol| protocol.into()).collect();
-        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let upstream = format!("https://localhost:{}", listener.local_addr().unwrap().port());
-        let plain = Origin::echo();
-        tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                let (Ok(mut stream), address) = (acceptor.accept(stream).await, plain.address.clone()) else {
-                    continue;
-                };
-                match stream.get_ref().1.alpn_protocol() {
-                    Some(b"h2") => tokio::spawn(http2::serve_echo(stream)),
-                    _ => tokio::spawn(async move {
-                        let _ = tokio::io::copy_bidirectional(
-                            &mut stream,
-                            &mut tokio::net::TcpStream::connect(address).await.unwrap(),
-                        )
-                        .await;
-                    }),
-                };
-            }
-        });
+        let upstream = https_origin(folder.path(), offered).await;
         let settings = format!("upstream_ca_file = 'cert.pem'\nupstream_http2 = {may_use_http2}{OPEN}");
         let gate = Gate::start_in(folder, &settings, &upstream);
         for _ in 0..3 {

@@ -25,17 +25,12 @@ pub struct Tunnel {
 
 impl Tunnel {
     pub(super) fn new(stream: BurstStream, mut permit: Permit) -> Self {
-        // Loopback has no share of clients' connections either: it is often a proxy that speaks for everyone.
+        // Loopback is often a proxy that speaks for everyone, and a tunnel may last for days.
         if permit.holder().is_some_and(|address| address.is_loopback()) {
             permit.leave_share();
         }
         Self { stream, _permit: permit }
     }
-}
-
-/// A gRPC stream may send its headers only with its first message.
-pub fn patience_for_head(timeouts: &Timeouts, grpc: bool) -> Duration {
-    if grpc { timeouts.stream } else { timeouts.response }.duration()
 }
 
 /// A body of unknown length may be a stream of events, which is quiet for as long as nothing happens.

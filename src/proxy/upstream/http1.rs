@@ -11,7 +11,7 @@ use http::{Method, Response, StatusCode};
 use tokio::task::spawn_local;
 use tokio::time::Instant;
 
-use super::answer::{Answer, Tunnel, patience_for_body, patience_for_head};
+use super::answer::{Answer, Tunnel, patience_for_body};
 use super::connection::Connection;
 use super::decode::{Decoder, Malformed};
 use super::logins::Login;
@@ -60,7 +60,7 @@ impl Exchange {
         dialer: &Dialer,
         now: Instant,
     ) -> Self {
-        let patience = patience_for_head(&request.config.settings.timeouts, request.asks.grpc);
+        let patience = request.config.settings.timeouts.response.duration();
         connection.stall.start_at(now, patience);
         Self {
             upload: Upload::new(request, body, dialer, &mut connection.outgoing),

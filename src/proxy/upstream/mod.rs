@@ -23,7 +23,7 @@ mod whole;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use http::HeaderMap;
+use http::{HeaderMap, Version};
 use tokio::time::Instant;
 
 pub(super) use answer::{Answer, Tunnel};
@@ -86,10 +86,22 @@ pub(super) async fn prepare(
         }
         Checkout::Http2(lease) => {
             let head = http2::head_of(request, dialer)?;
-            let patience = answer::patience_for_head(&request.config.settings.timeouts, request.asks.grpc);
-            Prepared::Http2(Box::new(http2::Exchange { lease, login, wanted, head, body: body.take(), patience }))
+            let timeouts = &request.config.settings.timeouts;
+            let mut body = body.take();
+            let mut patience = timeouts.response.duration();
+            // Either side of a gRPC stream may be quiet for long, and its headers may wait for its first message.
+            if is_grpc_call(request) {
+                patience = timeouts.stream.duration();
+                body.iter_mut().for_each(|body| body.patience = patience);
+            }
+            Prepared::Http2(Box::new(http2::Exchange { lease, login, wanted, head, body, patience }))
         }
     })
+}
+
+/// Any client can write gRPC's content type, so it counts only if both sides speak HTTP/2.
+fn is_grpc_call(request: &Outbound<'_>) -> bool {
+    request.asks.grpc && request.head.version == Version::HTTP_2
 }
 
 fn may_use_http2(request: &Outbound<'_>, dialer: &Dialer, is_login: bool) -> bool {
@@ -97,7 +109,7 @@ fn may_use_http2(request: &Outbound<'_>, dialer: &Dialer, is_login: bool) -> boo
         Protocol::Http1 => false,
         Protocol::H2c => true,
         // Servers take NTLM and Negotiate only over HTTP/1, unless they serve gRPC.
-        Protocol::Https => request.config.settings.upstream_http2 && (!is_login || request.asks.grpc),
+        Protocol::Https => request.config.settings.upstream_http2 && (!is_login || is_grpc_call(request)),
     };
     // Only HTTP/1 can switch protocols.
     is_allowed && request.asks.upgrade.is_none()
