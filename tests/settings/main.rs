@@ -4,6 +4,7 @@
 mod bodies;
 mod clients;
 mod files;
+mod imports;
 mod matching;
 mod repository;
 
