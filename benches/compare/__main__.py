@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 sys.dont_write_bytecode = True
@@ -46,7 +47,7 @@ def timings(servers: dict[str, Server], row: Row, seconds: int, rate: float) -> 
     return {name: (it.statuses.total() / it.seconds, it.p50_ms, it.p99_ms) for name, it in results.items()}
 
 
-def compare(row: Row, binary: Path, rounds: int, seconds: int) -> None:
+def compare(row: Row, binary: Path, baseline: Path | None, rounds: int, seconds: int) -> None:
     with ExitStack() as cleanup:
 
         def new_server(*cores: int) -> Server:
@@ -59,7 +60,7 @@ def compare(row: Row, binary: Path, rounds: int, seconds: int) -> None:
         servers = {name: new_server(*(SUBJECT_CORE, LOAD_CORE)[: row.threads]) for name in row.peers}
         # weirgate last: a long warm-up of the others would outlast its window, and leave it with no logs.
         for name, server in reversed(servers.items()):
-            PEERS[name](server, Setup(row, upstream.address, binary))
+            PEERS[name](server, Setup(row, upstream.address, binary, baseline))
             # Until every key has been seen, so that no round pays for first requests.
             warm_up = 1
             while (sent := start(server, row, warm_up).finish().statuses.total()) < row.keys and row.keys < 1000 * sent:
@@ -87,6 +88,8 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(rows)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="for each proxy in a round")
+    parser.add_argument("--baseline", type=Path, help="another build of weirgate, to run beside this one")
+    parser.add_argument("--only", metavar="PROXY", nargs="+", help="run only these proxies beside the first")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):
         parser.error(f"no such row: {', '.join(unknown)}")
@@ -97,7 +100,11 @@ def main() -> None:
     print("| row | proxy | CPU µs a request | times the first's CPU | requests/s | p50 ms | p99 ms | MiB |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for name in options.rows or rows:
-        compare(rows[name], binary, options.rounds, options.seconds)
+        first, *others = rows[name].peers
+        others = [peer for peer in others if not options.only or peer in options.only]
+        if options.baseline and (other_build := first.replace("weirgate", "baseline")) in PEERS:
+            others.append(other_build)
+        compare(replace(rows[name], peers=(first, *others)), binary, options.baseline, options.rounds, options.seconds)
 
 
 main()

@@ -7,7 +7,7 @@ import random
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +26,10 @@ class Setup:
     row: Row
     upstream: str
     binary: Path
+    # Another build, for the rows that compare two.
+    baseline: Path | None
+    cost: int = 1
+    window: str = "min"
 
 
 def run_nginx(server: Server, http: str, workers: int = 1, lua: bool = False) -> None:
@@ -60,7 +64,7 @@ def certificate(server: Server) -> Path:
 
 def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, str] | None = None) -> None:
     row = setup.row
-    limit = "1/h" if row.refuse else f"{ADMIT_PER_MINUTE}/min"
+    limit = "1/h" if row.refuse else f"{ADMIT_PER_MINUTE * setup.cost}/{setup.window}"
     lines = [f"listen = '{server.address}'", f"threads = {row.threads}", "state_file = 'state'"]
     lines += [f"admin.listen = '127.0.0.1:{free_port()}'", f"metrics.listen = '127.0.0.1:{free_port()}'"]
     lines += ["mode = 'decide'", "trusted_proxies = '127.0.0.1'"] if row.decide else [f"upstream = '{setup.upstream}'"]
@@ -68,7 +72,7 @@ def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, 
         lines.append("tls = {{ cert_file = '{0}', key_file = '{0}' }}".format(certificate(server)))
     lines.append(extra)
     for name, settings in (policies or {"api": "key = 'header:X-Api-Key'"}).items():
-        lines.append(f"[policy.{name}]\nlimit = '{limit}'\n{settings}")
+        lines.append(f"[policy.{name}]\nlimit = '{limit}'\n{settings}" + f"\ncost = {setup.cost}" * (setup.cost > 1))
     server.run(setup.binary, "--config", server.write("weirgate.toml", "\n".join(lines)))
 
 
@@ -181,7 +185,18 @@ listen api
     server.run(from_apt("haproxy", "haproxy"), "-db", "-f", server.write("haproxy.cfg", text))
 
 
-PEERS: dict[str, Callable[[Server, Setup], None]] = {
+Peer = Callable[[Server, Setup], None]
+
+
+def varied(peer: Peer, **changes: int | str) -> Peer:
+    return lambda server, setup: peer(server, replace(setup, **changes))
+
+
+def baseline(peer: Peer) -> Peer:
+    return lambda server, setup: peer(server, replace(setup, binary=setup.baseline))
+
+
+PEERS: dict[str, Peer] = {
     "weirgate": weirgate,
     "weirgate-1000-policies": weirgate_1000_policies,
     "weirgate-accounts": weirgate_accounts,
@@ -190,6 +205,13 @@ PEERS: dict[str, Callable[[Server, Setup], None]] = {
     "weirgate-long-key": partial(weirgate_tokens, padding=400, verify=False),
     "weirgate-shared": weirgate_shared,
     "weirgate-cluster": weirgate_cluster,
+    "weirgate-cost-20000": varied(weirgate, cost=20_000),
+    "weirgate-month": varied(weirgate, window="month"),
+    "weirgate-shared-cost-20000": varied(weirgate_shared, cost=20_000),
+    "weirgate-shared-month": varied(weirgate_shared, window="month"),
+    "baseline": baseline(weirgate),
+    "baseline-shared": baseline(weirgate_shared),
+    "baseline-cluster": baseline(weirgate_cluster),
     "nginx": nginx,
     "haproxy": haproxy,
     "nginx+lua+redis": nginx_lua_redis,

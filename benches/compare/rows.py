@@ -61,6 +61,8 @@ ROWS = [
     Row("accounts", ("weirgate", "weirgate-accounts")),
     Row("jwt", ("weirgate", "weirgate-jwt")),
     Row("jwt-long", ("weirgate-long-key", "weirgate-long-jwt")),
+    Row("weights", ("weirgate", "weirgate-cost-20000", "weirgate-month")),
+    Row("shared-weights", ("weirgate-shared", "weirgate-shared-cost-20000", "weirgate-shared-month")),
     Row("shared-admit", ("weirgate-shared", "nginx+lua+redis")),
     Row("shared-1-connection", ("weirgate-shared", "nginx+lua+redis"), connections=1),
     Row("shared-cluster", ("weirgate-cluster", "nginx+lua+redis")),
