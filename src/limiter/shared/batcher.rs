@@ -13,6 +13,7 @@ use super::clock::CLOCK_SLACK;
 use super::link::{Connection, Result, StoreError};
 use super::op::{Kind, Op};
 use super::refusal_cache::RefusalCache;
+use super::shapes::ShapeCache;
 use super::{Link, Shared};
 use crate::zset::Millis;
 
@@ -50,6 +51,7 @@ pub(super) struct Batcher {
     owner: Weak<Shared>,
     jobs: mpsc::UnboundedSender<Job>,
     pub refusals: RefusalCache,
+    pub shapes: ShapeCache,
 }
 
 thread_local! {
@@ -68,7 +70,12 @@ impl Batcher {
                 let (jobs, queue) = mpsc::unbounded_channel();
                 let inbox = Inbox { owner: Arc::downgrade(shared), queue, jobs: Vec::new() };
                 tokio::runtime::Handle::try_current().ok()?.spawn(serve(inbox));
-                batchers.push(Self { owner: Arc::downgrade(shared), jobs, refusals: RefusalCache::default() });
+                batchers.push(Self {
+                    owner: Arc::downgrade(shared),
+                    jobs,
+                    refusals: RefusalCache::default(),
+                    shapes: ShapeCache::default(),
+                });
             }
             batchers.iter_mut().find(|batcher| is_own(batcher)).map(work)
         };

@@ -112,10 +112,10 @@ pub(super) fn command(names: &Names, preamble: &Preamble, ops: &[&Op], with_sour
     ];
     command.arg(numbers.map(f64::to_le_bytes).as_flattened());
     command.arg(if is_plain { &[] } else { &preamble.days.packed[..] });
-    let mut last: &[u8] = &[];
+    let mut last = None;
     for op in ops {
-        command.arg(if op.shape == last { &[] } else { &op.shape[..] }).arg(&op.data[..]);
-        last = &op.shape;
+        command.arg(if last == Some(&op.shape) { &[] } else { op.shape.as_bytes() }).arg(&op.data[..]);
+        last = Some(&op.shape);
     }
     command
 }

@@ -38,7 +38,7 @@ pub(super) struct Question<'a> {
 impl<'a> Question<'a> {
     pub fn ask(
         shared: &'a Arc<Shared>,
-        batcher: &Batcher,
+        batcher: &mut Batcher,
         intent: Intent,
         charges: &'a [Charge<'a>],
         now: Millis,
@@ -55,7 +55,8 @@ impl<'a> Question<'a> {
         let is_whole = by_slot.len() == 1;
         let parts = by_slot.into_iter().map(|(_, places)| {
             let charges: SmallVec<[_; 2]> = places.iter().map(|&place| &charges[place]).collect();
-            let coming = batcher.ask(Op::decide(intent, &charges, id, is_whole));
+            let shape = batcher.shapes.get(intent, &charges, is_whole);
+            let coming = batcher.ask(Op::decide(shape, &charges, id));
             Part { places, coming, answer: None }
         });
         Self { shared, charges, intent, id, parts: parts.collect() }

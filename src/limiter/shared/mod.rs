@@ -25,6 +25,7 @@ mod operate;
 mod refusal_cache;
 mod resync;
 mod settings;
+mod shapes;
 mod url;
 
 use std::ops::RangeInclusive;

@@ -1,5 +1,7 @@
 //! The operations of the script.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde_json::json;
 use smallvec::{SmallVec, smallvec};
@@ -25,13 +27,17 @@ const CLOCK: &[u8] = b"clock";
 pub(super) struct Op {
     /// All in one slot.
     pub logs: SmallVec<[Name; 1]>,
-    /// The count and window of a plain decision, then the operation in JSON. A call parses equal ones once.
-    pub shape: Vec<u8>,
+    pub shape: Shape,
     pub data: SmallVec<[u8; 40]>,
     /// A plain decision needs neither the calendar nor the requests in flight, unless it turns out to meet an override.
     pub is_plain: bool,
     pub kind: Kind,
 }
+
+/// What many operations have in common, and a call parses once: the count and window of a plain decision or else zeros,
+/// then the operation in JSON.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Shape(Arc<[u8]>);
 
 /// What the batcher does about a correction, besides sending it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -150,22 +156,44 @@ impl Serialize for Terms<'_> {
     }
 }
 
-/// The charge's count and window, if the script's shortcut covers all about it.
+/// The charge's count and window, if the script's shortcut covers all about it but its cost.
 fn plain_limit(charge: &Charge<'_>) -> Option<[u64; 2]> {
     let policy = charge.policy;
     let &[limit] = charge.limits().as_slice() else { return None };
     let Window::Sliding(span) = limit.window() else { return None };
     let is_bare = policy.longest_wait().is_zero() && policy.concurrent.is_none() && policy.ban.is_none();
     let keeps_no_more = policy.retention() == Retention::default().with(limit.window());
-    (is_bare && keeps_no_more && charge.cost == 1 && !policy.has_weights()).then_some([limit.count(), span.millis()])
+    (is_bare && keeps_no_more && !policy.has_weights()).then_some([limit.count(), span.millis()])
 }
 
-fn shape(plain: [u64; 2], op: &impl Serialize) -> Vec<u8> {
-    let mut shape = Vec::with_capacity(192);
-    shape.extend(doubles(plain));
-    // Writing to memory cannot fail.
-    let _ = serde_json::to_writer(&mut shape, op);
-    shape
+impl Shape {
+    fn new(plain: [u64; 2], op: &impl Serialize) -> Self {
+        Self(doubles(plain).chain(serde_json::to_vec(op).unwrap_or_default()).collect())
+    }
+
+    /// `is_whole` says that these are all of the request's charges.
+    pub fn of_decision(intent: Intent, charges: &[&Charge<'_>], is_whole: bool) -> Self {
+        let plain = match charges {
+            [only] if intent == Intent::Spend => plain_limit(only),
+            _ => None,
+        };
+        let rule = |charge: &&Charge<'_>| Rule::new(Terms::of(charge.policy), charge.limits().as_slice());
+        let op = Decide {
+            op: "decide",
+            rules: charges.iter().map(rule).collect(),
+            peek: intent == Intent::Peek,
+            merge_age: (!is_whole).then_some(MERGE_AGE_ACROSS_SLOTS),
+        };
+        Self::new(plain.unwrap_or_default(), &op)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn is_plain(&self) -> bool {
+        !self.0.starts_with(&0f64.to_le_bytes())
+    }
 }
 
 pub(super) fn doubles(numbers: impl IntoIterator<Item = u64>) -> impl Iterator<Item = u8> {
@@ -176,38 +204,24 @@ impl Op {
     fn on(log: &[u8], data: impl IntoIterator<Item = u8>, op: serde_json::Value) -> Self {
         Self {
             logs: smallvec![Name::from_slice(log)],
-            shape: shape([0; 2], &op),
+            shape: Shape::new([0; 2], &op),
             data: data.into_iter().collect(),
             is_plain: false,
             kind: Kind::Other,
         }
     }
 
-    /// Decides a request, and records it under `id` with the store's millisecond in place of its own. `is_whole` says
-    /// that these are all of its charges.
-    pub fn decide(intent: Intent, charges: &[&Charge<'_>], id: EntryId, is_whole: bool) -> Self {
-        let plain = match charges {
-            [only] if intent == Intent::Spend => plain_limit(only),
-            _ => None,
-        };
-        let op = Decide {
-            op: "decide",
-            rules: charges
-                .iter()
-                .map(|charge| Rule::new(Terms::of(charge.policy), charge.limits().as_slice()))
-                .collect(),
-            peek: intent == Intent::Peek,
-            merge_age: (!is_whole).then_some(MERGE_AGE_ACROSS_SLOTS),
-        };
+    /// Decides a request, and records it under `id` with the store's millisecond in place of its own.
+    pub fn decide(shape: Shape, charges: &[&Charge<'_>], id: EntryId) -> Self {
         let mut data = SmallVec::from_slice(&id.text()[ID_TAIL..]);
         if charges.iter().any(|charge| charge.cost != 1) {
             data.extend(doubles(charges.iter().map(|charge| charge.cost)));
         }
         Self {
             logs: charges.iter().map(|charge| Name::from_slice(&charge.log)).collect(),
-            shape: shape(plain.unwrap_or_default(), &op),
+            is_plain: shape.is_plain(),
+            shape,
             data,
-            is_plain: plain.is_some(),
             kind: Kind::Other,
         }
     }

@@ -93,7 +93,7 @@ for n = 1, #ARGV / 2 - 1 do
     count, window = unpack_bytes('<dd', shape)
     if count > 0 then expiry = digits_of(now + window - offset) end
   end
-  if count > 0 then ok, answer = pcall(decide_plainly, k, data) end
+  if count > 0 and #data == 23 then ok, answer = pcall(decide_plainly, k, data) end
   if ok and not answer then
     run = run or define_run()
     ok, answer, its_logs = run(k, shape, data)

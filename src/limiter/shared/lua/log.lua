@@ -2,7 +2,8 @@
 --
 -- Redis counts members, so a log with weights has a second sorted set, its sums. The first member of that is a packed
 -- cache: for each window, by how much the log's newest `count` members weigh more than their number. Following a window
--- as it slides reads each entry once. The cache also has the log's size, and starts afresh when that is wrong.
+-- as it slides reads each entry once. The cache also has the log's size, and starts afresh when that is wrong. An
+-- operation pops the cache and adds it back, and a second, empty member keeps the set and its expiry alive meanwhile.
 --
 -- Entries that only the calendar still counts merge into one a day, and then no longer say whose they were. So the other
 -- members of the sums, `<day>:<replica>`, are scored by what each replica has added, and a resync adds only the rest.
@@ -14,6 +15,7 @@ local MOST_WINDOWS = 8
 local HEX = '[0-9a-f]'
 local ID = '^' .. HEX:rep(8) .. '%-' .. HEX:rep(4) .. '%-7' .. HEX:rep(3) .. '%-[89ab]' .. HEX:rep(3) .. '%-' .. HEX:rep(12)
 local WEIGHTED = ID .. ':([1-9]%d*)$'
+local NONE = {}
 local NO_ID_TAIL = '-7000-8000-000000000000'
 
 local function step_size() return max(budget, SMALLEST_STEP) end
@@ -40,33 +42,37 @@ local function forget_sums(log)
   log.sums, log.counted_at, log.merged_through, log.is_recounted = {}, now, 0, true
 end
 
+local HEADER, SUM = '<dddddd', '<ddd'
+
+-- Says whether the sums fit the log.
 local function read_sums(log, packed)
   local size, at
-  size, log.counted_at, log.merged_through, log.shares_since, at = unpack_bytes('<dddd', packed)
-  if size ~= log.size then return forget_sums(log) end
+  size, log.oldest, log.counted_at, log.merged_through, log.shares_since, log.sums_expiry, at = unpack_bytes(HEADER, packed)
   log.sums = {}
   while at < #packed do
-    local sum = {}
-    sum.window, sum.count, sum.extra, at = unpack_bytes('<ddd', packed, at)
-    log.sums[#log.sums + 1] = sum
+    local window, count, extra
+    window, count, extra, at = unpack_bytes(SUM, packed, at)
+    log.sums[#log.sums + 1] = { window = window, count = count, extra = extra, start = false, is_exact = false }
   end
+  return size == log.size
 end
 
 local opened = {}
 
 -- `terms` say how the log's policy keeps it. An override may make the retention longer than theirs.
 local function open_log(k, terms, retention)
-  local log = { k = k, key = KEYS[k], terms = terms, retention = retention, has_calendar = #retention > 1 }
-  log.start, log.size = retention_start(retention), call('ZCARD', log.key)
-  local first
-  if log.size > 0 then log.oldest, first = time_at(log.key, '0') end
-  local stored = any_companions and call('ZPOPMIN', KEYS[k + SUMS]) or {}
-  if stored[2] == '-inf' and log.size > 0 then
-    read_sums(log, stored[1])
-  else
-    if stored[1] then call('UNLINK', KEYS[k + SUMS]) end
-    if terms.has_weights or log.has_calendar or (first and #first > 37) then forget_sums(log) end
-    log.shares_since = -1
+  local log = {
+    k = k, key = KEYS[k], terms = terms, retention = retention, has_calendar = #retention > 1,
+    start = retention_start(retention), size = call('ZCARD', KEYS[k]), oldest = false, expiry = false,
+    sums = false, counted_at = 0, merged_through = 0, shares_since = -1, sums_expiry = 0,
+  }
+  local stored = any_companions and call('ZPOPMIN', KEYS[k + SUMS]) or NONE
+  local has_sums = stored[2] == '-inf' and log.size > 0
+  if not (has_sums and read_sums(log, stored[1])) then
+    local first
+    if log.size > 0 then log.oldest, first = time_at(log.key, '0') end
+    if stored[1] and not has_sums then call('UNLINK', KEYS[k + SUMS]) end
+    if has_sums or terms.has_weights or log.has_calendar or (first and #first > 37) then forget_sums(log) end
   end
   if log.has_calendar and log.shares_since < 0 then log.shares_since = log.size > 0 and now or 0 end
   opened[#opened + 1] = log
@@ -74,20 +80,23 @@ local function open_log(k, terms, retention)
 end
 
 local function write_sums(log)
-  local packed = pack('<dddd', log.size, log.counted_at, log.merged_through, log.shares_since)
-  local is_needed = log.size > 0
+  local key, is_needed, packed = KEYS[log.k + SUMS], log.size > 0, ''
   for _, sum in ipairs(log.sums) do
     if sum.start or (sum.count > 0 and #log.sums <= MOST_WINDOWS) then
-      packed = packed .. pack('<ddd', sum.window, sum.count, sum.extra)
+      packed = packed .. pack(SUM, sum.window, sum.count, sum.extra)
     end
     if sum.count == log.size and sum.extra == 0 and not (log.terms.has_weights or log.has_calendar) then is_needed = false end
   end
-  local key = KEYS[log.k + SUMS]
   if not is_needed then return call('UNLINK', key) end
   any_companions = true
-  call('ZADD', key, '-inf', packed)
+  -- The sums must last as long as the log. Lasting a window longer spares setting that each time.
   local expiry = log.expiry or call('PEXPIRETIME', log.key) + offset
-  if expiry - offset > 0 then expire_at(key, expiry) end
+  local is_due = expiry > log.sums_expiry or log.sums_expiry == 0
+  if is_due then log.sums_expiry = expiry + log.retention[1] end
+  packed = pack(HEADER, log.size, log.oldest, log.counted_at, log.merged_through, log.shares_since, log.sums_expiry) .. packed
+  if not is_due then return call('ZADD', key, '-inf', packed) end
+  call('ZADD', key, '-inf', packed, '+inf', '')
+  if expiry - offset > 0 then expire_at(key, log.sums_expiry) end
 end
 
 local function close_logs()
@@ -127,13 +136,14 @@ end
 -- The number of entries in the window at `time`, by how much they weigh more, and whether that is known yet.
 local function measure(log, window, time)
   local start, sum = window_start(window, time), nil
-  for _, other in ipairs(log.sums or {}) do
+  for _, other in ipairs(log.sums or NONE) do
     if other.window == window then sum = other end
   end
   if sum and sum.start == start and sum.is_exact then return sum.count, sum.extra, true end
   local count = log.size
   if count > 0 and log.oldest <= start then count = call('ZCOUNT', log.key, '(' .. digits[start], '+inf') end
   if not log.sums then return count, 0, true end
+  if count == log.size and count > 0 and log.oldest <= start then log.oldest = time_at(log.key, '0') end
   if not sum then
     sum = { window = window, count = 0, extra = 0 }
     log.sums[#log.sums + 1] = sum
@@ -169,7 +179,7 @@ local function recount(log)
   if log.size > SMALLEST_STEP and now - log.counted_at < 10 * log.size then return false end
   local merged_through = log.merged_through
   forget_sums(log)
-  log.merged_through = merged_through
+  log.merged_through, log.oldest = merged_through, time_at(log.key, '0')
   return true
 end
 
@@ -179,7 +189,7 @@ local function forget_old_shares(log)
   local first_day = day_number(log.start + 1)
   if day_number(log.oldest) == first_day then return end
   for _, share in ipairs(call('ZRANGE', KEYS[log.k + SUMS], '0', '999')) do
-    if (tonumber(share:match('^%d+')) or 0) < first_day then call('ZREM', KEYS[log.k + SUMS], share) end
+    if (tonumber(share:match('^%d+')) or first_day) < first_day then call('ZREM', KEYS[log.k + SUMS], share) end
   end
 end
 
@@ -195,7 +205,7 @@ local function trim(log)
     return log.sums and forget_sums(log)
   end
   expired = min(expired, step_size())
-  for _, sum in ipairs(log.sums or {}) do
+  for _, sum in ipairs(log.sums or NONE) do
     if sum.count > log.size - expired then move_sum(log, sum, log.size - expired, expired) end
   end
   call('ZREMRANGEBYRANK', log.key, '0', digits[expired - 1])
@@ -205,7 +215,7 @@ end
 -- Tells the sums of a member that has just been added (1), or is about to be removed (-1).
 local function update_sums(log, member, time, weight, direction)
   local newer
-  for _, sum in ipairs(log.sums or {}) do
+  for _, sum in ipairs(log.sums or NONE) do
     if sum.count < log.size then newer = newer or call('ZREVRANK', log.key, member) end
     if sum.count >= log.size or newer < sum.count + max(direction, 0) then
       if direction < 0 and sum.extra >= MAX_WEIGHT then

@@ -103,7 +103,7 @@ end
 
 function ops.count(k, op)
   local log, most_extra = open_terms(k, op), 0
-  for _, sum in ipairs(log.sums or {}) do most_extra = max(most_extra, sum.extra) end
+  for _, sum in ipairs(log.sums or NONE) do most_extra = max(most_extra, sum.extra) end
   return min(call('ZCOUNT', log.key, '(' .. digits[log.start], '+inf') + most_extra, MAX_WEIGHT)
 end
 

@@ -28,7 +28,8 @@ local any_ban_or_override
 
 -- The ban and the override that are in force, and the limits and the retention that follow. A time of 0 means none.
 local function read_client(k, terms)
-  local client = { limits = terms.limits, retention = terms.retention, banned_until = 0, overridden_until = 0, override = '' }
+  local client = { limits = terms.limits, retention = terms.retention, banned_until = 0, overridden_until = 0, override = '',
+    log = false, cost = 0, fits_at = 0, retry_at = 0, cause = 0 }
   if any_ban_or_override == nil then
     any_ban_or_override = any_companions and call('EXISTS', unpack(KEYS, BAN + 1, SUMS)) > 0
   end
@@ -45,7 +46,7 @@ local function read_client(k, terms)
 end
 
 local function catch_up(log, limits)
-  for _, limit in ipairs(log.sums and limits or {}) do
+  for _, limit in ipairs(log.sums and limits or NONE) do
     local _, _, is_exact = measure(log, limit.window, now)
     if not is_exact then error(AGAIN) end
   end
