@@ -22,19 +22,30 @@
 //!
 //! `examples/service.rs` is a whole server.
 
+#![cfg_attr(not(feature = "server"), allow(unused, reason = "the server uses the rest"))]
+
 mod identity;
+#[cfg(feature = "server")]
 mod proxy;
+#[cfg(feature = "server")]
 mod replay;
+#[cfg(feature = "server")]
 mod telemetry;
 mod text_file;
+#[cfg(feature = "server")]
 mod top;
 
+#[cfg(feature = "server")]
 pub use proxy::embed::{Admission, Error, RateLimiter};
 
 // Public only for the binary, the tests and the benchmarks. They may change in any release.
 #[doc(hidden)]
+pub mod address;
+#[doc(hidden)]
+#[cfg(feature = "server")]
 pub mod admin;
 #[doc(hidden)]
+#[cfg(feature = "server")]
 pub mod cli;
 #[doc(hidden)]
 pub mod config;
@@ -43,6 +54,7 @@ pub mod keyspace;
 #[doc(hidden)]
 pub mod limiter;
 #[doc(hidden)]
+#[cfg(feature = "net")]
 pub mod net;
 #[doc(hidden)]
 pub mod policy;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::layers::Layers;
 use super::{ConfigError, Files, Secret, Sources, Watched};
-use crate::net::Address;
+use crate::address::Address;
 
 pub struct AdminAccess {
     pub address: Address,

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use super::layers::Layers;
-use super::settings::TlsSettings;
+#[cfg(feature = "server")]
+use super::settings::{Settings, TlsSettings};
 use super::validate::require;
 use super::{ConfigError, LogSettings, Purpose, Secret, Text, Watched};
-use crate::net::{Alpn, ServerTls};
+#[cfg(feature = "server")]
+use crate::net::{Alpn, Dialer, ServerTls};
 use crate::text_file::{self, LARGEST};
 
 pub(super) struct Files<'a> {
@@ -58,6 +60,23 @@ impl Files<'_> {
             KEY,
             &format!("the folder of {} does not exist", path.display()),
         )
+    }
+}
+
+#[cfg(feature = "server")]
+impl Files<'_> {
+    pub fn dialer(
+        &mut self,
+        settings: &mut Settings,
+        purpose: Purpose,
+    ) -> Result<Option<std::sync::Arc<Dialer>>, ConfigError> {
+        let ca_file = settings.upstream_ca_file.as_mut().map(|file| self.input("upstream_ca_file", file));
+        let Some(upstream) = settings.upstream.as_deref().filter(|_| purpose == Purpose::Serve) else {
+            return Ok(None);
+        };
+        let dialer =
+            Dialer::new(upstream.clone(), ca_file).map_err(|problem| ConfigError::at("upstream_ca_file", problem))?;
+        Ok(Some(dialer.into()))
     }
 
     pub fn tls(

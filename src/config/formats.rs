@@ -12,7 +12,10 @@ pub(super) fn parse(path: &Path, text: &str) -> Result<Dict, String> {
     let parsed =
         match path.extension().map(|extension| extension.to_ascii_lowercase()).as_ref().and_then(|e| e.to_str()) {
             Some("toml") => Toml::from_str(text).map_err(|error| toml_problem(text, &error)),
+            #[cfg(feature = "yaml")]
             Some("yaml" | "yml") => Yaml::from_str(text).map_err(|error| error.to_string()),
+            #[cfg(not(feature = "yaml"))]
+            Some("yaml" | "yml") => return Err("YAML needs weirgate's Cargo feature `yaml`".into()),
             Some("json") => {
                 serde_json::from_str(text).and_then(|UniqueKeys| serde_json::from_str(text)).map_err(|e| e.to_string())
             }
@@ -61,8 +64,10 @@ fn look_alike(text: &str) -> Option<String> {
 }
 
 /// figment's own YAML support rests on a parser that is no longer kept.
+#[cfg(feature = "yaml")]
 struct Yaml;
 
+#[cfg(feature = "yaml")]
 impl Format for Yaml {
     type Error = serde_saphyr::Error;
     const NAME: &'static str = "YAML";

@@ -11,9 +11,8 @@ use jiff::tz::TimeZone;
 
 use super::error::closest;
 use super::value::ConfigValue;
-use crate::identity::JwksUrl;
+use crate::address::{Address, HttpUrl, Upstream};
 use crate::limiter::StoreUrl;
-use crate::net::{Address, Upstream};
 use crate::policy::{Limits, PathPattern, Source, Span};
 
 macro_rules! value_by_from_str {
@@ -39,7 +38,7 @@ value_by_from_str! {
     Span => "a duration such as \"30s\" or \"1h\"",
     PathPattern => "a path such as \"/api/**\"",
     StoreUrl => "a URL with redis://, rediss://, redis+sentinel:// or redis+cluster://",
-    JwksUrl => "a URL such as \"https://id.example.com/.well-known/jwks.json\"",
+    HttpUrl => "a URL such as \"https://id.example.com/.well-known/jwks.json\"",
 }
 
 /// Implements [`ConfigValue`] from a reader that returns an `Option`, and a writer.

@@ -5,6 +5,8 @@ mod error;
 mod files;
 mod formats;
 mod identity;
+#[cfg(feature = "jwt")]
+mod jwt;
 mod kinds;
 mod layers;
 mod lint;
@@ -31,6 +33,7 @@ pub use watch::Watched;
 
 use crate::identity::Directory;
 use crate::limiter::StoreSettings;
+#[cfg(feature = "server")]
 use crate::net::{Alpn, Dialer, ServerTls};
 use crate::policy::{Forwarding, Policies, Span};
 use files::Files;
@@ -59,8 +62,11 @@ pub struct Config {
     pub forwarding: Forwarding,
     pub identities: Directory,
     /// `None` where nothing is forwarded.
+    #[cfg(feature = "server")]
     pub dialer: Option<Arc<Dialer>>,
+    #[cfg(feature = "server")]
     pub tls: Option<ServerTls>,
+    #[cfg(feature = "server")]
     pub admin_tls: Option<ServerTls>,
     pub state: StateLocation,
     /// `None` for the embedded store.
@@ -100,12 +106,6 @@ impl Config {
         let policies = Arc::new(policies.expanding_bodies_to(settings.bounds.key_body_size.bytes()));
         let identities = identity::directory(&mut settings, &policies, files)?;
 
-        let ca_file = settings.upstream_ca_file.as_mut().map(|file| files.input("upstream_ca_file", file));
-        let dialer = settings.upstream.as_ref().filter(|_| purpose == Purpose::Serve).map(|upstream| {
-            Dialer::new(upstream.0.clone(), ca_file).map_err(|problem| ConfigError::at("upstream_ca_file", problem))
-        });
-        let dialer = dialer.transpose()?.map(Arc::new);
-
         let under_kubernetes = sources.variable("KUBERNETES_SERVICE_HOST").is_some();
         settings.shutdown.delay.get_or_insert(Text(if under_kubernetes { KUBERNETES_DELAY } else { Span::ZERO }));
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
@@ -115,7 +115,11 @@ impl Config {
         Ok(Self {
             state: StateLocation::of(&settings, sources, files.layers),
             store: settings.store.as_mut().map(|store| store.build(files)).transpose()?,
+            #[cfg(feature = "server")]
+            dialer: files.dialer(&mut settings, purpose)?,
+            #[cfg(feature = "server")]
             tls: files.tls("tls", &mut settings.tls, Alpn::Http1And2)?,
+            #[cfg(feature = "server")]
             admin_tls: files.tls("admin.tls", &mut settings.admin.tls, Alpn::None)?,
             forwarding: Forwarding {
                 trusted_proxies: settings.trusted_proxies.values(),
@@ -125,7 +129,6 @@ impl Config {
             settings,
             policies,
             identities,
-            dialer,
             under_kubernetes,
         })
     }

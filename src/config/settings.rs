@@ -17,7 +17,7 @@ use super::matcher::MatchSettings;
 use super::policy::PolicySettings;
 use super::store::StoreSection;
 use super::value::{List, Secret, Text};
-use crate::net::{Address, Upstream};
+use crate::address::{Address, Upstream};
 use crate::policy::{Span, X_FORWARDED_FOR};
 
 words!(new Mode { Proxy = "proxy", Decide = "decide" });

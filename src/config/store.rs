@@ -120,7 +120,9 @@ impl StoreSection {
         require(cert.is_some() == key.is_some(), "store.cert_file", "it goes with `key_file`: set both or neither")?;
         (store.identity, store.timeout, store.lease) = (cert.zip(key), *self.timeout, *self.lease);
         store.on_failure = *self.on_failure;
+        require(cfg!(feature = "store"), "store", "it needs weirgate's Cargo feature `store`")?;
         // The parser's own message could quote a line of the key.
+        #[cfg(feature = "store")]
         require(store.check().is_ok(), "store", "the certificates or the key cannot be used")?;
         Ok(store)
     }

@@ -1,7 +1,7 @@
 //! Settings that are each well formed, but cannot work as they stand.
 
 use super::{ConfigError, Mode, Purpose, Settings};
-use crate::net::{Address, Protocol};
+use crate::address::{Address, Protocol};
 use crate::policy::{Credentials, Limits, Policy, Source};
 
 const SMALLEST_MEMORY: usize = 256 << 10;

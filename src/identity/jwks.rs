@@ -1,9 +1,7 @@
 //! Keys that an identity provider publishes at a URL, kept fresh in the background. No request waits for them.
 
 use std::error::Error;
-use std::fmt;
 use std::path::Path;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
@@ -11,42 +9,18 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::{Request, Uri, header};
+use http::{Request, header};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 
 use super::KeySet;
-use crate::net::{Alpn, Dialer, Upstream};
+use crate::address::HttpUrl;
+use crate::net::{Alpn, Dialer};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_DOCUMENT: usize = 1 << 20;
 /// However many tokens name an unknown key, the provider is asked no more often than this.
 const SHORTEST_GAP: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct JwksUrl {
-    whole: Uri,
-    server: Upstream,
-}
-
-impl FromStr for JwksUrl {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let parse = || {
-            let whole: Uri = text.parse().ok()?;
-            let scheme = whole.scheme_str().filter(|scheme| matches!(*scheme, "http" | "https"))?;
-            Some(Self { server: format!("{scheme}://{}", whole.authority()?).parse().ok()?, whole })
-        };
-        parse().ok_or_else(|| "expected an https:// or http:// URL, without a user or password".into())
-    }
-}
-
-impl fmt::Display for JwksUrl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.whole.fmt(f)
-    }
-}
 
 #[derive(Default)]
 struct Latest {
@@ -62,7 +36,7 @@ pub struct RemoteKeys {
 
 impl RemoteKeys {
     /// Waits for the first attempt. If that fails, no token verifies until a later one succeeds.
-    pub fn follow(url: &JwksUrl, ca_file: Option<&Path>, every: Duration) -> Result<Self, String> {
+    pub fn follow(url: &HttpUrl, ca_file: Option<&Path>, every: Duration) -> Result<Self, String> {
         let latest = Arc::new(Latest::default());
         let dialer = Dialer::new(url.server.clone(), ca_file)?.using_reserve();
         let refresher = Refresher { url: url.clone(), dialer, every, latest: latest.clone(), document: Bytes::new() };
@@ -88,7 +62,7 @@ impl RemoteKeys {
 }
 
 struct Refresher {
-    url: JwksUrl,
+    url: HttpUrl,
     dialer: Dialer,
     every: Duration,
     latest: Arc<Latest>,

@@ -2,8 +2,11 @@
 
 mod accounts;
 mod accounts_csv;
+#[cfg(feature = "jwt")]
 mod jwks;
+#[cfg(feature = "jwt")]
 mod keys;
+#[cfg(feature = "jwt")]
 mod tokens;
 
 use std::sync::Arc;
@@ -11,21 +14,29 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, Guard};
 
 pub use accounts::Accounts;
-pub use jwks::{JwksUrl, RemoteKeys};
-pub use keys::KeySet;
-pub use tokens::{Expectations, Keys, Verifier};
+#[cfg(feature = "jwt")]
+pub use {
+    jwks::RemoteKeys,
+    keys::KeySet,
+    tokens::{Expectations, Keys, Verifier},
+};
 
 use crate::policy::{Account, Claims, Identities};
+
+pub trait Tokens: Send + Sync {
+    /// `None` unless the token is valid.
+    fn claims(&self, token: &[u8]) -> Option<Arc<Claims>>;
+}
 
 /// Everyone whom the settings know.
 pub struct Directory {
     /// Every version of the settings shares the newest table, so a long request keeps no old one alive.
     accounts: Option<Arc<ArcSwap<Accounts>>>,
-    tokens: Option<Verifier>,
+    tokens: Option<Box<dyn Tokens>>,
 }
 
 impl Directory {
-    pub fn new(accounts: Option<Arc<Accounts>>, tokens: Option<Verifier>) -> Self {
+    pub fn new(accounts: Option<Arc<Accounts>>, tokens: Option<Box<dyn Tokens>>) -> Self {
         Self { accounts: accounts.map(|table| Arc::new(ArcSwap::new(table))), tokens }
     }
 
@@ -39,14 +50,14 @@ impl Directory {
 
     /// Do not hold it across an `await`: it keeps the table of accounts alive.
     pub fn current(&self) -> Snapshot<'_> {
-        Snapshot { accounts: self.accounts.as_ref().map(|table| table.load()), tokens: self.tokens.as_ref() }
+        Snapshot { accounts: self.accounts.as_ref().map(|table| table.load()), tokens: self.tokens.as_deref() }
     }
 }
 
 /// A [`Directory`] at one moment.
 pub struct Snapshot<'a> {
     accounts: Option<Guard<Arc<Accounts>>>,
-    tokens: Option<&'a Verifier>,
+    tokens: Option<&'a dyn Tokens>,
 }
 
 impl Identities for Snapshot<'_> {

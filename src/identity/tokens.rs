@@ -9,7 +9,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use serde_json::Value;
 
-use super::{KeySet, RemoteKeys};
+use super::{KeySet, RemoteKeys, Tokens};
 use crate::policy::Claims;
 
 const CACHE_BYTES: u64 = 64 << 20;
@@ -60,16 +60,18 @@ pub struct Verifier {
     findings: Cache<Box<[u8]>, Finding, ByBytes, ahash::RandomState>,
 }
 
+impl Tokens for Verifier {
+    fn claims(&self, token: &[u8]) -> Option<Arc<Claims>> {
+        self.claims_at(token, get_current_timestamp())
+    }
+}
+
 impl Verifier {
     pub fn new(keys: Keys, expected: Expectations, wanted: Vec<String>) -> Self {
         let usual_count = (CACHE_BYTES >> 10) as usize;
         let hasher = ahash::RandomState::new();
         let findings = Cache::with(usual_count, CACHE_BYTES, ByBytes, hasher, DefaultLifecycle::default());
         Self { keys, expected, wanted, findings }
-    }
-
-    pub fn claims(&self, token: &[u8]) -> Option<Arc<Claims>> {
-        self.claims_at(token, get_current_timestamp())
     }
 
     fn claims_at(&self, token: &[u8], now: u64) -> Option<Arc<Claims>> {

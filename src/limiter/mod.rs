@@ -8,8 +8,12 @@ mod precheck;
 mod refused;
 mod reservations;
 mod rules;
+#[cfg(feature = "store")]
 mod shared;
 mod slot_queue;
+mod store_error;
+mod store_settings;
+mod store_url;
 mod throttle;
 mod ticket;
 mod verdict;
@@ -25,7 +29,11 @@ pub use ids::fresh_id;
 pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
-pub use shared::{Login, OnFailure, ScanCursor, Shared, StoreError, StoreSettings, StoreUrl, Topology};
+#[cfg(feature = "store")]
+pub use shared::{ScanCursor, Shared};
+pub use store_error::StoreError;
+pub use store_settings::{OnFailure, StoreSettings};
+pub use store_url::{Login, StoreUrl, Topology};
 pub use ticket::{Hold, Settlement, Ticket};
 pub use verdict::{Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 
@@ -38,6 +46,10 @@ use waiters::{WaitPermit, Waiters};
 
 /// The wait suggested to a client with too many requests in flight.
 const BUSY_RETRY: Millis = 1000;
+
+/// Without the feature there is never one.
+#[cfg(not(feature = "store"))]
+pub enum Shared {}
 
 pub struct Limiter {
     /// With a shared store, it mirrors what this replica admitted.
@@ -56,6 +68,7 @@ impl Limiter {
     }
 
     /// Waits a moment for the store's first answer, and works without one too.
+    #[cfg(feature = "store")]
     pub fn sharing(keyspace: Arc<Keyspace>, store: StoreSettings) -> Result<Arc<Self>, StoreError> {
         let local = Arc::new(Local::new(keyspace));
         Ok(Self::on(local.clone(), Some(Shared::start(store, local)?)))
@@ -94,6 +107,7 @@ impl Limiter {
         let rules = Arc::new(self.rules.load().succeeded_by(policies.clone()));
         let old = self.rules.swap(rules.clone());
         self.local.adopt(policies);
+        #[cfg(feature = "store")]
         if let Some(shared) = &self.shared {
             shared.adopt(&old.policies, &rules.policies);
         }
@@ -156,8 +170,9 @@ impl Limiter {
         let charges = bill.charges.as_slice();
         if charges.iter().all(|charge| charge.policy.longest_wait().is_zero()) {
             match &self.shared {
-                None => *verdict = Some(self.local.decide(charges)),
+                #[cfg(feature = "store")]
                 Some(shared) => *verdict = shared.decide_at_once(Intent::Spend, charges),
+                _ => *verdict = Some(self.local.decide(charges)),
             }
         }
         verdict.as_ref().map(|verdict| self.issue(rules, bill, verdict)).unwrap_or_default()
@@ -174,17 +189,21 @@ impl Limiter {
     }
 
     async fn decide_with(&self, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
-        let Some(shared) = &self.shared else { return self.local.decide_with(intent, charges) };
-        if let Some(verdict) = shared.decide_at_once(intent, charges) {
-            return verdict;
+        match &self.shared {
+            #[cfg(feature = "store")]
+            Some(shared) => match shared.decide_at_once(intent, charges) {
+                Some(verdict) => verdict,
+                None => Box::pin(shared.decide(intent, charges)).await,
+            },
+            _ => self.local.decide_with(intent, charges),
         }
-        Box::pin(shared.decide(intent, charges)).await
     }
 
     fn settle(&self, settlement: &Settlement<'_>) {
         let hold = settlement.hold;
         if settlement.releases_slot || settlement.spent != hold.reserved {
             let excess = self.local.settle(settlement);
+            #[cfg(feature = "store")]
             if let Some(shared) = &self.shared {
                 shared.settle(settlement, excess);
             }

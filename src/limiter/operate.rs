@@ -6,15 +6,17 @@ use crate::policy::{Limits, Policy, Span};
 impl Limiter {
     pub async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus, StoreError> {
         match &self.shared {
+            #[cfg(feature = "store")]
             Some(shared) => shared.status(policy, client).await,
-            None => Ok(self.local.status(policy, client)),
+            _ => Ok(self.local.status(policy, client)),
         }
     }
 
     pub async fn ban(&self, policy: &Policy, client: &[u8], length: Span) -> Result<(), StoreError> {
         match &self.shared {
+            #[cfg(feature = "store")]
             Some(shared) => shared.ban(&policy.log_name(client), length).await?,
-            None => self.local.ban(policy, client, length),
+            _ => self.local.ban(policy, client, length),
         }
         Ok(())
     }
@@ -22,8 +24,9 @@ impl Limiter {
     /// Forgets the client's log and ban, and returns how many of the two there were.
     pub async fn reset(&self, policy: &Policy, client: &[u8]) -> Result<usize, StoreError> {
         match &self.shared {
+            #[cfg(feature = "store")]
             Some(shared) => shared.reset(&policy.log_name(client)).await,
-            None => Ok(self.local.reset(policy, client)),
+            _ => Ok(self.local.reset(policy, client)),
         }
     }
 
@@ -35,8 +38,9 @@ impl Limiter {
         limits: Option<(&Limits, Span)>,
     ) -> Result<(), StoreError> {
         match &self.shared {
+            #[cfg(feature = "store")]
             Some(shared) => shared.set_override(&policy.log_name(client), limits).await?,
-            None => self.local.set_override(policy, client, limits),
+            _ => self.local.set_override(policy, client, limits),
         }
         Ok(())
     }
@@ -44,8 +48,9 @@ impl Limiter {
     /// The logs that have used most in their policy's longest window, the most first.
     pub async fn top(&self, policy: Option<&Policy>, count: usize) -> Result<Vec<LogSize>, StoreError> {
         match &self.shared {
+            #[cfg(feature = "store")]
             Some(shared) => shared.top(policy, count).await,
-            None => Ok(self.local.top(policy, count)),
+            _ => Ok(self.local.top(policy, count)),
         }
     }
 }

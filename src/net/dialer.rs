@@ -15,8 +15,8 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::listener::KEEPALIVE;
-use super::upstream::Place;
 use super::{Alpn, Descriptors, Protocol, Stream, Upstream, tls};
+use crate::address::Place;
 
 /// How long a name's addresses are used before it is looked up again.
 const ADDRESSES_LAST: Duration = Duration::from_secs(5);

@@ -1,6 +1,5 @@
 //! Listening and connecting over TCP, Unix sockets and TLS, once for every port.
 
-mod address;
 mod address_shares;
 mod alarm;
 mod descriptors;
@@ -12,9 +11,7 @@ mod proxy_protocol;
 mod runtime;
 mod stream;
 mod tls;
-mod upstream;
 
-pub use address::Address;
 pub use address_shares::{AddressShares, host_of};
 pub use alarm::{Alarm, Stall};
 pub use descriptors::Descriptors;
@@ -25,4 +22,5 @@ pub use pinned::pinned_tls;
 pub use runtime::spawn_runtime;
 pub use stream::Stream;
 pub use tls::{Alpn, ServerTls, TlsSlot};
-pub use upstream::{Protocol, Upstream};
+
+pub use crate::address::{Address, Protocol, Upstream};

@@ -7,7 +7,7 @@ use weirgate::config::{Config, Purpose, Settings, Sources, Watched, warnings};
 
 /// From the bottom up. A folder may import only from earlier rows.
 const LAYERS: [&[&str]; 10] = [
-    &["zset", "text_file"],
+    &["zset", "text_file", "address"],
     &["keyspace"],
     &["policy"],
     &["limiter"],

@@ -26,8 +26,10 @@ pub(super) enum Target {
 
 impl Discovery {
     pub fn new(settings: &StoreSettings) -> Result<Self> {
-        // The client builds its TLS settings on the process's default provider.
-        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        if settings.url.tls {
+            // The client takes no provider but the process's default. One that the program has set stays.
+            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        }
         let (url, tcp) = (&settings.url, TcpSettings::default().set_nodelay(true));
         let addresses = url.hosts.iter().cloned().map(|(host, port)| match url.tls {
             true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },

@@ -11,23 +11,12 @@ use redis::{Cmd, RedisError, Value};
 use super::call::{self, Preamble};
 use super::names::Names;
 use super::op::Op;
+pub(super) use crate::limiter::StoreError;
 
 /// For connecting, and for whatever no request waits on.
 pub(super) const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(2);
 /// It keeps everyone else's waiting for about a millisecond.
 const MOST_WORK_PER_CALL: usize = 1024;
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum StoreError {
-    #[error("the shared store is unavailable")]
-    Unavailable,
-    #[error("the shared store did not answer in time")]
-    Timeout,
-    #[error("the shared store holds something other than a sorted set under this name")]
-    WrongType,
-    #[error("the shared store failed: {0}")]
-    Failed(String),
-}
 
 impl From<RedisError> for StoreError {
     fn from(error: RedisError) -> Self {

@@ -24,9 +24,7 @@ mod op;
 mod operate;
 mod refusal_cache;
 mod resync;
-mod settings;
 mod shapes;
-mod url;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -39,12 +37,12 @@ use parking_lot::Mutex;
 use redis::Value;
 use tokio::sync::Notify;
 
-pub use link::StoreError;
 pub use operate::ScanCursor;
-pub use settings::{OnFailure, StoreSettings};
-pub use url::{Login, StoreUrl, Topology};
 
-use super::{Decision, Intent, Local, PolicyResult, Settlement, Verdict, fresh_id};
+use super::{
+    Decision, Intent, Local, OnFailure, PolicyResult, Settlement, StoreError, StoreSettings, Topology, Verdict,
+    fresh_id,
+};
 use crate::policy::{Charge, Policies};
 use crate::zset::{Entry, Millis};
 use backlog::Backlog;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use http::Uri;
 
-use super::address::unix_path;
+use super::listen::unix_path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -19,7 +19,7 @@ pub enum Protocol {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(crate) enum Place {
     Host { name: String, port: u16 },
     Unix(PathBuf),
 }
@@ -27,7 +27,7 @@ pub(super) enum Place {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Upstream {
     pub protocol: Protocol,
-    pub(super) place: Place,
+    pub(crate) place: Place,
 }
 
 impl Upstream {

@@ -1,0 +1,13 @@
+//! Why the shared store gave no answer.
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error("the shared store is unavailable")]
+    Unavailable,
+    #[error("the shared store did not answer in time")]
+    Timeout,
+    #[error("the shared store holds something other than a sorted set under this name")]
+    WrongType,
+    #[error("the shared store failed: {0}")]
+    Failed(String),
+}
