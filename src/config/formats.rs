@@ -45,8 +45,8 @@ fn key_without_value(key: &str, value: &Value) -> Option<String> {
 /// The parser's own message quotes the line, which may hold a password.
 fn toml_problem(text: &str, error: &toml::de::Error) -> String {
     let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-    let (line, column) =
-        (before.matches('\n').count() + 1, before.chars().rev().take_while(|&c| c != '\n').count() + 1);
+    let line = before.matches('\n').count() + 1;
+    let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
     format!("line {line}, column {column}: {}", error.message().replace('\n', "; "))
 }
 

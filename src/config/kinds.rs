@@ -97,7 +97,8 @@ fn read_network(text: &str) -> Option<IpNet> {
 
 fn read_statuses(text: &str) -> Option<RangeInclusive<u16>> {
     let lower = text.to_ascii_lowercase();
-    let (first, last) = (lower.replace("xx", "00").parse().ok()?, lower.replace("xx", "99").parse().ok()?);
+    let first = lower.replace("xx", "00").parse().ok()?;
+    let last = lower.replace("xx", "99").parse().ok()?;
     (first >= 100 && last < 600 && last - first < 100).then_some(first..=last)
 }
 

@@ -147,7 +147,8 @@ impl Config {
 
     /// The settings that differ from those that the process started with, and that a reload cannot apply.
     pub fn needs_restart(&self, started: &Settings) -> Vec<&'static str> {
-        let (new, old) = (&self.settings, started);
+        let new = &self.settings;
+        let old = started;
         let changes = [
             ("listen", new.listen != old.listen),
             ("threads", new.threads != old.threads),

@@ -87,7 +87,8 @@ impl StoreSection {
         files.secret("store.sentinel_password", &mut self.sentinel_password, &mut self.sentinel_password_file)?;
 
         let mut store = StoreSettings::new(url.0, &prefix);
-        let (given, in_url) = (login(&self.user, &self.password), &mut store.url.login);
+        let given = login(&self.user, &self.password);
+        let in_url = &mut store.url.login;
         require(given.user.is_none() || in_url.user.is_none(), "store.user", "the URL names one too: keep one")?;
         require(
             given.password.is_none() || in_url.password.is_none(),
@@ -116,7 +117,8 @@ impl StoreSection {
             Ok(Some(text.into_bytes()))
         };
         store.authorities = read("store.ca_file", &mut self.ca_file)?;
-        let (cert, key) = (read("store.cert_file", &mut self.cert_file)?, read("store.key_file", &mut self.key_file)?);
+        let cert = read("store.cert_file", &mut self.cert_file)?;
+        let key = read("store.key_file", &mut self.key_file)?;
         require(cert.is_some() == key.is_some(), "store.cert_file", "it goes with `key_file`: set both or neither")?;
         (store.identity, store.timeout, store.lease) = (cert.zip(key), *self.timeout, *self.lease);
         store.on_failure = *self.on_failure;

@@ -61,8 +61,10 @@ impl Accounts {
 
     pub fn parse(text: &str) -> Result<Self, String> {
         let csv = AccountsCsv::open(text)?;
-        let (mut holders, hasher) = (HashTable::<Holder>::new(), ahash::RandomState::new());
-        let (mut names, mut plans) = (String::new(), Vec::<Box<str>>::new());
+        let mut holders = HashTable::<Holder>::new();
+        let hasher = ahash::RandomState::new();
+        let mut names = String::new();
+        let mut plans = Vec::<Box<str>>::new();
         let mut plan_numbers = AHashMap::<Box<str>, u32>::new();
         let hex_may_be_raw = !csv.holds_only_digests();
         csv.for_each(|row| {

@@ -44,7 +44,8 @@ impl<'a> AccountsCsv<'a> {
         let line = text[header_offset..].split(['\r', '\n']).next()?;
         let header: Vec<String> = reader(line, delimiter).records().next()?.ok()?.iter().map(plain_name).collect();
         let column = |names: &[&str]| names.iter().find_map(|name| header.iter().position(|found| found == name));
-        let (key, account) = (column(&KEY_NAMES).or(column(&DIGEST_NAMES))?, column(&ACCOUNT_NAMES)?);
+        let key = column(&KEY_NAMES).or(column(&DIGEST_NAMES))?;
+        let account = column(&ACCOUNT_NAMES)?;
         Some(Self { text, header_offset, delimiter, key, account, plan: column(&PLAN_NAMES), header })
     }
 

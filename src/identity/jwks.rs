@@ -40,7 +40,8 @@ impl RemoteKeys {
         let latest = Arc::new(Latest::default());
         let dialer = Dialer::new(url.server.clone(), ca_file)?.using_reserve();
         let refresher = Refresher { url: url.clone(), dialer, every, latest: latest.clone(), document: Bytes::new() };
-        let ((nudge, nudges), (tried, first_attempt)) = (mpsc::sync_channel(1), mpsc::sync_channel(1));
+        let (nudge, nudges) = mpsc::sync_channel(1);
+        let (tried, first_attempt) = mpsc::sync_channel(1);
         let thread = std::thread::Builder::new().name("jwks".into());
         thread.spawn(move || refresher.run(&nudges, &tried)).map_err(|error| error.to_string())?;
         first_attempt.recv().map_err(|_| "cannot start fetching it")?;
@@ -81,7 +82,8 @@ impl Refresher {
                 tracing::warn!(url = %self.url, %error, "cannot fetch the JWKS; {effect}");
             }
             let _ = tried.try_send(());
-            let (fetched, soonest) = (Instant::now(), self.every.min(SHORTEST_GAP));
+            let fetched = Instant::now();
+            let soonest = self.every.min(SHORTEST_GAP);
             let mut gap = if outcome.is_ok() { self.every } else { soonest };
             while let Some(wait) = gap.checked_sub(fetched.elapsed()) {
                 match nudges.recv_timeout(wait) {

@@ -76,7 +76,8 @@ mod tests {
 
     #[test]
     fn only_the_newest_table_stays_alive_however_many_old_settings_do() {
-        let (mut directories, mut tables) = (Vec::<Directory>::new(), Vec::new());
+        let mut directories = Vec::<Directory>::new();
+        let mut tables = Vec::new();
         for version in 0..5 {
             let table = Arc::new(Accounts::parse(&format!("key,account\nk,v{version}")).unwrap());
             tables.push(Arc::downgrade(&table));

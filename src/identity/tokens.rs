@@ -195,7 +195,8 @@ mod tests {
 
     #[test]
     fn a_cached_token_ends_at_its_expiry() {
-        let (verifier, exp) = (verifier(&["sub"]), get_current_timestamp() + 1000);
+        let verifier = verifier(&["sub"]);
+        let exp = get_current_timestamp() + 1000;
         let token = token(json!({ "sub": "a", "exp": exp }));
         let first = verifier.claims(&token).unwrap();
         assert!(Arc::ptr_eq(&first, &verifier.claims_at(&token, exp - 1).unwrap()));
@@ -211,7 +212,8 @@ mod tests {
 
     #[test]
     fn the_cache_stays_within_its_bytes() {
-        let (verifier, mut token) = (verifier(&[]), token(json!({})));
+        let verifier = verifier(&[]);
+        let mut token = token(json!({}));
         token.resize(60_000, b'A');
         let finding = Finding { claims: None, stands_until: u64::MAX, keys_version: 0 };
         for number in 0..2000u32 {

@@ -40,7 +40,8 @@ impl<'a> LogName<'a> {
     pub fn parse(name: &'a [u8]) -> Option<Self> {
         let rest = name.strip_prefix(LOG_PREFIX.as_bytes())?;
         let colon = memchr::memchr(b':', rest)?;
-        let (policy, client) = (&rest[..colon], &rest[colon + 1..]);
+        let policy = &rest[..colon];
+        let client = &rest[colon + 1..];
         let companion = Companion::ALL.into_iter().find(|kind| client.ends_with(kind.suffix().as_bytes()));
         let cut = companion.map_or(0, |kind| kind.suffix().len());
         Some(Self { log: &name[..name.len() - cut], policy, client: &client[..client.len() - cut], companion })
@@ -80,10 +81,6 @@ impl<'a> Key<'a> {
 
     pub(super) fn is(self, name: &[u8]) -> bool {
         match self.companion {
-            // The usual names are compared as two words, with no call.
-            None if name.len() == self.stem.len() && (16..=32).contains(&name.len()) => {
-                name.first_chunk::<16>() == self.stem.first_chunk() && name.last_chunk::<16>() == self.stem.last_chunk()
-            }
             None => name == self.stem,
             Some(_) => name.strip_suffix(self.suffix()) == Some(self.stem),
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::shard::{Observer, Record, Shard};
 use super::{Key, Keyspace, Origin, ShardId, Shards};
@@ -16,20 +17,14 @@ type Guard<'a> = (ShardId, MutexGuard<'a, Shard>);
 /// Using a key whose shard was not locked is a bug in the caller, and panics.
 pub struct Locked<'a> {
     keyspace: &'a Keyspace,
-    /// Most work needs one shard, and then this is all there is to look at.
-    first: Option<Guard<'a>>,
-    others: Vec<Guard<'a>>,
+    guards: SmallVec<[Guard<'a>; 1]>,
     now: Millis,
 }
 
 impl<'a> Locked<'a> {
     pub(super) fn new(keyspace: &'a Keyspace, shards: Shards) -> Self {
-        let mut guards = shards.iter().map(|id| (id, keyspace.shards[id.index()].0.lock()));
-        let (first, mut others) = (guards.next(), Vec::new());
-        for guard in guards {
-            others.push(guard);
-        }
-        Self { keyspace, first, others, now: keyspace.clock.now() }
+        let guards = shards.iter().map(|id| (id, keyspace.shards[id.index()].0.lock())).collect();
+        Self { keyspace, guards, now: keyspace.clock.now() }
     }
 
     pub fn now(&self) -> Millis {
@@ -132,21 +127,15 @@ impl<'a> Locked<'a> {
 
     /// Unlocks so that a waiting request goes next, even if this thread locks again at once.
     pub fn hand_over(self) {
-        self.first.into_iter().chain(self.others).for_each(|(_, guard)| MutexGuard::unlock_fair(guard));
+        self.guards.into_iter().for_each(|(_, guard)| MutexGuard::unlock_fair(guard));
     }
 
     fn shard(&self, id: ShardId) -> &Shard {
-        match &self.first {
-            Some((held, shard)) if *held == id => shard,
-            _ => &self.others.iter().find(|(held, _)| *held == id).expect("the key's shard is locked").1,
-        }
+        &self.guards.iter().find(|(held, _)| *held == id).expect("the key's shard is locked").1
     }
 
     fn shard_mut(&mut self, id: ShardId) -> &mut Shard {
-        match &mut self.first {
-            Some((held, shard)) if *held == id => shard,
-            _ => &mut self.others.iter_mut().find(|(held, _)| *held == id).expect("the key's shard is locked").1,
-        }
+        &mut self.guards.iter_mut().find(|(held, _)| *held == id).expect("the key's shard is locked").1
     }
 
     fn write<R>(&mut self, id: ShardId, write: impl FnOnce(&mut Shard) -> R) -> R {

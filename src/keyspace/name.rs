@@ -13,7 +13,8 @@ pub(super) enum Name {
 
 impl Name {
     pub fn of(key: Key<'_>) -> Self {
-        let (stem, suffix) = (key.stem, key.suffix());
+        let stem = key.stem;
+        let suffix = key.suffix();
         let len = stem.len() + suffix.len();
         if len > INLINE {
             return Self::Heap([stem, suffix].concat().into());

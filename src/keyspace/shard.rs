@@ -3,7 +3,6 @@
 //! Records sit in a dense array under a hash index. A removal moves the last record into the gap, so a scan from the
 //! end towards the start never misses one, whatever is written between its steps.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -93,8 +92,6 @@ impl Totals {
 pub(super) struct Shard {
     index: HashTable<u32>,
     records: Slab<Record>,
-    /// A hash and a position, perhaps stale: a decision looks its log up to check it, and again to add to it.
-    last_found: Cell<(u32, u32)>,
     entries: usize,
     /// While there are none, a decision need not look for a ban or an override.
     companions: usize,
@@ -134,21 +131,8 @@ impl Shard {
         if key.companion.is_some() && self.companions == 0 {
             return None;
         }
-        let (hash, at) = self.last_found.get();
-        if hash == key.hash && (at as usize) < self.records.len() && key.is(self.records[at as usize].name()) {
-            return Some(at as usize);
-        }
-        // The slot is on another cache line than its tag. Reading its likeliest place now overlaps the two misses.
-        std::hint::black_box(
-            self.index.get_bucket(key.hash as usize & self.index.num_buckets().wrapping_sub(1)).copied(),
-        );
-        for &at in self.index.iter_hash(widen(key.hash)) {
-            if key.is(self.records[at as usize].name()) {
-                self.last_found.set((key.hash, at));
-                return Some(at as usize);
-            }
-        }
-        None
+        let found = self.index.find(widen(key.hash), |&at| key.is(self.records[at as usize].name()));
+        found.map(|&at| at as usize)
     }
 
     /// Adds an empty record, which the caller must fill or remove.
@@ -168,7 +152,8 @@ impl Shard {
 
     pub fn edit<R>(&mut self, position: usize, edit: impl FnOnce(&mut Record) -> R) -> R {
         let record = &mut self.records[position];
-        let (entries, bytes) = (record.set.len(), record.set.heap_bytes());
+        let entries = record.set.len();
+        let bytes = record.set.heap_bytes();
         let result = edit(record);
         self.entries = self.entries + record.set.len() - entries;
         self.record_bytes = self.record_bytes + record.set.heap_bytes() - bytes;

@@ -10,7 +10,7 @@ const GROUP_SIZE: usize = 3;
 /// In a flood of many clients, copying every name would cost more than the decision.
 const TAKEOVER_ONE_IN: u8 = 8;
 /// A client that has not been refused for this long is dropped, and its count starts again.
-const LATELY: Millis = 10 * 60 * 1000;
+const RECENT: Millis = 10 * 60 * 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Refusals {
@@ -19,30 +19,22 @@ pub struct Refusals {
     pub last_at: Millis,
 }
 
-/// Places are apart from names, so that finding a client reads little memory.
 #[derive(Default)]
 struct Group {
-    places: [Place; GROUP_SIZE],
-    logs: Box<[Name; GROUP_SIZE]>,
+    tallies: [Tally; GROUP_SIZE],
+    logs: [Name; GROUP_SIZE],
 }
 
-/// A group and its lock fill one cache line.
-#[repr(align(64))]
-#[derive(Default)]
-struct GroupLock(Mutex<Group>);
-
-const _: () = assert!(size_of::<GroupLock>() == 64);
-
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Tally {
     tag: u32,
     count: u32,
     last_at: Millis,
 }
 
-impl Place {
+impl Tally {
     fn recent_count(self, now: Millis) -> u32 {
-        if self.last_at + LATELY > now { self.count } else { 0 }
+        if self.last_at + RECENT > now { self.count } else { 0 }
     }
 }
 
@@ -50,26 +42,27 @@ impl Place {
 /// too high.
 pub struct RefusedClients {
     hasher: ahash::RandomState,
-    groups: Box<[GroupLock]>,
+    groups: Box<[Mutex<Group>]>,
 }
 
 impl Default for RefusedClients {
     fn default() -> Self {
-        Self { hasher: ahash::RandomState::new(), groups: (0..GROUPS).map(|_| GroupLock::default()).collect() }
+        Self { hasher: ahash::RandomState::new(), groups: (0..GROUPS).map(|_| Mutex::default()).collect() }
     }
 }
 
 impl RefusedClients {
     pub(super) fn note(&self, log: &[u8], now: Millis) {
         let hash = self.hasher.hash_one(log);
-        let (Group { places, logs }, tag) = (&mut *self.groups[hash as usize % GROUPS].0.lock(), (hash >> 32) as u32);
-        if let Some(known) = places.iter_mut().find(|place| place.tag == tag) {
-            *known = Place { tag, count: known.recent_count(now).saturating_add(1), last_at: now };
+        let Group { tallies, logs } = &mut *self.groups[hash as usize % GROUPS].lock();
+        let tag = (hash >> 32) as u32;
+        if let Some(known) = tallies.iter_mut().find(|tally| tally.tag == tag) {
+            *known = Tally { tag, count: known.recent_count(now).saturating_add(1), last_at: now };
         } else if let Some((least, name)) =
-            places.iter_mut().zip(logs.iter_mut()).min_by_key(|(place, _)| place.recent_count(now))
+            tallies.iter_mut().zip(logs.iter_mut()).min_by_key(|(tally, _)| tally.recent_count(now))
             && (least.recent_count(now) == 0 || fastrand::u8(..).is_multiple_of(TAKEOVER_ONE_IN))
         {
-            *least = Place { tag, count: 1, last_at: now };
+            *least = Tally { tag, count: 1, last_at: now };
             name.clear();
             name.extend_from_slice(log);
         }
@@ -79,12 +72,12 @@ impl RefusedClients {
     pub fn list(&self, now: Millis) -> Vec<Refusals> {
         let mut all = Vec::new();
         for group in &self.groups {
-            let Group { places, logs } = &*group.0.lock();
-            let recent = places.iter().zip(logs.iter()).filter(|(place, _)| place.recent_count(now) > 0);
-            all.extend(recent.map(|(place, log)| Refusals {
+            let Group { tallies, logs } = &*group.lock();
+            let recent = tallies.iter().zip(logs.iter()).filter(|(tally, _)| tally.recent_count(now) > 0);
+            all.extend(recent.map(|(tally, log)| Refusals {
                 log: log.clone(),
-                count: place.count.into(),
-                last_at: place.last_at,
+                count: tally.count.into(),
+                last_at: tally.last_at,
             }));
         }
         all.sort_by(|a, b| b.count.cmp(&a.count).then_with(|| a.log.cmp(&b.log)));

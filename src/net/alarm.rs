@@ -74,7 +74,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn it_rings_at_the_latest_deadline_for_the_latest_task_even_one_whose_turn_was_over() {
         for (first, last) in [(2, 1), (2, 2), (2, 3)] {
-            let (start, mut alarm) = (Instant::now(), Alarm::default());
+            let start = Instant::now();
+            let mut alarm = Alarm::default();
             assert!(poll_fn(|cx| Poll::Ready(alarm.poll(cx, start + first * MINUTE))).await.is_pending());
             let other_task = tokio::spawn(async move {
                 while has_budget_remaining() {

@@ -19,7 +19,8 @@ struct Pinned {
 
 /// A client that accepts only the first certificate in `cert_file`.
 pub fn pinned_tls(cert_file: &Path) -> io::Result<ClientConnection> {
-    let (provider, mut chain) = (default_provider(), super::tls::certificates(cert_file).map_err(io::Error::other)?);
+    let provider = default_provider();
+    let mut chain = super::tls::certificates(cert_file).map_err(io::Error::other)?;
     let pinned = Pinned { certificate: chain.swap_remove(0), algorithms: provider.signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
     let config = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(Arc::new(pinned));

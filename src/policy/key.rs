@@ -88,7 +88,8 @@ impl KeySpec {
         if wanted.len() != values.len() && !wanted.is_empty() {
             return Err(format!("expected {} value(s), for {}", wanted.len(), wanted.join(" and ")));
         }
-        let (mut out, mut values) = (Name::new(), values.iter().map(|value| value.trim_ascii()));
+        let mut out = Name::new();
+        let mut values = values.iter().map(|value| value.trim_ascii());
         for (index, source) in self.sources.iter().enumerate() {
             if index > 0 {
                 out.push(b'|');
@@ -184,7 +185,8 @@ impl KeySpec {
         match client_network(ip, self.ipv6_prefix) {
             IpNet::V4(net) => {
                 // Without a branch on an octet's length, which no predictor can guess.
-                let (mut text, mut length) = ([0; 16], 0);
+                let mut text = [0; 16];
+                let mut length = 0;
                 for octet in net.addr().octets() {
                     let zeros = usize::from(octet < 100) + usize::from(octet < 10);
                     let padded =

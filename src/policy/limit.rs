@@ -37,7 +37,8 @@ impl FromStr for Limit {
         let lower = text.to_ascii_lowercase();
         let (at, width) =
             lower.find('/').map(|at| (at, 1)).or(lower.find("per").map(|at| (at, 3))).ok_or_else(expected)?;
-        let (count, window) = (text[..at].trim(), text[at + width..].trim());
+        let count = text[..at].trim();
+        let window = text[at + width..].trim();
         if let Some(rate) = count.strip_suffix(['r', 'R']).filter(|rate| rate.ends_with(|c: char| c.is_ascii_digit())) {
             return Err(format!(
                 "{text:?} is nginx's notation, where it spaces requests evenly and `burst` allows a peak. A limit here \

@@ -45,7 +45,8 @@ impl ZSet {
 
     /// An estimate, on the high side, that takes all the entries to be new.
     pub fn heap_bytes_after_adding(&self, entries: &[(&[u8], f64)]) -> usize {
-        let (members, bytes) = (entries.len(), entries.iter().map(|(member, _)| member.len()).sum());
+        let members = entries.len();
+        let bytes = entries.iter().map(|(member, _)| member.len()).sum();
         let as_general = |present: &Members, members, bytes| present.growth(members, bytes) + members * TREE_BYTES;
         match &self.0 {
             Encoding::General(set) => set.heap_bytes() + as_general(set.members(), members, bytes),

@@ -74,7 +74,8 @@ impl Records {
         if self.pages.last().is_none_or(|page| self.end + size > page.len().min(PAGE)) {
             self.make_room(size);
         }
-        let (last, start) = (self.pages.len() - 1, self.end);
+        let last = self.pages.len() - 1;
+        let start = self.end;
         let record = &mut Arc::make_mut(&mut self.pages[last])[start..start + HEADER + member.len()];
         record[..8].copy_from_slice(&score.to_ne_bytes());
         record[8..HEADER].copy_from_slice(&(member.len() as u32).to_ne_bytes());

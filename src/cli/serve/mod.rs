@@ -26,7 +26,7 @@ use crate::proxy::{Proxy, Workers};
 use crate::telemetry::{Endpoint, Logs, Metrics};
 use reload::Reloader;
 use signals::{Maintenance, Stop};
-use state::Keeper;
+use state::Snapshotter;
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 
@@ -71,7 +71,8 @@ async fn serve(
     let limiter = start_limiter(&config, keyspace.clone())?;
     let proxy = Proxy::new(config.clone(), limiter.clone());
 
-    let (tls, admin_tls) = (TlsSlot::new(config.tls.as_ref()), TlsSlot::new(config.admin_tls.as_ref()));
+    let tls = TlsSlot::new(config.tls.as_ref());
+    let admin_tls = TlsSlot::new(config.admin_tls.as_ref());
     let proxy_port = bind("listen", &settings.listen, tls.clone())?;
     let admin_port =
         settings.admin.listen.as_ref().map(|address| bind("admin.listen", address, admin_tls.clone())).transpose()?;
@@ -97,7 +98,7 @@ async fn serve(
     if let Some(port) = metrics_port {
         spawn_local(endpoint.clone().serve(port.listen()?));
     }
-    let keeper = Keeper::start(state_file, keyspace.clone())?;
+    let snapshotter = Snapshotter::start(state_file, keyspace.clone())?;
     start_upkeep(limiter.clone(), metrics)?;
     let reloader =
         Reloader { sources, watched, started: settings.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
@@ -123,7 +124,7 @@ async fn serve(
     if let Some(shared) = limiter.shared() {
         shared.finish().await;
     }
-    keeper.finish()
+    snapshotter.finish()
 }
 
 fn bind(key: &str, address: &Address, tls: TlsSlot) -> Result<Bound, Error> {
@@ -149,7 +150,8 @@ fn start_admin(
     limiter: &Arc<Limiter>,
     reloads: mpsc::Sender<config::ReloadRequest>,
 ) -> io::Result<()> {
-    let (config, proxy) = (proxy.config(), proxy.clone());
+    let config = proxy.config();
+    let proxy = proxy.clone();
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),

@@ -52,12 +52,12 @@ pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<O
 }
 
 /// The thread for the upkeep that has to wait for operators' sets, which a long command can hold.
-pub(super) struct Keeper {
+pub(super) struct Snapshotter {
     stop: mpsc::Sender<()>,
     thread: JoinHandle<Result<(), StateError>>,
 }
 
-impl Keeper {
+impl Snapshotter {
     pub fn start(mut file: Option<StateFile>, keyspace: Arc<Keyspace>) -> io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("state".into()).spawn(move || {

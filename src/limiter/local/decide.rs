@@ -36,7 +36,8 @@ impl Local {
         for (charge, &key) in charges.iter().zip(&keys) {
             let mut result = PolicyResult::default();
             let fits_at = transaction.check(key, charge, &mut result);
-            let has_room = result.limits(charge).is_unlimited() || transaction.has_room(key, charge);
+            let needs_room = result.objection.is_none() && !result.limits(charge).is_unlimited();
+            let has_room = !needs_room || transaction.has_room(key, charge);
             result.recorded = result.objection.is_none() && has_room && intent == Intent::Spend;
             if !charge.policy.shadow {
                 release = release.max(fits_at);

@@ -20,7 +20,7 @@ use crate::zset::Millis;
 /// A call gets this long even if its requests spent their time waiting for this thread.
 const SHORTEST_CALL: Duration = Duration::from_millis(20);
 /// After a stall of this process, the timer fires before an answer that has arrived is read.
-const LAST_LOOK: Duration = Duration::from_millis(5);
+const GRACE_AFTER_TIMEOUT: Duration = Duration::from_millis(5);
 /// Servers and firewalls close idle connections, and a request should not be the one to find out.
 const LONGEST_IDLE: Duration = Duration::from_secs(20);
 /// An operation that needs many steps, such as counting a long log again, is given up after this long.
@@ -68,8 +68,8 @@ impl Batcher {
             if !batchers.iter().any(is_own) {
                 batchers.retain(|batcher| batcher.owner.strong_count() > 0 && !batcher.jobs.is_closed());
                 let (jobs, queue) = mpsc::unbounded_channel();
-                let inbox = Inbox { owner: Arc::downgrade(shared), queue, jobs: Vec::new() };
-                tokio::runtime::Handle::try_current().ok()?.spawn(serve(inbox));
+                let job_queue = JobQueue { owner: Arc::downgrade(shared), queue, jobs: Vec::new() };
+                tokio::runtime::Handle::try_current().ok()?.spawn(serve(job_queue));
                 batchers.push(Self {
                     owner: Arc::downgrade(shared),
                     jobs,
@@ -88,19 +88,19 @@ impl Batcher {
         answer
     }
 
-    pub fn tell(&self, op: Op) {
+    pub fn send(&self, op: Op) {
         let _ = self.jobs.send(Job::new(op, None));
     }
 }
 
 /// When its thread stops, the corrections that are still in it pass to the monitor.
-struct Inbox {
+struct JobQueue {
     owner: Weak<Shared>,
     queue: mpsc::UnboundedReceiver<Job>,
     jobs: Vec<Job>,
 }
 
-impl Drop for Inbox {
+impl Drop for JobQueue {
     fn drop(&mut self) {
         let Some(shared) = self.owner.upgrade() else { return };
         let left = self.jobs.drain(..).chain(std::iter::from_fn(|| self.queue.try_recv().ok()));
@@ -108,8 +108,8 @@ impl Drop for Inbox {
     }
 }
 
-async fn serve(mut inbox: Inbox) {
-    let Inbox { owner, queue, jobs } = &mut inbox;
+async fn serve(mut job_queue: JobQueue) {
+    let JobQueue { owner, queue, jobs } = &mut job_queue;
     let mut own = None;
     let mut is_busy = false;
     while !jobs.is_empty() || queue.recv_many(jobs, usize::MAX).await > 0 {
@@ -147,34 +147,36 @@ async fn send(
     jobs: &[Job],
 ) -> std::result::Result<Vec<Value>, Unanswered> {
     let Some(link) = shared.link.load_full() else { return Err(Unanswered(None)) };
-    let (started, sent_at, allowed) = (Instant::now(), shared.now(), shared.settings.timeout);
+    let started = Instant::now();
+    let sent_at = shared.now();
+    let allowed = shared.settings.timeout;
     let own = match own.take().filter(|own| own.serves(&link, started)) {
         Some(kept) => own.insert(kept),
         None => own.insert(OwnConnection::start(&link)),
     };
     let oldest = jobs.first().map_or(started, |job| job.queued);
     let deadline = (oldest + allowed.duration()).max(started + SHORTEST_CALL.min(allowed.duration()));
-    let last_chance = sent_at + allowed.millis() + CLOCK_SLACK;
+    let latest = sent_at + allowed.millis() + CLOCK_SLACK;
     let ops: Vec<&Op> = jobs.iter().map(|job| &job.op).collect();
     let connection = own.get(started).unwrap_or(&link.connection);
     let earliest = sent_at.saturating_sub(CLOCK_SLACK);
-    let preamble = shared.preamble(earliest..=last_chance);
+    let preamble = shared.preamble(earliest..=latest);
     let mut call = std::pin::pin!(connection.run(&shared.names, &preamble, &ops));
     let result = match timeout_at(deadline, &mut call).await {
         Ok(result) => result,
-        Err(_) => timeout(LAST_LOOK, call).await.unwrap_or(Err(StoreError::Timeout)),
+        Err(_) => timeout(GRACE_AFTER_TIMEOUT, call).await.unwrap_or(Err(StoreError::Timeout)),
     };
     shared.meters.called(ops.len(), started.elapsed());
     result.map_err(|error| {
-        shared.lose(&link, &error);
-        Unanswered(Some((earliest, last_chance)))
+        shared.open_breaker(&link, &error);
+        Unanswered(Some((earliest, latest)))
     })
 }
 
 /// A connection that this thread drives, so that no call crosses threads. Until it is up, the link's serves.
 struct OwnConnection {
     link: Weak<Link>,
-    coming: oneshot::Receiver<Result<Connection>>,
+    receiver: oneshot::Receiver<Result<Connection>>,
     ready: Option<Connection>,
     /// The last use, or else the start of the attempt: one that failed is thus repeated in time.
     since: Instant,
@@ -182,9 +184,10 @@ struct OwnConnection {
 
 impl OwnConnection {
     fn start(link: &Arc<Link>) -> Self {
-        let ((done, coming), target) = (oneshot::channel(), link.target.clone());
+        let (done, receiver) = oneshot::channel();
+        let target = link.target.clone();
         tokio::spawn(async move { done.send(target.connect().await).is_ok() });
-        Self { link: Arc::downgrade(link), coming, ready: None, since: Instant::now() }
+        Self { link: Arc::downgrade(link), receiver, ready: None, since: Instant::now() }
     }
 
     fn serves(&self, link: &Arc<Link>, now: Instant) -> bool {
@@ -193,7 +196,7 @@ impl OwnConnection {
 
     fn get(&mut self, now: Instant) -> Option<&Connection> {
         if self.ready.is_none() {
-            self.ready = Some(self.coming.try_recv().ok()?.ok()?);
+            self.ready = Some(self.receiver.try_recv().ok()?.ok()?);
         }
         self.since = now;
         self.ready.as_ref()

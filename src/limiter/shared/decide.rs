@@ -22,12 +22,12 @@ pub(super) type Companions = SmallVec<[BanAndOverride; 2]>;
 struct Part {
     /// Places among the request's charges.
     places: SmallVec<[usize; 2]>,
-    coming: oneshot::Receiver<Answer>,
+    receiver: oneshot::Receiver<Answer>,
     answer: Option<Answer>,
 }
 
 /// A request that the store has been asked about. Dropping it gives back whatever the store reserves for it.
-pub(super) struct Question<'a> {
+pub(super) struct PendingDecision<'a> {
     shared: &'a Arc<Shared>,
     charges: &'a [Charge<'a>],
     intent: Intent,
@@ -35,7 +35,7 @@ pub(super) struct Question<'a> {
     parts: SmallVec<[Part; 1]>,
 }
 
-impl<'a> Question<'a> {
+impl<'a> PendingDecision<'a> {
     pub fn ask(
         shared: &'a Arc<Shared>,
         batcher: &mut Batcher,
@@ -56,15 +56,15 @@ impl<'a> Question<'a> {
         let parts = by_slot.into_iter().map(|(_, places)| {
             let charges: SmallVec<[_; 2]> = places.iter().map(|&place| &charges[place]).collect();
             let shape = batcher.shapes.get(intent, &charges, is_whole);
-            let coming = batcher.ask(Op::decide(shape, &charges, id));
-            Part { places, coming, answer: None }
+            let receiver = batcher.ask(Op::decide(shape, &charges, id));
+            Part { places, receiver, answer: None }
         });
         Self { shared, charges, intent, id, parts: parts.collect() }
     }
 
     pub async fn answered(&mut self) {
         for part in &mut self.parts {
-            part.answer = Some((&mut part.coming).await.unwrap_or(Err(Unanswered(None))));
+            part.answer = Some((&mut part.receiver).await.unwrap_or(Err(Unanswered(None))));
         }
     }
 
@@ -131,15 +131,16 @@ fn give_back_op(charge: &Charge<'_>, result: &PolicyResult, id: EntryId) -> Op {
     Op::settle(&charge.log, terms, id, [result.weight(charge), 0], holds_slot(charge.policy))
 }
 
-impl Drop for Question<'_> {
+impl Drop for PendingDecision<'_> {
     fn drop(&mut self) {
         for part in self.parts.drain(..).filter(|_| self.intent == Intent::Spend) {
-            let claims = part.places.iter().map(|&place| Claim::of(&self.charges[place])).collect();
-            let (shared, id) = (self.shared.clone(), self.id);
+            let charges = part.places.iter().map(|&place| OwnedCharge::of(&self.charges[place])).collect();
+            let shared = self.shared.clone();
+            let id = self.id;
             match (part.answer, tokio::runtime::Handle::try_current()) {
-                (Some(answer), _) => give_back(&shared, id, claims, answer),
+                (Some(answer), _) => give_back(&shared, id, charges, answer),
                 (None, Ok(runtime)) => drop(runtime.spawn(async move {
-                    give_back(&shared, id, claims, part.coming.await.unwrap_or(Err(Unanswered(None))));
+                    give_back(&shared, id, charges, part.receiver.await.unwrap_or(Err(Unanswered(None))));
                 })),
                 (None, Err(_)) => {}
             }
@@ -148,14 +149,14 @@ impl Drop for Question<'_> {
 }
 
 /// A charge that can outlive its request.
-struct Claim {
+struct OwnedCharge {
     policy: Arc<Policy>,
     log: Name,
     tier: u16,
     cost: Weight,
 }
 
-impl Claim {
+impl OwnedCharge {
     fn of(charge: &Charge<'_>) -> Self {
         Self { policy: charge.policy.clone(), log: charge.log.clone(), tier: charge.tier, cost: charge.cost }
     }
@@ -165,24 +166,24 @@ impl Claim {
     }
 }
 
-fn give_back(shared: &Arc<Shared>, id: EntryId, claims: SmallVec<[Claim; 1]>, answer: Answer) {
+fn give_back(shared: &Arc<Shared>, id: EntryId, charges: SmallVec<[OwnedCharge; 1]>, answer: Answer) {
     match answer {
         Ok(answer) => {
             let Some(mut reader) = Reader::new(&answer) else { return };
-            let results = claims.iter().map(|claim| Some(reader.result(shared, &claim.charge(), reader.now)?.0));
+            let results = charges.iter().map(|owned| Some(reader.result(shared, &owned.charge(), reader.now)?.0));
             let Some(results) = results.collect::<Option<SmallVec<[PolicyResult; 1]>>>() else { return };
-            let parts = || claims.iter().zip(&results);
-            if parts().any(|(claim, result)| result.objection.is_some() && !claim.policy.shadow) {
+            let parts = || charges.iter().zip(&results);
+            if parts().any(|(owned, result)| result.objection.is_some() && !owned.policy.shadow) {
                 return;
             }
-            for (claim, result) in parts().filter(|(_, result)| result.objection.is_none()) {
-                shared.correct(give_back_op(&claim.charge(), result, id.at(reader.time)));
+            for (owned, result) in parts().filter(|(_, result)| result.objection.is_none()) {
+                shared.correct(give_back_op(&owned.charge(), result, id.at(reader.time)));
             }
         }
         Err(Unanswered(Some((from, to)))) => {
-            let wait = claims.iter().map(|claim| claim.policy.longest_wait()).max().unwrap_or(Span::ZERO);
-            for claim in &claims {
-                shared.backlog.defer(Op::undo(&claim.charge(), id, from, to + wait.millis()), to);
+            let wait = charges.iter().map(|owned| owned.policy.longest_wait()).max().unwrap_or(Span::ZERO);
+            for owned in &charges {
+                shared.backlog.defer(Op::undo(&owned.charge(), id, from, to + wait.millis()), to);
             }
         }
         Err(Unanswered(None)) => {}
@@ -216,7 +217,8 @@ impl<'a> Reader<'a> {
         shared.long_logs.note(&charge.log, size);
         let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
         self.rest = &rest[1..];
-        let (companions, behind) = (BanAndOverride::new(banned_until, overridden_until, text), now - self.now);
+        let companions = BanAndOverride::new(banned_until, overridden_until, text);
+        let behind = now - self.now;
         let objection = match cause {
             0 => None,
             1 => Some(Objection { cause: Cause::Limit, retry_at: retry_at + behind }),

@@ -30,7 +30,8 @@ impl Discovery {
             // The client takes no provider but the process's default. One that the program has set stays.
             let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
-        let (url, tcp) = (&settings.url, TcpSettings::default().set_nodelay(true));
+        let url = &settings.url;
+        let tcp = TcpSettings::default().set_nodelay(true);
         let addresses = url.hosts.iter().cloned().map(|(host, port)| match url.tls {
             true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
             false => ConnectionAddr::Tcp(host, port),
@@ -38,7 +39,8 @@ impl Discovery {
         let client_tls =
             settings.identity.clone().map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
         let certificates = url.tls.then(|| TlsCertificates { client_tls, root_cert: settings.authorities.clone() });
-        let (user, password) = (url.login.user.as_ref(), url.login.password.as_ref());
+        let user = url.login.user.as_ref();
+        let password = url.login.password.as_ref();
         Ok(match &url.topology {
             Topology::Single => {
                 let login = RedisConnectionInfo::default().set_db(url.database.into());

@@ -82,7 +82,8 @@ impl Connection {
         if slots.iter().all(Option::is_none) && ops.iter().map(|op| op.work()).sum::<usize>() <= MOST_WORK_PER_CALL {
             return self.call(names, preamble, ops).await;
         }
-        let (mut calls, mut filling) = (Vec::<(Vec<usize>, Vec<&Op>)>::new(), ahash::AHashMap::new());
+        let mut calls = Vec::<(Vec<usize>, Vec<&Op>)>::new();
+        let mut filling = ahash::AHashMap::new();
         for (place, (op, slot)) in ops.iter().zip(slots).enumerate() {
             let (call, work) = filling.entry(slot).or_insert((0, MOST_WORK_PER_CALL));
             if *work + op.work() > MOST_WORK_PER_CALL {

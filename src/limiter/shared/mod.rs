@@ -49,7 +49,7 @@ use backlog::Backlog;
 use batcher::Batcher;
 use call::{Days, Preamble, is_unfinished};
 use clock::CLOCK_SLACK;
-use decide::Question;
+use decide::PendingDecision;
 use discovery::{Discovery, Target};
 use link::{BACKGROUND_TIMEOUT, Connection, Result, within};
 use long_logs::LongLogs;
@@ -71,7 +71,7 @@ pub struct Shared {
     long_logs: LongLogs,
     /// Policies whose logs must now last longer.
     lengthened: Mutex<Vec<String>>,
-    last_census: Mutex<Option<operate::Census>>,
+    cached_top: Mutex<Option<operate::CachedTop>>,
     wake_monitor: Arc<Notify>,
     meters: Meters,
 }
@@ -85,7 +85,7 @@ struct Link {
 struct Meters {
     up: Gauge,
     outages: Counter,
-    alone: Counter,
+    fallbacks: Counter,
     operations: Counter,
     call_seconds: Histogram,
 }
@@ -95,7 +95,7 @@ impl Meters {
         Self {
             up: metrics::gauge!("weirgate_store_up"),
             outages: metrics::counter!("weirgate_store_outages_total"),
-            alone: metrics::counter!("weirgate_store_fallback_decisions_total"),
+            fallbacks: metrics::counter!("weirgate_store_fallback_decisions_total"),
             operations: metrics::counter!("weirgate_store_operations_total"),
             call_seconds: metrics::histogram!("weirgate_store_call_duration_seconds"),
         }
@@ -129,7 +129,7 @@ impl Shared {
             days: ArcSwap::default(),
             long_logs: LongLogs::default(),
             lengthened: Mutex::default(),
-            last_census: Mutex::default(),
+            cached_top: Mutex::default(),
             wake_monitor: Arc::default(),
             meters: Meters::new(),
         });
@@ -166,41 +166,42 @@ impl Shared {
         if charges.is_empty() {
             return Some(self.mirror.decide(charges));
         }
-        let stamp = self.changes.stamp(charges);
-        let recalled = Batcher::with(self, |batcher| batcher.refusals.recall(charges, stamp, self.now())).flatten();
-        recalled.or_else(|| (!self.is_up()).then(|| self.decide_alone(intent, charges, true)))
+        let cache_key = self.changes.cache_key(charges);
+        let cached = Batcher::with(self, |batcher| batcher.refusals.get(charges, cache_key, self.now())).flatten();
+        cached.or_else(|| (!self.is_up()).then(|| self.decide_in_outage(intent, charges, true)))
     }
 
     pub(super) async fn decide(self: &Arc<Self>, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
-        let stamp = self.changes.stamp(charges);
+        let cache_key = self.changes.cache_key(charges);
         let asked_at = self.now();
         let is_behind = self.backlog.has_entries();
-        let Some(mut question) = Batcher::with(self, |batcher| Question::ask(self, batcher, intent, charges, asked_at))
+        let Some(mut pending) =
+            Batcher::with(self, |batcher| PendingDecision::ask(self, batcher, intent, charges, asked_at))
         else {
-            return self.decide_alone(intent, charges, true);
+            return self.decide_in_outage(intent, charges, true);
         };
-        question.answered().await;
-        let Some((verdict, companions)) = question.verdict() else {
-            return self.decide_alone(intent, charges, !question.met_wrong_type());
+        pending.answered().await;
+        let Some((verdict, companions)) = pending.verdict() else {
+            return self.decide_in_outage(intent, charges, !pending.met_wrong_type());
         };
         // Until the store has all own entries, it may admit what they alone rule out.
         if !self.mirror.mirror(charges, &verdict, &companions, is_behind) {
-            drop(question);
+            drop(pending);
             return self.decide_locally(charges);
         }
         if verdict.decision == Decision::Admitted && intent == Intent::Spend {
-            question.accept(&verdict);
+            pending.accept(&verdict);
         } else {
-            drop(question);
-            Batcher::with(self, |batcher| batcher.refusals.keep(charges, stamp, &verdict, asked_at, self.now()));
+            drop(pending);
+            Batcher::with(self, |batcher| batcher.refusals.insert(charges, cache_key, &verdict, asked_at, self.now()));
         }
         verdict
     }
 
     #[cold]
-    fn decide_alone(&self, intent: Intent, charges: &[Charge<'_>], add_back: bool) -> Verdict {
+    fn decide_in_outage(&self, intent: Intent, charges: &[Charge<'_>], add_back: bool) -> Verdict {
         let spends = intent == Intent::Spend;
-        self.meters.alone.increment(spends.into());
+        self.meters.fallbacks.increment(spends.into());
         let on_failure = self.settings.on_failure;
         let verdict = if on_failure == OnFailure::Local || charges.iter().all(|charge| charge.policy.shadow) {
             self.mirror.decide_with(intent, charges)
@@ -255,7 +256,7 @@ impl Shared {
             // A copy that is on its way could bring back what this gives back. Giving back twice changes nothing.
             let repeat = self.backlog.is_copying() && unsent.as_ref().is_some_and(|op| op.kind == Kind::GivesBack);
             Batcher::with(self, |batcher| {
-                if repeat { unsent.clone() } else { unsent.take() }.map(|op| batcher.tell(op))
+                if repeat { unsent.clone() } else { unsent.take() }.map(|op| batcher.send(op))
             });
         }
         if let Some(op) = unsent {
@@ -264,7 +265,7 @@ impl Shared {
     }
 
     /// Opens the breaker, unless another link has taken this one's place.
-    fn lose(&self, link: &Arc<Link>, error: &StoreError) {
+    fn open_breaker(&self, link: &Arc<Link>, error: &StoreError) {
         if self.link.compare_and_swap(link, None).as_ref().is_some_and(|was| Arc::ptr_eq(was, link)) {
             self.report_outage(error);
             self.wake_monitor.notify_one();

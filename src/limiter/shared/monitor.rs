@@ -44,8 +44,9 @@ pub(super) fn start(shared: &Arc<Shared>, discovery: Discovery) -> std::io::Resu
         last_error: None,
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (owner, wake, (tried, first_try)) =
-        (Arc::downgrade(shared), shared.wake_monitor.clone(), mpsc::channel::<()>());
+    let owner = Arc::downgrade(shared);
+    let wake = shared.wake_monitor.clone();
+    let (tried, first_try) = mpsc::channel::<()>();
     let keep = async move {
         let mut tried = Some(tried);
         while let Some(shared) = owner.upgrade() {
@@ -64,12 +65,12 @@ impl Monitor {
     async fn step(&mut self, shared: &Shared) {
         if let Some(link) = shared.link.load_full() {
             if let Err(error) = self.heartbeat(shared, &link).await {
-                shared.lose(&link, &error);
+                shared.open_breaker(&link, &error);
             }
             return;
         }
         let is_first = self.primaries.is_none() && self.last_error.is_none();
-        let error = self.rejoin(shared).await.err();
+        let error = self.reconnect(shared).await.err();
         match &error {
             Some(error) if is_first => shared.report_outage(error),
             Some(error) if self.last_error.as_ref() != Some(error) => {
@@ -80,11 +81,11 @@ impl Monitor {
         self.last_error = error;
     }
 
-    async fn rejoin(&mut self, shared: &Shared) -> Result<()> {
+    async fn reconnect(&mut self, shared: &Shared) -> Result<()> {
         let target = self.discovery.find().await?;
         let link = Arc::new(Link { connection: target.connect().await?, target });
         let connection = &link.connection;
-        self.learn(shared, connection, None).await?;
+        self.read_store_state(shared, connection, None).await?;
         // A store that answers, but too slowly, would make requests wait again and again.
         let probe = shared.run_one::<Value>(connection, Op::edits(self.edits_read_until));
         within(shared.settings.timeout.duration(), probe).await?;
@@ -93,12 +94,12 @@ impl Monitor {
         shared.meters.up.set(1);
         tracing::info!(store = %shared.settings.url, entries_added_back = entries, "limits are shared through the store");
         // What was admitted during the first pass.
-        shared.resync(connection, false).await.map(drop).inspect_err(|error| shared.lose(&link, error))
+        shared.resync(connection, false).await.map(drop).inspect_err(|error| shared.open_breaker(&link, error))
     }
 
     async fn heartbeat(&mut self, shared: &Shared, link: &Link) -> Result<()> {
         let audited = self.next_audited(shared);
-        self.learn(shared, &link.connection, Some(audited)).await?;
+        self.read_store_state(shared, &link.connection, Some(audited)).await?;
         let renew = self.leases_renewed.elapsed() + HEARTBEAT >= shared.settings.lease.duration() / 3;
         shared.resync(&link.connection, renew).await?;
         if renew {
@@ -117,7 +118,12 @@ impl Monitor {
     }
 
     /// Reads the store's time, its operators' edits and who it is. Nothing is `audited` on a new connection.
-    async fn learn(&mut self, shared: &Shared, connection: &Connection, audited: Option<Vec<Name>>) -> Result<()> {
+    async fn read_store_state(
+        &mut self,
+        shared: &Shared,
+        connection: &Connection,
+        audited: Option<Vec<Name>>,
+    ) -> Result<()> {
         self.clock_read_at = shared.sync_clock(connection, self.clock_read_at).await?;
         let (now, edits): (Millis, Vec<(Vec<u8>, f64)>) =
             shared.run_one(connection, Op::edits(self.edits_read_until)).await?;
@@ -126,7 +132,7 @@ impl Monitor {
         let logs: Vec<Name> = edited.chain(audited.into_iter().flatten()).collect();
         let mut stored = shared.inspect(connection, &logs).await?;
         // Asked last: a log that a restart emptied must not pass for one that an operator did.
-        self.identify(shared, connection, now, is_new).await?;
+        self.detect_restart(shared, connection, now, is_new).await?;
         if shared.backlog.has_entries() {
             stored.truncate(edits.len());
         }
@@ -143,7 +149,13 @@ impl Monitor {
     }
 
     /// Puts every own entry in the backlog, if the store may have lost some.
-    async fn identify(&mut self, shared: &Shared, connection: &Connection, now: Millis, is_new: bool) -> Result<()> {
+    async fn detect_restart(
+        &mut self,
+        shared: &Shared,
+        connection: &Connection,
+        now: Millis,
+        is_new: bool,
+    ) -> Result<()> {
         let servers = info(connection, "server").await?;
         let primaries: Vec<String> = servers.iter().filter_map(|server| server.get("run_id")).collect();
         let known = self.primaries.replace(primaries.clone());
@@ -165,7 +177,8 @@ impl Monitor {
     }
 
     fn next_audited(&mut self, shared: &Shared) -> Vec<Name> {
-        let (mut logs, (shard, cursor)) = (Vec::new(), &mut self.audit);
+        let mut logs = Vec::new();
+        let (shard, cursor) = &mut self.audit;
         let shards: Vec<ShardId> = Shards::LOGS.iter().collect();
         for _ in 0..shards.len() {
             let locked = shared.mirror.keyspace().lock(shards[*shard].into());

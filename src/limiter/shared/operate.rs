@@ -16,12 +16,12 @@ use crate::policy::{Limits, Name, Policy, Span};
 use crate::zset::{Entry, Millis};
 
 const KEYS_PER_SCAN: usize = 250;
-/// A count of all logs that took longer than this is reused, for [`CENSUS_REUSE`] times as long as it took.
-const QUICK_CENSUS: Duration = Duration::from_millis(100);
-const CENSUS_REUSE: u32 = 10;
+/// A count of all logs that took longer than this is reused, for [`SCAN_REUSE`] times as long as it took.
+const QUICK_SCAN: Duration = Duration::from_millis(100);
+const SCAN_REUSE: u32 = 10;
 
-pub(super) struct Census {
-    question: (Option<String>, usize),
+pub(super) struct CachedTop {
+    query: (Option<String>, usize),
     longest: Vec<LogSize>,
     good_until: Instant,
 }
@@ -69,7 +69,8 @@ impl Shared {
     }
 
     async fn edit(&self, op: Op) -> Result<usize> {
-        let (link, log) = (self.link()?, Name::from_slice(op.first_log()));
+        let link = self.link()?;
+        let log = Name::from_slice(op.first_log());
         let answer = self.run_one(&link.connection, op).await?;
         self.after_edit(&link.connection, log, Edit::Companion).await;
         Ok(answer)
@@ -77,7 +78,7 @@ impl Shared {
 
     /// The edit is in force whether or not this succeeds, and each replica's audit finds it in time.
     async fn after_edit(&self, connection: &Connection, log: Name, edit: Edit) {
-        self.last_census.lock().take();
+        self.cached_top.lock().take();
         if let Err(error) = self.announce_edit(connection, &log, edit).await {
             tracing::warn!(%error, key = %log.escape_ascii(), "the edit is in force, but replicas may learn of it late");
         }
@@ -98,7 +99,8 @@ impl Shared {
 
     /// Runs a command whose first argument is one of the limiter's keys, as the admin port names them.
     pub async fn forward(&self, name: &[&str], key: &[u8], rest: &[Vec<u8>], writes: bool) -> Result<Value> {
-        let (link, stored) = (self.link()?, self.names.in_store(key));
+        let link = self.link()?;
+        let stored = self.names.in_store(key);
         // Freeing a long log at once would stop the store.
         let name = if name == ["del"] { &["unlink"] } else { name };
         let command = redis::Cmd::new().arg(name).arg(&stored).arg(rest).take();
@@ -150,7 +152,8 @@ impl Shared {
         mut answered: impl FnMut(&[u8], Value),
     ) -> Result<()> {
         let start = policy.map_or(LOG_PREFIX.into(), |policy| format!("{LOG_PREFIX}{}:", policy.name));
-        let (primaries, mut next) = (primaries(connection).await?, Some(ScanCursor::default()));
+        let primaries = primaries(connection).await?;
+        let mut next = Some(ScanCursor::default());
         while let Some(cursor) = next {
             let keys;
             (keys, next) = self.scan_step(connection, &primaries, &start, cursor, KEYS_PER_SCAN).await?;
@@ -163,13 +166,14 @@ impl Shared {
     }
 
     pub(in crate::limiter) async fn top(&self, policy: Option<&Policy>, count: usize) -> Result<Vec<LogSize>> {
-        let (started, question) = (Instant::now(), (policy.map(|policy| policy.name.clone()), count));
-        if let Some(census) =
-            self.last_census.lock().as_ref().filter(|it| it.question == question && started < it.good_until)
+        let started = Instant::now();
+        let query = (policy.map(|policy| policy.name.clone()), count);
+        if let Some(cached) = self.cached_top.lock().as_ref().filter(|it| it.query == query && started < it.good_until)
         {
-            return Ok(census.longest.clone());
+            return Ok(cached.longest.clone());
         }
-        let (policies, mut longest) = (self.mirror.policies(), std::collections::BTreeSet::new());
+        let policies = self.mirror.policies();
+        let mut longest = std::collections::BTreeSet::new();
         let op_for = |log: &[u8]| Some(Op::count(log, Terms::of(policy_of(&policies, log)?)));
         let rank = |log: &[u8], answer| {
             if let Ok(used @ 1..) = link::read(answer) {
@@ -183,8 +187,8 @@ impl Shared {
         let mut seen = ahash::AHashSet::new();
         let longest: Vec<LogSize> = longest.into_iter().rev().filter(|size| seen.insert(size.log.clone())).collect();
         let took = started.elapsed();
-        let census = || Census { question, longest: longest.clone(), good_until: Instant::now() + took * CENSUS_REUSE };
-        *self.last_census.lock() = (took > QUICK_CENSUS).then(census);
+        let cached = || CachedTop { query, longest: longest.clone(), good_until: Instant::now() + took * SCAN_REUSE };
+        *self.cached_top.lock() = (took > QUICK_SCAN).then(cached);
         Ok(longest)
     }
 }

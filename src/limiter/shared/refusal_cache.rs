@@ -31,7 +31,7 @@ impl Default for Changes {
 
 /// A request's charges, and the changes to their logs so far.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp {
+pub(super) struct CacheKey {
     hash: u64,
     changes: u64,
 }
@@ -45,12 +45,12 @@ impl Changes {
         self.counters.iter().for_each(|counter| _ = counter.fetch_add(1, Relaxed));
     }
 
-    pub fn stamp(&self, charges: &[Charge<'_>]) -> Stamp {
-        charges.iter().fold(Stamp { hash: 0, changes: 0 }, |stamp, charge| {
+    pub fn cache_key(&self, charges: &[Charge<'_>]) -> CacheKey {
+        charges.iter().fold(CacheKey { hash: 0, changes: 0 }, |cache_key, charge| {
             let hash = self.hasher.hash_one(&charge.log[..]);
-            Stamp {
-                hash: self.hasher.hash_one((stamp.hash, hash, charge.tier, charge.cost)),
-                changes: stamp.changes + self.counters[hash as usize % COUNTERS].load(Relaxed),
+            CacheKey {
+                hash: self.hasher.hash_one((cache_key.hash, hash, charge.tier, charge.cost)),
+                changes: cache_key.changes + self.counters[hash as usize % COUNTERS].load(Relaxed),
             }
         })
     }
@@ -71,8 +71,9 @@ pub(super) struct RefusalCache {
 }
 
 impl RefusalCache {
-    pub fn recall(&self, charges: &[Charge<'_>], stamp: Stamp, now: Millis) -> Option<Verdict> {
-        let known = self.by_hash.get(&stamp.hash).filter(|it| now < it.good_until && it.changes == stamp.changes)?;
+    pub fn get(&self, charges: &[Charge<'_>], cache_key: CacheKey, now: Millis) -> Option<Verdict> {
+        let known =
+            self.by_hash.get(&cache_key.hash).filter(|it| now < it.good_until && it.changes == cache_key.changes)?;
         let asked = charges.iter().map(|charge| (&charge.log, charge.tier, charge.cost));
         let now = known.verdict.now + now.checked_sub(known.answered_at)?;
         asked.eq(known.charges.iter().map(|(log, tier, cost)| (log, *tier, *cost))).then(|| Verdict {
@@ -82,13 +83,20 @@ impl RefusalCache {
         })
     }
 
-    /// `stamp` is from before the store was asked. The times are this replica's.
-    pub fn keep(&mut self, charges: &[Charge<'_>], stamp: Stamp, verdict: &Verdict, asked_at: Millis, now: Millis) {
+    /// `cache_key` is from before the store was asked. The times are this replica's.
+    pub fn insert(
+        &mut self,
+        charges: &[Charge<'_>],
+        cache_key: CacheKey,
+        verdict: &Verdict,
+        asked_at: Millis,
+        now: Millis,
+    ) {
         if now >= self.next_sweep {
             self.by_hash.retain(|_, known| now < known.good_until);
             self.next_sweep = now + 2 * RECHECK;
         }
-        let is_full = self.by_hash.len() >= MOST_REFUSALS && !self.by_hash.contains_key(&stamp.hash);
+        let is_full = self.by_hash.len() >= MOST_REFUSALS && !self.by_hash.contains_key(&cache_key.hash);
         if is_full || !matches!(verdict.decision, Decision::Refused { .. }) {
             return;
         }
@@ -99,11 +107,11 @@ impl RefusalCache {
         });
         let refusal = Refusal {
             charges: charges.iter().map(|charge| (charge.log.clone(), charge.tier, charge.cost)).collect(),
-            changes: stamp.changes,
+            changes: cache_key.changes,
             verdict: verdict.clone(),
             answered_at: now,
             good_until: asked_at + lasts.max().unwrap_or(0),
         };
-        self.by_hash.insert(stamp.hash, Box::new(refusal));
+        self.by_hash.insert(cache_key.hash, Box::new(refusal));
     }
 }
