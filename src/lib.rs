@@ -24,6 +24,7 @@
 
 #![cfg_attr(not(feature = "server"), allow(unused, reason = "the server uses the rest"))]
 
+mod http;
 mod identity;
 #[cfg(feature = "server")]
 mod proxy;

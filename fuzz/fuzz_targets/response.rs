@@ -8,7 +8,7 @@
 
 #[path = "../../src/proxy/upstream/decode.rs"]
 mod decode;
-#[path = "../../src/proxy/hop_by_hop.rs"]
+#[path = "../../src/http/hop_by_hop.rs"]
 pub mod hop_by_hop;
 #[path = "../../src/proxy/upstream/response.rs"]
 mod response;
@@ -21,11 +21,11 @@ mod whole;
 mod policy {
     pub use crate::text::tokens;
 }
-mod proxy {
+mod http {
     pub use crate::hop_by_hop;
 }
 
-use http::header::{CONTENT_LENGTH, UPGRADE};
+use ::http::header::{CONTENT_LENGTH, UPGRADE};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [choice, wire @ ..] = input else { return };

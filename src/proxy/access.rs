@@ -3,8 +3,8 @@
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::handle::Call;
 use super::respond::Stop;
+use super::service::Call;
 use crate::telemetry::ACCESS_TARGET;
 
 #[cold]
@@ -35,7 +35,7 @@ pub(super) fn log(call: &Call<'_>, stop: Option<&Stop<'_>>, status: StatusCode, 
         id = call.verdict.as_ref().map(|verdict| tracing::field::display(verdict.id)),
         ip = %call.ip,
         method = call.head.method.as_str(),
-        host = call.asks.host.as_ref().and_then(|host| host.to_str().ok()),
+        host = call.info.host.as_ref().and_then(|host| host.to_str().ok()),
         path = call.head.uri.path(),
         status = status.as_u16(),
         duration_ms = arrived.elapsed().as_micros() as f64 / 1000.0,

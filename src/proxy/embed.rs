@@ -11,11 +11,11 @@ use http::request::Parts;
 use http::{HeaderMap, Response, header};
 
 use super::body::Content;
-use super::inspect::is_grpc;
 use super::pen::Pen;
 use super::respond::{Responder, Stop};
 use super::{cors, quota};
 use crate::config::{Config, Purpose, Sources, Watched};
+use crate::http::request_info::is_grpc;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::{Limiter, Rules, Ticket};
 use crate::policy::{Bill, Body, Request};

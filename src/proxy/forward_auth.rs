@@ -5,8 +5,8 @@ use http::request::Parts;
 use http::{Method, Response, Uri};
 
 use super::body::Content;
-use super::forwarded::{X_FORWARDED_HOST, X_REQUEST_ID};
 use super::pen::Pen;
+use crate::http::forwarding::{X_FORWARDED_HOST, X_REQUEST_ID};
 use crate::zset::EntryId;
 
 static METHOD: [HeaderName; 2] =

@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::StatusCode;
 use metrics::{Counter, Histogram, counter, histogram};
 
-use super::failure::Failure;
+use crate::http::failure::Failure;
 use crate::telemetry::Throttle;
 
 pub(super) struct Meters {

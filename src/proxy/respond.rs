@@ -7,8 +7,8 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
 use super::body::Content;
-use super::failure::Failure;
 use super::pen::Pen;
+use crate::http::failure::Failure;
 use crate::limiter::{Cause, Decision, Verdict};
 use crate::policy::{Charge, Problem, RefusalStyle, Rejection, Source};
 use crate::zset::Millis;

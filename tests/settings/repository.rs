@@ -14,7 +14,7 @@ const LAYERS: [&[&str]; 10] = [
     &["net"],
     &["identity"],
     &["config"],
-    &["telemetry"],
+    &["http", "telemetry"],
     &["proxy", "admin", "replay"],
     &["cli", "top"],
 ];

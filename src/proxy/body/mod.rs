@@ -9,6 +9,6 @@ use hyper::body::Frame;
 pub(super) use request::RequestBody;
 pub(super) use response::{Content, Download, ResponseBody};
 
-use super::failure::Failure;
+use crate::http::failure::Failure;
 
 pub(super) type Piece = Option<Result<Frame<Bytes>, Failure>>;

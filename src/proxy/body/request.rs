@@ -12,11 +12,11 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::timeout;
 
 use super::Piece;
+use crate::http::failure::Failure;
+use crate::http::forwarding::clean_trailers;
 use crate::net::Stall;
 use crate::proxy::bounds::BufferLease;
 use crate::proxy::client::{Client, InFlight};
-use crate::proxy::failure::Failure;
-use crate::proxy::forwarded::clean_trailers;
 
 /// A refused request's body is read and dropped if it is this small and comes this soon, to save the connection.
 const DISCARDED_BYTES: u64 = 64 * 1024;

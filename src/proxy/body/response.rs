@@ -7,9 +7,9 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
 use super::Piece;
+use crate::http::failure::Failure;
 use crate::limiter::Ticket;
 use crate::proxy::client::{InFlight, ResponseEnd};
-use crate::proxy::failure::Failure;
 
 /// A response's body that is still arriving.
 pub(in crate::proxy) trait Download {

@@ -16,7 +16,7 @@ use tokio::io::AsyncWrite;
 use super::socket::Socket;
 use super::timer::Timer;
 use crate::proxy::client::{Phase, ResponseEnd, Upgrade};
-use crate::proxy::handle::handle;
+use crate::proxy::service::handle;
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 const READ_BUFFER: usize = 256 * 1024;

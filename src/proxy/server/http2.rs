@@ -24,11 +24,11 @@ use tokio::time::timeout;
 use super::batch::{Batched, Pieces};
 use super::socket::Socket;
 use super::timer::{IDLE_WHILE_DRAINING, Timer};
+use crate::http::failure::Failure;
 use crate::net::Stall;
 use crate::proxy::body::{Piece, ResponseBody};
 use crate::proxy::client::Phase;
-use crate::proxy::failure::Failure;
-use crate::proxy::handle::handle;
+use crate::proxy::service::handle;
 
 /// hyper takes a whole slice as soon as the window has room for one byte of it. So this is how much a client must
 /// accept within the timeout. Half this size made large downloads 7% dearer.

@@ -20,11 +20,11 @@ use super::pool::{Checkout, Pool, reconnect};
 use super::response::{self, Head};
 use super::upload::{Progress, Upload};
 use crate::config::Config;
+use crate::http::failure::Failure;
+use crate::http::forwarding::Outbound;
 use crate::net::Dialer;
 use crate::proxy::body::{Content, Download, Piece, RequestBody};
 use crate::proxy::burst;
-use crate::proxy::failure::Failure;
-use crate::proxy::forwarded::Outbound;
 
 impl From<Malformed> for Failure {
     fn from(Malformed(cause): Malformed) -> Self {
@@ -68,7 +68,7 @@ impl Exchange {
             owner,
             patience,
             to_head_request: request.head.method == Method::HEAD,
-            may_upgrade: request.asks.upgrade.is_some(),
+            may_upgrade: request.info.upgrade.is_some(),
             heard: false,
         }
     }

@@ -17,10 +17,10 @@ use super::multiplexed::Multiplexed;
 use super::pool::{Checkout, Lease, Pool, Wanted};
 use super::resend::Attempt;
 use crate::config::Config;
+use crate::http::failure::Failure;
+use crate::http::forwarding::Outbound;
 use crate::net::{Alarm, Dialer, Protocol, Stall};
 use crate::proxy::body::{Content, Download, Piece, RequestBody};
-use crate::proxy::failure::Failure;
-use crate::proxy::forwarded::Outbound;
 
 /// A busy server that ends each connection after a few requests can turn the same one away several times.
 const MOST_RESENDS: u32 = 16;
@@ -43,7 +43,7 @@ pub fn head_of(outbound: &Outbound<'_>, dialer: &Dialer) -> Result<Request<()>, 
             headers.append(name, value);
         }
     });
-    if outbound.asks.takes_trailers {
+    if outbound.info.takes_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
     Ok(request)
@@ -79,10 +79,10 @@ impl Exchange {
                     wanted.replayable = false;
                     error
                 }
-                Outcome::Unanswered(error) => return Err(Failure::Http2(error)),
+                Outcome::Unanswered(error) => return Err(Failure::http2(error)),
             };
             let Some(next) = attempt.next().filter(|_| resends < MOST_RESENDS) else {
-                return Err(Failure::Http2(error));
+                return Err(Failure::http2(error));
             };
             attempt = next;
             drop(lease);
@@ -91,7 +91,7 @@ impl Exchange {
             }
             resends += 1;
             let Checkout::Http2(fresh) = pool.checkout(wanted, dialer, config).await? else {
-                return Err(Failure::Http2(error));
+                return Err(Failure::http2(error));
             };
             lease = fresh;
         };
@@ -163,7 +163,7 @@ struct Streaming {
 
 impl Download for Streaming {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
-        let piece = Pin::new(&mut self.body).poll_frame(cx).map_err(Failure::Http2);
+        let piece = Pin::new(&mut self.body).poll_frame(cx).map_err(Failure::http2);
         if piece.is_pending() {
             return self.stall.poll(cx, self.patience).map(|()| Some(Err(Failure::ResponseTimeout)));
         }

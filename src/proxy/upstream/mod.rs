@@ -31,9 +31,9 @@ pub(super) use logins::Logins;
 pub(super) use pool::Pool;
 
 use super::body::RequestBody;
-use super::failure::Failure;
-use super::forwarded::Outbound;
 use crate::config::Config;
+use crate::http::failure::Failure;
+use crate::http::forwarding::Outbound;
 use crate::net::{Dialer, Protocol};
 use pool::{Checkout, Wanted};
 
@@ -101,7 +101,7 @@ pub(super) async fn prepare(
 
 /// Any client can write gRPC's content type, so it counts only if both sides speak HTTP/2.
 fn is_grpc_call(request: &Outbound<'_>) -> bool {
-    request.asks.grpc && request.head.version == Version::HTTP_2
+    request.info.is_grpc && request.head.version == Version::HTTP_2
 }
 
 fn may_use_http2(request: &Outbound<'_>, dialer: &Dialer, is_login: bool) -> bool {
@@ -112,7 +112,7 @@ fn may_use_http2(request: &Outbound<'_>, dialer: &Dialer, is_login: bool) -> boo
         Protocol::Https => request.config.settings.upstream_http2 && (!is_login || is_grpc_call(request)),
     };
     // Only HTTP/1 can switch protocols.
-    is_allowed && request.asks.upgrade.is_none()
+    is_allowed && request.info.upgrade.is_none()
 }
 
 /// Closes this worker's connections that are of no more use. Call it once a second.

@@ -12,8 +12,8 @@ use tokio::time::Instant;
 use super::decode::LARGEST_HEAD;
 use super::permits::Permit;
 use super::resend::Attempt;
+use crate::http::failure::Failure;
 use crate::net::Stream;
-use crate::proxy::failure::Failure;
 
 /// Servers allow at least this many streams as a rule. Past it another connection is opened, so that long streams
 /// never make a short request queue.
@@ -46,7 +46,7 @@ impl Multiplexed {
     pub async fn start(stream: Stream, permit: Permit, retire_at: Option<Instant>) -> Result<Self, Failure> {
         let mut builder = Builder::new(LocalTasks);
         let handshake = builder.max_header_list_size(LARGEST_HEAD as u32).handshake(TokioIo::new(stream));
-        let (sender, connection) = handshake.await.map_err(Failure::Http2)?;
+        let (sender, connection) = handshake.await.map_err(Failure::http2)?;
         spawn_local(connection);
         let state = State { last_used: Instant::now().into(), is_closing: false.into(), retire_at, _permit: permit };
         Ok(Self { sender, state: Rc::new(state) })

@@ -15,8 +15,8 @@ use super::multiplexed::{Multiplexed, STREAMS_PER_CONNECTION};
 use super::permits::{Holder, Permit, Permits};
 use super::resend::CopiedBytes;
 use crate::config::Config;
+use crate::http::failure::Failure;
 use crate::net::{Alpn, Descriptors, Dialer, Protocol, Stream};
-use crate::proxy::failure::Failure;
 use crate::telemetry::Throttle;
 
 const LONGEST_IDLE: Duration = Duration::from_secs(30);

@@ -14,8 +14,8 @@ use http::HeaderMap;
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 
+use crate::http::failure::Failure;
 use crate::proxy::body::{Piece, RequestBody};
-use crate::proxy::failure::Failure;
 
 /// Go's and hyper's servers start with a window of 1 MiB, and hyper's client reads one piece ahead.
 const LARGEST_COPY: usize = 2 << 20;

@@ -10,8 +10,8 @@ use hyper::ext::ReasonPhrase;
 use smallvec::SmallVec;
 
 use super::decode::{Decoder, LARGEST_HEAD, Malformed};
+use crate::http::hop_by_hop::is_hop_by_hop;
 use crate::policy::tokens;
-use crate::proxy::hop_by_hop::is_hop_by_hop;
 
 const MOST_HEADERS: usize = 256;
 

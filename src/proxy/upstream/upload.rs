@@ -12,11 +12,11 @@ use tokio::io::AsyncWrite;
 use tokio::time::{Sleep, sleep};
 
 use super::connection::Connection;
+use crate::http::failure::Failure;
+use crate::http::forwarding::Outbound;
+use crate::http::hop_by_hop::is_hop_by_hop;
 use crate::net::Dialer;
 use crate::proxy::body::RequestBody;
-use crate::proxy::failure::Failure;
-use crate::proxy::forwarded::Outbound;
-use crate::proxy::hop_by_hop::is_hop_by_hop;
 
 /// Pieces up to this size are copied, so that they leave in one write with the head.
 const COPIED_PIECE: usize = 4096;
@@ -58,7 +58,7 @@ fn write_header(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
 
 impl Upload {
     pub fn new(request: &Outbound<'_>, body: Option<Box<RequestBody>>, dialer: &Dialer, out: &mut Vec<u8>) -> Self {
-        let (method, asks, [slash, target]) = (&request.head.method, request.asks, request.target());
+        let (method, info, [slash, target]) = (&request.head.method, request.info, request.target());
         out.clear();
         for part in [method.as_str(), " ", slash, target, " HTTP/1.1\r\nhost: "] {
             out.extend_from_slice(part.as_bytes());
@@ -72,20 +72,20 @@ impl Upload {
 
         let length = body.as_ref().map_or(Some(0), |body| body.size_hint().exact());
         match length {
-            Some(0) if !asks.has_content_length && !matches!(*method, Method::POST | Method::PUT | Method::PATCH) => {}
+            Some(0) if !info.has_content_length && !matches!(*method, Method::POST | Method::PUT | Method::PATCH) => {}
             Some(length) => {
                 write_header(out, &http::header::CONTENT_LENGTH, itoa::Buffer::new().format(length).as_bytes())
             }
             None => out.extend_from_slice(b"transfer-encoding: chunked\r\n"),
         }
-        if let Some(protocols) = &asks.upgrade {
+        if let Some(protocols) = &info.upgrade {
             out.extend_from_slice(b"connection: Upgrade\r\n");
             write_header(out, &http::header::UPGRADE, protocols.as_bytes());
         }
-        if asks.takes_trailers {
+        if info.takes_trailers {
             out.extend_from_slice(b"te: trailers\r\n");
         }
-        let awaits_continue = asks.awaits_continue && body.as_ref().is_some_and(|body| !body.is_received());
+        let awaits_continue = info.awaits_continue && body.as_ref().is_some_and(|body| !body.is_received());
         if awaits_continue {
             out.extend_from_slice(b"expect: 100-continue\r\n");
         }

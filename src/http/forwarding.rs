@@ -6,18 +6,18 @@ use http::{HeaderValue, Version};
 use smallvec::SmallVec;
 
 use super::hop_by_hop::is_hop_by_hop;
-use super::inspect::Asks;
+use super::request_info::RequestInfo;
 use crate::config::Config;
 use crate::policy::{self, X_FORWARDED_FOR};
 use crate::zset::EntryId;
 
-pub(super) static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+pub static X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-pub(super) static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub static X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Leaves in `head` only what the upstream will get, beside the headers of the connection itself. Policies run after
 /// this, and nothing that they could have read is changed later. Returns the `Upgrade` that is passed on.
-pub(super) fn clean_head(head: &mut Parts, config: &Config, trusted: bool) -> Option<HeaderValue> {
+pub fn clean_head(head: &mut Parts, config: &Config, trusted: bool) -> Option<HeaderValue> {
     if head.version == Version::HTTP_2 {
         join_cookies(&mut head.headers);
     }
@@ -35,14 +35,14 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-pub(super) fn clean_trailers(trailers: &mut HeaderMap, config: &Config) {
+pub fn clean_trailers(trailers: &mut HeaderMap, config: &Config) {
     policy::clean_trailers(trailers, &config.forwarding, config.policies.headers_read());
 }
 
 /// A cleaned request on its way to the upstream.
-pub(super) struct Outbound<'a> {
+pub struct Outbound<'a> {
     pub head: &'a Parts,
-    pub asks: &'a Asks,
+    pub info: &'a RequestInfo,
     /// The address of the connection's other end.
     pub peer_text: &'a str,
     pub over_tls: bool,
@@ -62,7 +62,7 @@ impl Outbound<'_> {
     }
 
     pub fn host(&self) -> Option<&[u8]> {
-        self.config.settings.upstream_host.as_deref().or(self.asks.host.as_ref()).map(|host| host.as_bytes())
+        self.config.settings.upstream_host.as_deref().or(self.info.host.as_ref()).map(|host| host.as_bytes())
     }
 
     /// Every header but `Host` and those of the connection and its framing.
@@ -94,7 +94,7 @@ impl Outbound<'_> {
         if !has_proto {
             emit(&X_FORWARDED_PROTO, if self.over_tls { b"https" } else { b"http" });
         }
-        if let Some(host) = self.asks.host.as_ref().filter(|_| !has_host) {
+        if let Some(host) = self.info.host.as_ref().filter(|_| !has_host) {
             emit(&X_FORWARDED_HOST, host.as_bytes());
         }
         if !has_id {

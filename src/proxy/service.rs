@@ -15,13 +15,13 @@ use tokio::time::{Instant, sleep};
 
 use super::body::{Content, RequestBody, ResponseBody};
 use super::client::{Client, InFlight, ResponseEnd, Upgrade};
-use super::failure::Failure;
-use super::forwarded::{Outbound, clean_head};
-use super::inspect::Asks;
 use super::pen::Pen;
 use super::respond::{Responder, Stop};
 use super::worker::View;
 use super::{access, burst, cors, forward_auth, hints, http2, quota, upstream};
+use crate::http::failure::Failure;
+use crate::http::forwarding::{Outbound, clean_head};
+use crate::http::request_info::RequestInfo;
 use crate::limiter::{Outcome, Ticket, Verdict};
 use crate::net::Dialer;
 use crate::policy::{self, Bill, Body, Problem, Rejection, Sender};
@@ -38,7 +38,7 @@ pub(super) struct Call<'v> {
     client: &'v Client,
     pub head: Parts,
     body: Option<Box<RequestBody>>,
-    pub asks: Asks,
+    pub info: RequestInfo,
     trusted: bool,
     pub ip: IpAddr,
     pub bill: Bill<'v>,
@@ -62,7 +62,7 @@ async fn answer(in_flight: InFlight, request: Request<Incoming>) -> Answered {
     let mut result = call.serve().await;
     let mut must_close = matches!(result, Err(Stop::Flawed(_) | Stop::Failed(_))) && call.client.may_be_sending();
     if let Some(body) = call.body.as_mut().filter(|_| !must_close) {
-        must_close = !Box::pin(body.discard(call.asks.awaits_continue)).await;
+        must_close = !Box::pin(body.discard(call.info.awaits_continue)).await;
     }
     let response = call.respond(&mut result, must_close);
     if let Some(arrived) = arrived {
@@ -79,22 +79,22 @@ impl<'v> Call<'v> {
         let config = view.config();
         let (mut head, body) = request.into_parts();
         let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
-        let mut asks = Asks::of(&head, client);
+        let mut info = RequestInfo::of(&head, || client.sent_content_length());
         let body = RequestBody::new(body, timeouts.body.duration(), client);
         client.begin_request(body.is_some());
         let sender = forwarding.sender(client.peer, client.over_unix_socket, &head.headers);
         hints::look(&client.worker, forwarding, &head.headers, sender);
         let Sender { ip, trusted, .. } = sender;
-        // In decision mode, what the upstream gets is up to the proxy that asks.
+        // In decision mode, what the upstream gets is up to the proxy that info.
         if config.dialer.is_some() {
-            asks.upgrade = clean_head(&mut head, config, trusted);
+            info.upgrade = clean_head(&mut head, config, trusted);
         }
         Self {
             view,
             client,
             head,
             body,
-            asks,
+            info,
             trusted,
             ip,
             bill: Bill::default(),
@@ -106,7 +106,7 @@ impl<'v> Call<'v> {
     #[inline]
     async fn serve(&mut self) -> Result<Response<Content>, Stop<'v>> {
         let (view, worker) = (self.view, &self.client.worker);
-        if let Some(flaw) = self.asks.flaw {
+        if let Some(flaw) = self.info.flaw {
             return Err(Stop::Flawed(flaw));
         }
         let dialer = view.config().dialer.as_deref();
@@ -170,7 +170,7 @@ impl<'v> Call<'v> {
     #[inline(never)]
     fn describe_original(&mut self) -> Result<(), Stop<'v>> {
         // To the proxy that asks, gRPC's way of refusing with a 200 would mean yes.
-        self.asks.grpc_type = None;
+        self.info.grpc_type = None;
         if !self.trusted {
             return Err(Stop::Untrusted);
         }
@@ -212,13 +212,13 @@ impl<'v> Call<'v> {
         let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
         let request = Outbound {
             head: &self.head,
-            asks: &self.asks,
+            info: &self.info,
             peer_text: &client.peer_text,
             over_tls: client.over_tls,
             config,
             id,
         };
-        let is_proxied = self.trusted || self.asks.names_a_proxy;
+        let is_proxied = self.trusted || self.info.names_a_proxy;
         let requester = upstream::Requester { address: self.ip, is_proxied, logins: &client.logins };
         let prepared = upstream::prepare(&request, requester, &mut self.body, dialer, pool, started).await?;
         let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
@@ -245,7 +245,7 @@ impl<'v> Call<'v> {
             Ok(response) => take(response),
             Err(stop) => {
                 let responder =
-                    Responder { headers: take(&mut self.head.headers), grpc_type: self.asks.grpc_type.take(), pen };
+                    Responder { headers: take(&mut self.head.headers), grpc_type: self.info.grpc_type.take(), pen };
                 responder.stop(stop, charges, self.verdict.as_ref())
             }
         };
@@ -257,7 +257,7 @@ impl<'v> Call<'v> {
             let listing = &mut self.view.last_listing.borrow_mut();
             quota::add(headers, &config.settings.quota_headers.0, listing, charges, verdict, pen);
         }
-        cors::add(headers, config, self.asks.origin.as_ref(), result.is_err());
+        cors::add(headers, config, self.info.origin.as_ref(), result.is_err());
         if must_close || matches!(result, Err(Stop::Flawed(_))) {
             // hyper leaves it out of HTTP/2.
             headers.insert(CONNECTION, HeaderValue::from_static("close"));

@@ -1,9 +1,10 @@
 //! Why a request got no whole response from the upstream.
 
+use std::error::Error;
 use std::io;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub enum Failure {
     #[error("cannot connect to the upstream")]
     Connect(#[source] io::Error),
     #[error("connecting to the upstream took too long")]
@@ -17,7 +18,7 @@ pub(super) enum Failure {
     #[error("the upstream's response is not valid HTTP: {0}")]
     Invalid(&'static str),
     #[error("the upstream's HTTP/2 stream failed")]
-    Http2(#[source] hyper::Error),
+    Http2(#[source] Box<dyn Error + Send + Sync>),
     #[error("the request's body stopped arriving")]
     ClientStalled,
     #[error("the request's body is cut short or malformed")]
@@ -26,4 +27,10 @@ pub(super) enum Failure {
     ClientTarget,
     #[error("too many request bodies are being read at once")]
     NoBufferRoom,
+}
+
+impl Failure {
+    pub fn http2(error: impl Error + Send + Sync + 'static) -> Self {
+        Self::Http2(Box::new(error))
+    }
 }

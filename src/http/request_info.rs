@@ -4,11 +4,10 @@ use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Method, Version};
 
-use super::client::Client;
 use crate::policy::{X_FORWARDED_FOR, tokens};
 
 #[derive(Default)]
-pub(super) struct Asks {
+pub struct RequestInfo {
     /// From the target if it has one, as RFC 9112 requires, and else from `Host`.
     pub host: Option<HeaderValue>,
     pub origin: Option<HeaderValue>,
@@ -19,24 +18,26 @@ pub(super) struct Asks {
     pub has_content_length: bool,
     /// A header says that it came through a proxy, which may be a lie.
     pub names_a_proxy: bool,
-    pub grpc: bool,
+    pub is_grpc: bool,
     /// The type of a gRPC or gRPC-Web call, which its refusal must have too.
     pub grpc_type: Option<HeaderValue>,
     /// Why the request must go no further.
     pub flaw: Option<&'static str>,
 }
 
-pub(super) fn has_token(value: &[u8], wanted: &str) -> bool {
+pub fn has_token(value: &[u8], wanted: &str) -> bool {
     tokens(value).any(|token| token.eq_ignore_ascii_case(wanted.as_bytes()))
 }
 
-pub(super) fn is_grpc(content_type: &HeaderValue) -> bool {
+pub fn is_grpc(content_type: &HeaderValue) -> bool {
     content_type.as_bytes().starts_with(b"application/grpc")
 }
 
-impl Asks {
-    pub fn of(head: &Parts, client: &Client) -> Self {
-        let mut asks = Self::default();
+impl RequestInfo {
+    /// `sent_content_length` looks at the head as it was sent, since hyper drops a `Content-Length` that comes beside
+    /// `Transfer-Encoding`.
+    pub fn of(head: &Parts, sent_content_length: impl Fn() -> bool) -> Self {
+        let mut info = Self::default();
         let mut hosts = 0;
         let mut codings = 0;
         for (name, value) in &head.headers {
@@ -44,42 +45,42 @@ impl Asks {
             match *name {
                 header::HOST => {
                     hosts += 1;
-                    asks.host = Some(value.clone());
+                    info.host = Some(value.clone());
                 }
                 header::TRANSFER_ENCODING => {
                     codings += 1;
-                    if codings > 1 || !bytes.eq_ignore_ascii_case(b"chunked") || client.sent_content_length() {
-                        asks.flaw =
+                    if codings > 1 || !bytes.eq_ignore_ascii_case(b"chunked") || sent_content_length() {
+                        info.flaw =
                             Some("the body's framing is ambiguous: send Content-Length, or Transfer-Encoding: chunked");
                     }
                 }
-                header::CONTENT_LENGTH => asks.has_content_length = true,
+                header::CONTENT_LENGTH => info.has_content_length = true,
                 header::CONTENT_TYPE => {
-                    asks.grpc = is_grpc(value);
-                    asks.grpc_type = asks.grpc.then(|| value.clone());
+                    info.is_grpc = is_grpc(value);
+                    info.grpc_type = info.is_grpc.then(|| value.clone());
                 }
                 header::EXPECT => {
-                    asks.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue")
+                    info.awaits_continue = head.version == Version::HTTP_11 && has_token(bytes, "100-continue")
                 }
-                header::ORIGIN => asks.origin = Some(value.clone()),
-                header::TE => asks.takes_trailers |= has_token(bytes, "trailers"),
-                header::VIA | header::FORWARDED => asks.names_a_proxy = true,
-                _ => asks.names_a_proxy |= name == X_FORWARDED_FOR,
+                header::ORIGIN => info.origin = Some(value.clone()),
+                header::TE => info.takes_trailers |= has_token(bytes, "trailers"),
+                header::VIA | header::FORWARDED => info.names_a_proxy = true,
+                _ => info.names_a_proxy |= name == X_FORWARDED_FOR,
             }
         }
         if let Some(authority) = head.uri.authority() {
-            asks.host = authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok());
+            info.host = authority.as_str().rsplit('@').next().and_then(|host| host.parse().ok());
         }
         let path = head.uri.path();
-        if hosts > 1 || (hosts == 0 && head.version == Version::HTTP_11) || asks.host.as_ref().is_some_and(is_bad_host)
+        if hosts > 1 || (hosts == 0 && head.version == Version::HTTP_11) || info.host.as_ref().is_some_and(is_bad_host)
         {
-            asks.flaw = Some("the request needs exactly one valid Host header");
+            info.flaw = Some("the request needs exactly one valid Host header");
         } else if head.method == Method::CONNECT {
-            asks.flaw = Some("this is not a forward proxy");
+            info.flaw = Some("this is not a forward proxy");
         } else if !(path.starts_with('/') || (path == "*" && head.method == Method::OPTIONS)) {
-            asks.flaw = Some("the request's target is not a path");
+            info.flaw = Some("the request's target is not a path");
         }
-        asks
+        info
     }
 }
 
