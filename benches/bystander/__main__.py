@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
+import costs  # noqa: F401 (adds its scenarios)
 from harness.processes import allow_many_files
 from harness.tools import release_build
 from run import Run
