@@ -51,10 +51,6 @@ pub struct Outbound<'a> {
 }
 
 impl Outbound<'_> {
-    pub fn is_replayable(&self, has_body: bool) -> bool {
-        !has_body && self.head.method.is_idempotent()
-    }
-
     /// Always in origin form, so that an upstream which is itself a proxy goes nowhere else.
     pub fn target(&self) -> [&str; 2] {
         let sent = self.head.uri.path_and_query().map_or("", |target| target.as_str());

@@ -18,25 +18,49 @@ const HELD_BYTES_PER_ADDRESS: usize = HELD_BYTES / 8;
 /// A body of unknown length turns out too large only with the read that takes it past `key_body_size`.
 const LAST_READ: usize = 1 << 20;
 
-pub(super) struct Connections {
+/// How much of one resource is in use, in all and by each address.
+struct Usage {
     total: AtomicUsize,
     by_address: AddressShares,
     gauge: Gauge,
     total_warning: Throttle,
     address_warning: Throttle,
+}
+
+impl Usage {
+    fn new(gauge: Gauge) -> Self {
+        Self {
+            total: AtomicUsize::new(0),
+            by_address: AddressShares::default(),
+            gauge,
+            total_warning: Throttle::default(),
+            address_warning: Throttle::default(),
+        }
+    }
+
+    /// Returns the new total.
+    fn add(&self, amount: usize) -> usize {
+        self.gauge.increment(amount as f64);
+        self.total.fetch_add(amount, Relaxed) + amount
+    }
+
+    fn remove(&self, amount: usize, address: Option<IpAddr>) {
+        if let Some(address) = address {
+            self.by_address.give_back(address, amount);
+        }
+        self.total.fetch_sub(amount, Relaxed);
+        self.gauge.decrement(amount as f64);
+    }
+}
+
+pub(super) struct Connections {
+    usage: Usage,
     descriptor_warning: Throttle,
 }
 
 impl Default for Connections {
     fn default() -> Self {
-        Self {
-            total: AtomicUsize::new(0),
-            by_address: AddressShares::default(),
-            gauge: gauge!("weirgate_connections"),
-            total_warning: Throttle::default(),
-            address_warning: Throttle::default(),
-            descriptor_warning: Throttle::default(),
-        }
+        Self { usage: Usage::new(gauge!("weirgate_connections")), descriptor_warning: Throttle::default() }
     }
 }
 
@@ -48,9 +72,9 @@ impl Connections {
         incoming: &Incoming,
         load: &Arc<AtomicUsize>,
     ) -> Option<ConnectionPermit> {
-        if self.total.load(Relaxed) >= most_connections(config) {
+        if self.usage.total.load(Relaxed) >= most_connections(config) {
             counter!("weirgate_connections_refused_total", "bound" => "connections").increment(1);
-            if self.total_warning.is_due() {
+            if self.usage.total_warning.is_due() {
                 tracing::warn!("bounds.connections is reached; closing new connections");
             }
             return None;
@@ -61,8 +85,7 @@ impl Connections {
             }
             return None;
         }
-        self.total.fetch_add(1, Relaxed);
-        self.gauge.increment(1);
+        self.usage.add(1);
         load.fetch_add(1, Relaxed);
         let mut permit = ConnectionPermit { connections: self.clone(), address: None, load: load.clone() };
         (incoming.peer == Peer::Unix || permit.count_for(incoming.peer.ip(), config)).then_some(permit)
@@ -83,22 +106,23 @@ pub(super) struct ConnectionPermit {
 impl ConnectionPermit {
     /// Counts the connection in the share of `ip`, unless it is counted already. False if that share is used up.
     pub fn count_for(&mut self, ip: IpAddr, config: &Config) -> bool {
+        let usage = &self.connections.usage;
         let most = match config.settings.bounds.connections_per_address {
             _ if self.address.is_some() || config.forwarding.trusts(ip) => return true,
             Some(most) => most.get() as usize,
             // Loopback is often a proxy that speaks for everyone. It gets 7/8 of what others leave, rounded up.
             None if ip.is_loopback() => {
-                let free = most_connections(config).saturating_sub(self.connections.total.load(Relaxed));
+                let free = most_connections(config).saturating_sub(usage.total.load(Relaxed));
                 free.saturating_add(1).saturating_mul(7)
             }
             None => CONNECTIONS_PER_ADDRESS.min(most_connections(config).div_ceil(2)),
         };
-        if self.connections.by_address.try_take(ip, 1, most) {
+        if usage.by_address.try_take(ip, 1, most) {
             self.address = Some(ip);
             return true;
         }
         counter!("weirgate_connections_refused_total", "bound" => "connections_per_address").increment(1);
-        if self.connections.address_warning.is_due() {
+        if usage.address_warning.is_due() {
             tracing::warn!(address = %ip, "bounds.connections_per_address is reached; closing new connections");
         }
         false
@@ -107,32 +131,17 @@ impl ConnectionPermit {
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        if let Some(address) = self.address {
-            self.connections.by_address.give_back(address, 1);
-        }
-        self.connections.total.fetch_sub(1, Relaxed);
-        self.connections.gauge.decrement(1);
+        self.connections.usage.remove(1, self.address);
         self.load.fetch_sub(1, Relaxed);
     }
 }
 
-pub(super) struct BufferedBodies {
-    total: AtomicUsize,
-    by_address: AddressShares,
-    gauge: Gauge,
-    total_warning: Throttle,
-    address_warning: Throttle,
-}
+/// The request bodies that are in memory because a policy reads them.
+pub(super) struct BufferedBodies(Usage);
 
 impl Default for BufferedBodies {
     fn default() -> Self {
-        Self {
-            total: AtomicUsize::new(0),
-            by_address: AddressShares::default(),
-            gauge: gauge!("weirgate_held_body_bytes"),
-            total_warning: Throttle::default(),
-            address_warning: Throttle::default(),
-        }
+        Self(Usage::new(gauge!("weirgate_held_body_bytes")))
     }
 }
 
@@ -155,16 +164,15 @@ pub(super) struct BufferLease {
 impl BufferLease {
     /// False if there is no room, which is logged and counted. The body must then be dropped.
     pub fn grow(&mut self, bytes: usize) -> bool {
-        let bodies = &*self.bodies;
-        if !bodies.by_address.try_take(self.address, bytes, self.share) {
-            self.report("address", &bodies.address_warning);
+        let BufferedBodies(usage) = &*self.bodies;
+        if !usage.by_address.try_take(self.address, bytes, self.share) {
+            self.report("address", &usage.address_warning);
             return false;
         }
         self.bytes += bytes;
-        bodies.gauge.increment(bytes as f64);
-        let fits = bodies.total.fetch_add(bytes, Relaxed) + bytes <= HELD_BYTES;
+        let fits = usage.add(bytes) <= HELD_BYTES;
         if !fits {
-            self.report("total", &bodies.total_warning);
+            self.report("total", &usage.total_warning);
         }
         fits
     }
@@ -179,9 +187,8 @@ impl BufferLease {
 
 impl Drop for BufferLease {
     fn drop(&mut self) {
-        self.bodies.by_address.give_back(self.address, self.bytes);
-        self.bodies.total.fetch_sub(self.bytes, Relaxed);
-        self.bodies.gauge.decrement(self.bytes as f64);
+        let BufferedBodies(usage) = &*self.bodies;
+        usage.remove(self.bytes, Some(self.address));
     }
 }
 

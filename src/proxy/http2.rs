@@ -32,7 +32,8 @@ mod tests {
 
     #[test]
     fn an_adapted_response_has_the_same_headers_and_no_hold_on_their_buffer() {
-        let (buffer, mut response) = (Bytes::from(b"onetwothree".to_vec()), Response::new(Content::default()));
+        let buffer = Bytes::from(b"onetwothree".to_vec());
+        let mut response = Response::new(Content::default());
         for (name, place) in [("a", 0..3), ("b", 3..6), ("a", 6..11), ("c", 0..0)] {
             response.headers_mut().append(name, HeaderValue::from_maybe_shared(buffer.slice(place)).unwrap());
         }

@@ -8,6 +8,7 @@ mod body;
 mod bounds;
 mod burst;
 mod client;
+mod connection_state;
 mod cors;
 mod drain;
 pub(crate) mod embed;
@@ -20,7 +21,6 @@ mod quota;
 mod respond;
 mod server;
 mod service;
-mod spare;
 mod upstream;
 mod worker;
 

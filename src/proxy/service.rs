@@ -14,11 +14,12 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, sleep};
 
 use super::body::{Content, RequestBody, ResponseBody};
-use super::client::{Client, InFlight, ResponseEnd, Upgrade};
+use super::client::{Client, Upgrade};
+use super::connection_state::{InFlight, Part};
 use super::pen::Pen;
 use super::respond::{Responder, Stop};
 use super::worker::View;
-use super::{access, burst, cors, forward_auth, hints, http2, quota, upstream};
+use super::{access, cors, forward_auth, hints, http2, meters, quota, upstream};
 use crate::http::failure::Failure;
 use crate::http::forwarding::{Outbound, clean_head};
 use crate::http::request_info::RequestInfo;
@@ -46,21 +47,19 @@ pub(super) struct Call<'v> {
     ticket: Ticket,
 }
 
-/// The future is large and mostly unused at first. Allocating before it is made spares copying it.
-#[inline]
 pub(super) fn handle(
     client: &Rc<Client>,
     request: Request<Incoming>,
 ) -> Pin<Box<impl Future<Output = Answered> + use<>>> {
-    Box::into_pin(Box::write(Box::new_uninit(), answer(InFlight::new(client.clone()), request)))
+    Box::pin(answer(client.clone(), client.state.in_flight(Part::Request), request))
 }
 
-async fn answer(in_flight: InFlight, request: Request<Incoming>) -> Answered {
-    let view = in_flight.client.worker.view();
+async fn answer(client: Rc<Client>, in_flight: InFlight, request: Request<Incoming>) -> Answered {
+    let view = client.worker.view();
     let arrived = view.config().settings.log.access.is_some().then(Instant::now);
-    let mut call = Call::new(&view, &in_flight.client, request);
+    let mut call = Call::new(&view, &client, request);
     let mut result = call.serve().await;
-    let mut must_close = matches!(result, Err(Stop::Flawed(_) | Stop::Failed(_))) && call.client.may_be_sending();
+    let mut must_close = matches!(result, Err(Stop::Flawed(_) | Stop::Failed(_))) && call.client.state.may_be_sending();
     if let Some(body) = call.body.as_mut().filter(|_| !must_close) {
         must_close = !Box::pin(body.discard(call.info.awaits_continue)).await;
     }
@@ -78,10 +77,10 @@ impl<'v> Call<'v> {
     fn new(view: &'v View, client: &'v Rc<Client>, request: Request<Incoming>) -> Self {
         let config = view.config();
         let (mut head, body) = request.into_parts();
-        let (forwarding, timeouts) = (&config.forwarding, &config.settings.timeouts);
-        let mut info = RequestInfo::of(&head, || client.sent_content_length());
-        let body = RequestBody::new(body, timeouts.body.duration(), client);
-        client.begin_request(body.is_some());
+        let forwarding = &config.forwarding;
+        let mut info = RequestInfo::of(&head, || client.state.sent_content_length());
+        let body = RequestBody::new(body, config, &client.state);
+        client.state.begin_request(body.is_some());
         let sender = forwarding.sender(client.peer, client.over_unix_socket, &head.headers);
         hints::look(&client.worker, forwarding, &head.headers, sender);
         let Sender { ip, trusted, .. } = sender;
@@ -139,7 +138,7 @@ impl<'v> Call<'v> {
         Stop::unless_admitted(decision)?;
         match dialer {
             Some(dialer) => self.forward(id, dialer).await.map_err(|failure| {
-                worker.meters.failed(&failure);
+                meters::report_failure(&failure);
                 Stop::Failed(failure)
             }),
             None => Ok(forward_auth::approval(
@@ -209,7 +208,7 @@ impl<'v> Call<'v> {
 
     #[inline]
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {
-        let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, burst::now());
+        let (client, config, pool, started) = (self.client, self.view.config(), &self.view.pool, Instant::now());
         let request = Outbound {
             head: &self.head,
             info: &self.info,
@@ -226,12 +225,9 @@ impl<'v> Call<'v> {
         client.worker.meters.answered(response.status(), answer.at - started);
         self.ticket.on_response(response.status(), response.headers());
         if let Some(upstream) = answer.tunnel {
-            client.set_response_end(ResponseEnd::Upgrade(Box::new(Upgrade {
-                upstream,
-                _ticket: take(&mut self.ticket),
-            })));
+            client.upgrade.set(Some(Box::new(Upgrade { upstream, _ticket: take(&mut self.ticket) })));
         } else if self.head.version == Version::HTTP_10 && matches!(response.body(), Content::Streamed(_)) {
-            client.set_response_end(ResponseEnd::Unframed);
+            client.state.set_close_would_end_response(true);
         }
         Ok(response)
     }

@@ -1,6 +1,6 @@
 //! What the connections and requests of one worker thread share.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub(super) struct View {
 }
 
 impl View {
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &Arc<Config> {
         &self.live.config
     }
 
@@ -44,7 +44,6 @@ pub(super) struct Worker {
     pub drain: Rc<Drain>,
     /// For a [`super::pen::Pen`].
     pub scratch: RefCell<BytesMut>,
-    pub spare_batch: Cell<BytesMut>,
     latest: RefCell<Cache<Arc<ArcSwap<Live>>, Arc<Live>>>,
     view: RefCell<Rc<View>>,
 }
@@ -63,17 +62,18 @@ impl Worker {
             streak: RefCell::default(),
             drain: Rc::default(),
             scratch: RefCell::default(),
-            spare_batch: Cell::default(),
             latest,
             view,
         }
     }
 
     pub fn view(&self) -> Rc<View> {
-        let (mut latest, mut view) = (self.latest.borrow_mut(), self.view.borrow_mut());
+        let mut latest = self.latest.borrow_mut();
+        let mut view = self.view.borrow_mut();
         let live = latest.load();
         if !Arc::ptr_eq(live, &view.live) {
-            let (new, old) = (&live.config.settings, &view.config().settings);
+            let new = &live.config.settings;
+            let old = &view.config().settings;
             let same_upstream = new.upstream == old.upstream && new.upstream_ca_file == old.upstream_ca_file;
             *view = Rc::new(View {
                 live: live.clone(),

@@ -1,4 +1,4 @@
-//! Bodies on their way through, a piece at a time.
+//! Bodies on their way through, a frame at a time.
 
 mod request;
 mod response;
@@ -7,8 +7,9 @@ use bytes::Bytes;
 use hyper::body::Frame;
 
 pub(super) use request::RequestBody;
-pub(super) use response::{Content, Download, ResponseBody};
+pub(super) use response::{Content, ResponseBody};
 
 use crate::http::failure::Failure;
 
-pub(super) type Piece = Option<Result<Frame<Bytes>, Failure>>;
+/// `None` at the end of a body.
+pub(super) type NextFrame = Option<Result<Frame<Bytes>, Failure>>;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -11,43 +12,45 @@ use bytes::{Bytes, BytesMut};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::timeout;
 
-use super::Piece;
+use super::NextFrame;
+use crate::config::Config;
 use crate::http::failure::Failure;
 use crate::http::forwarding::clean_trailers;
 use crate::net::Stall;
 use crate::proxy::bounds::BufferLease;
-use crate::proxy::client::{Client, InFlight};
+use crate::proxy::connection_state::{ConnectionState, InFlight, Part};
 
 /// A refused request's body is read and dropped if it is this small and comes this soon, to save the connection.
 const DISCARDED_BYTES: u64 = 64 * 1024;
-const DISCARD_PATIENCE: Duration = Duration::from_millis(100);
+const DISCARD_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(in crate::proxy) struct RequestBody {
-    /// Pieces that were read for a key, and go first.
+    /// Frames that were read for a key, and go first.
     held: VecDeque<Frame<Bytes>>,
     lease: Option<BufferLease>,
     rest: Option<Incoming>,
     /// What is still to come, if the client said.
     length: Option<u64>,
     /// How long the client may pause.
-    pub patience: Duration,
+    pub timeout: Duration,
     stall: Stall,
-    in_flight: InFlight,
+    config: Arc<Config>,
+    _in_flight: InFlight,
 }
 
 impl RequestBody {
     /// `None` for a request without a body.
-    pub fn new(incoming: Incoming, patience: Duration, client: &Rc<Client>) -> Option<Box<Self>> {
+    pub fn new(incoming: Incoming, config: &Arc<Config>, connection: &Rc<ConnectionState>) -> Option<Box<Self>> {
         (!incoming.is_end_stream()).then(|| {
-            let length = incoming.size_hint().exact();
             Box::new(Self {
                 held: VecDeque::new(),
                 lease: None,
+                length: incoming.size_hint().exact(),
                 rest: Some(incoming),
-                length,
-                patience,
+                timeout: config.settings.timeouts.body.duration(),
                 stall: Stall::default(),
-                in_flight: InFlight::for_body(client.clone()),
+                config: config.clone(),
+                _in_flight: connection.in_flight(Part::Body),
             })
         })
     }
@@ -58,13 +61,14 @@ impl RequestBody {
             return Ok(None);
         }
         self.lease = Some(lease);
-        let (mut data, mut trailers) = (BytesMut::new(), None);
+        let mut data = BytesMut::new();
+        let mut trailers = None;
         while data.len() <= most
             && let Some(frame) = poll_fn(|cx| self.poll_rest(cx)).await.transpose()?
         {
             match frame.into_data() {
-                Ok(piece) if self.lease.as_mut().is_some_and(|lease| lease.grow(piece.len())) => {
-                    data.extend_from_slice(&piece)
+                Ok(chunk) if self.lease.as_mut().is_some_and(|lease| lease.grow(chunk.len())) => {
+                    data.extend_from_slice(&chunk)
                 }
                 Ok(_) => return Err(Failure::NoBufferRoom),
                 Err(frame) => trailers = Some(frame),
@@ -75,12 +79,11 @@ impl RequestBody {
         Ok((data.len() <= most).then_some(data))
     }
 
-    /// Whether the client has nothing more to send, so that its connection can take another request.
+    /// Reads and drops a small body. True if none of it is left, so that the connection can take another request.
     pub async fn discard(&mut self, awaits_continue: bool) -> bool {
         if self.rest.is_some() && !awaits_continue && self.length.is_some_and(|length| length <= DISCARDED_BYTES) {
-            let _ =
-                timeout(DISCARD_PATIENCE, async { while let Some(Ok(_)) = poll_fn(|cx| self.poll_rest(cx)).await {} })
-                    .await;
+            let read_to_end = async { while let Some(Ok(_)) = poll_fn(|cx| self.poll_rest(cx)).await {} };
+            let _ = timeout(DISCARD_TIMEOUT, read_to_end).await;
         }
         self.is_received()
     }
@@ -89,24 +92,24 @@ impl RequestBody {
         self.rest.is_none()
     }
 
-    fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
+    fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
-        let Poll::Ready(mut piece) = Pin::new(&mut *rest).poll_frame(cx) else {
-            return self.stall.poll(cx, self.patience).map(|()| Some(Err(Failure::ClientStalled)));
+        let Poll::Ready(mut next) = Pin::new(&mut *rest).poll_frame(cx) else {
+            return self.stall.poll(cx, self.timeout).map(|()| Some(Err(Failure::ClientStalled)));
         };
         // An HTTP/2 client could send empty frames for ever.
-        if !matches!(&piece, Some(Ok(frame)) if frame.data_ref().is_some_and(Bytes::is_empty)) {
+        if !matches!(&next, Some(Ok(frame)) if frame.data_ref().is_some_and(Bytes::is_empty)) {
             self.stall.progress();
         }
-        if piece.as_ref().is_none_or(|piece| piece.is_ok() && rest.is_end_stream()) {
+        if next.as_ref().is_none_or(|next| next.is_ok() && rest.is_end_stream()) {
             self.rest = None;
         }
-        if let Some(Ok(frame)) = &mut piece
+        if let Some(Ok(frame)) = &mut next
             && let Some(trailers) = frame.trailers_mut()
         {
-            clean_trailers(trailers, self.in_flight.client.worker.view().config());
+            clean_trailers(trailers, &self.config);
         }
-        Poll::Ready(piece.map(|piece| piece.map_err(|_| Failure::ClientBody)))
+        Poll::Ready(next.map(|next| next.map_err(|_| Failure::ClientBody)))
     }
 }
 
@@ -114,15 +117,15 @@ impl Body for RequestBody {
     type Data = Bytes;
     type Error = Failure;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Piece> {
-        let piece = match self.held.pop_front() {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
+        let next = match self.held.pop_front() {
             Some(frame) => Some(Ok(frame)),
             None => ready!(self.poll_rest(cx)),
         };
-        if let (Some(Ok(frame)), Some(length)) = (&piece, &mut self.length) {
+        if let (Some(Ok(frame)), Some(length)) = (&next, &mut self.length) {
             *length = length.saturating_sub(frame.data_ref().map_or(0, Bytes::len) as u64);
         }
-        Poll::Ready(piece)
+        Poll::Ready(next)
     }
 
     fn is_end_stream(&self) -> bool {

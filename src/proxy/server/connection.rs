@@ -30,8 +30,11 @@ pub(super) fn serve(worker: Rc<Worker>, incoming: Incoming, permit: ConnectionPe
     let opening = Box::pin(open(worker, incoming, permit));
     async move {
         let Some((mut socket, mut timer, _permit)) = opening.await else { return };
-        let outcome =
-            if socket.stream.negotiated_http2() { Outcome::Http2 } else { http1::serve(&mut socket, &mut timer).await };
+        let outcome = if socket.stream.get_ref().negotiated_http2() {
+            Outcome::Http2
+        } else {
+            http1::serve(&mut socket, &mut timer).await
+        };
         match outcome {
             Outcome::Http2 => Box::pin(http2::serve(socket, &mut timer)).await,
             Outcome::Tunnel(upgrade) => Box::pin(tunnel::serve(socket, upgrade, &mut timer)).await,
@@ -39,7 +42,7 @@ pub(super) fn serve(worker: Rc<Worker>, incoming: Incoming, permit: ConnectionPe
                 Box::pin(close(socket, &mut timer, may_be_sending)).await
             }
             Outcome::Close { .. } | Outcome::Abandon => {}
-            Outcome::Reset => socket.stream.abort(),
+            Outcome::Reset => socket.reset(),
         }
     }
 }
@@ -53,7 +56,7 @@ async fn open(
     let timeouts = view.config().settings.timeouts;
     let handshake = handshake(incoming, view.config(), &mut permit);
     let (stream, peer) = timeout(timeouts.header.duration(), handshake).await.ok()?.ok()?;
-    let client = Client::new(worker, peer.ip(), peer == Peer::Unix, stream.is_tls());
+    let client = Client::new(worker, peer, stream.is_tls());
     Some((Socket::new(stream, client.clone()), Timer::new(client, timeouts).await, permit))
 }
 

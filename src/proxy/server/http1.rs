@@ -15,7 +15,9 @@ use tokio::io::AsyncWrite;
 
 use super::socket::Socket;
 use super::timer::Timer;
-use crate::proxy::client::{Phase, ResponseEnd, Upgrade};
+use crate::proxy::client::Upgrade;
+use crate::proxy::connection_state::Phase;
+use crate::proxy::meters;
 use crate::proxy::service::handle;
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
@@ -51,27 +53,27 @@ pub(super) async fn serve(socket: &mut Socket, timer: &mut Timer) -> Outcome {
             Some(false) => Stop::Finished,
             None => Stop::TimedOut,
         };
-        let client = &socket.client;
-        return match (stop, client.take_response_end()) {
-            (Stop::Idle, _) => {
-                client.forget_request();
+        let state = &socket.client.state;
+        return match stop {
+            Stop::Idle => {
+                state.forget_request();
                 continue;
             }
-            (Stop::Finished, ResponseEnd::Upgrade(upgrade)) => Outcome::Tunnel(upgrade),
-            (Stop::Failed, _) if is_http2_preface(socket) => Outcome::Http2,
-            (Stop::Failed | Stop::TimedOut, ResponseEnd::Unframed) => Outcome::Reset,
-            (Stop::TimedOut, _) if client.status().phase == Phase::Blocked => Outcome::Abandon,
-            (Stop::TimedOut, _) => Outcome::Close { may_be_sending: false },
-            (Stop::Failed, _) => Outcome::Close { may_be_sending: true },
-            (Stop::Finished, _) => {
-                Outcome::Close { may_be_sending: client.may_be_sending() || !socket.stream.unread().is_empty() }
-            }
+            Stop::Finished => match socket.client.upgrade.take() {
+                Some(upgrade) => Outcome::Tunnel(upgrade),
+                None => Outcome::Close { may_be_sending: state.may_be_sending() || !socket.unread().is_empty() },
+            },
+            Stop::Failed if is_http2_preface(socket) => Outcome::Http2,
+            Stop::Failed | Stop::TimedOut if state.close_would_end_response() => Outcome::Reset,
+            Stop::Failed => Outcome::Close { may_be_sending: true },
+            Stop::TimedOut if state.status().phase == Phase::Blocked => Outcome::Abandon,
+            Stop::TimedOut => Outcome::Close { may_be_sending: false },
         };
     }
 }
 
 fn is_http2_preface(socket: &Socket) -> bool {
-    socket.client.is_new() && socket.stream.unread().starts_with(HTTP2_PREFACE)
+    socket.client.state.is_new() && socket.unread().starts_with(HTTP2_PREFACE)
 }
 
 /// Waits without a buffer. True once bytes have come; false if the client has gone or the worker drains.
@@ -80,22 +82,21 @@ fn poll_request(socket: &mut Socket, cx: &mut Context<'_>) -> Poll<bool> {
     if let Poll::Ready(Err(_)) = Pin::new(&mut *socket).poll_flush(cx) {
         return Poll::Ready(false);
     }
-    match socket.stream.poll_input(cx) {
+    match socket.poll_readable(cx) {
         Poll::Pending if socket.client.worker.drain.has_begun() => Poll::Ready(false),
-        input => input.map(|read| read.is_ok_and(|length| length > 0)),
+        readable => readable.map(|result| result.unwrap_or(false)),
     }
 }
 
 /// Lets hyper serve until the connection is idle or over. What hyper has read and not used stays with the socket.
 async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
     let client = socket.client.clone();
-    let stream = socket.stream.clone();
-    let is_busy = !client.is_new() && timer.waited() < BUSY_GAP;
+    let is_busy = !client.state.is_new() && timer.waited() < BUSY_GAP;
     let header_size = client.worker.view().config().settings.bounds.header_size.bytes();
     let mut draining = client.worker.drain.has_begun();
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
-        // The socket notices a client that leaves; hyper would allocate a buffer for each request to do so.
+        // `Socket` notices a client that leaves.
         .half_close(true)
         .keep_alive(!draining)
         .max_header_size(header_size)
@@ -107,16 +108,12 @@ async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
             draining = true;
             Pin::new(&mut connection).graceful_shutdown();
         }
-        let before = client.status();
-        // A client that sends bodies is better read straight into hyper's buffer, which grows to fit them.
-        if before.phase == Phase::Idle && !client.may_be_sending() && stream.read_and_yield(cx) {
-            return Poll::Pending;
-        }
+        let before = client.state.status();
         if let Poll::Ready(result) = connection.poll_without_shutdown(cx) {
             error = result.err();
             return Poll::Ready(if error.is_some() { Stop::Failed } else { Stop::Finished });
         }
-        let after = client.status();
+        let after = client.state.status();
         if after.phase == Phase::Idle && (!is_busy || timer.poll_waited(cx, BUSY_GAP).is_ready()) {
             // hyper learns only on its next turn that a body was dropped unread, and then ends the connection.
             // Without that turn, the rest of the body would be read as a request.
@@ -131,10 +128,10 @@ async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
     .await;
     let unused = connection.into_parts().read_buf;
     // Empty lines between requests mean nothing, and must not wake an idle connection again.
-    stream.put_back(if matches!(stop, Stop::Idle) { unused.trim_ascii_start() } else { &unused });
+    socket.put_back(if matches!(stop, Stop::Idle) { unused.trim_ascii_start() } else { &unused });
     if let Some(error) = error.filter(|error| error.is_parse() && !is_http2_preface(socket)) {
         let kind = if error.is_parse_too_large() { "too_large" } else { "syntax" };
-        client.worker.meters.malformed_request(kind, &error, client.peer);
+        meters::report_malformed_request(kind, &error, client.peer);
     }
     stop
 }

@@ -21,35 +21,33 @@ use tokio::io::AsyncWrite;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::batch::{Batched, Pieces};
+use super::batch::Batched;
 use super::socket::Socket;
 use super::timer::{IDLE_WHILE_DRAINING, Timer};
 use crate::http::failure::Failure;
 use crate::net::Stall;
-use crate::proxy::body::{Piece, ResponseBody};
-use crate::proxy::client::Phase;
+use crate::proxy::body::{NextFrame, ResponseBody};
+use crate::proxy::connection_state::Phase;
 use crate::proxy::service::handle;
 
 /// hyper takes a whole slice as soon as the window has room for one byte of it. So this is how much a client must
 /// accept within the timeout. Half this size made large downloads 7% dearer.
 const LARGEST_SLICE: usize = 128 * 1024;
-/// A stream's task, and so its timeout, ends with its last slice. A piece longer than this ends with a slice of one
+/// A stream's task, and so its timeout, ends with its last slice. A frame longer than this ends with a slice of one
 /// byte, which hyper takes only once all before it fit the window.
 const LARGEST_UNTIMED: usize = 16 * 1024;
 
 pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
     let client = socket.client.clone();
-    client.become_http2();
+    client.state.become_http2();
     let bounds = client.worker.view().config().settings.bounds;
-    let pieces = Rc::new(Pieces::default());
-    let streams =
-        Rc::new(Streams { timeout: timer.body_timeout(), pieces: pieces.clone(), latest_wait: Cell::default() });
+    let streams = Rc::new(Streams { timeout: timer.body_timeout(), latest_wait: Cell::default() });
     let service = service_fn(|request| {
         let streams = streams.clone();
         handle(&client, request)
             .map_ok(|response| response.map(|body| StreamBody { body, rest: Bytes::new(), streams }))
     });
-    let mut batched = Batched::new(socket, pieces.clone());
+    let mut batched = Batched::new(socket);
     let connection = http2::Builder::new(StreamTasks(streams.clone()))
         .max_concurrent_streams(bounds.http2_streams.get())
         .max_pending_accept_reset_streams(bounds.http2_resets.get() as usize)
@@ -63,15 +61,12 @@ pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
         }
         let ended = connection.as_mut().poll(cx).is_ready();
         let failed = matches!(batched.poll_send(cx), Poll::Ready(Err(_)));
-        if client.status().phase == Phase::Idle {
-            pieces.clear();
-        }
         if ended || failed { Poll::Ready(()) } else { Poll::Pending }
     };
     if timer.run(|cx| poll(cx, client.worker.drain.has_begun())).await.is_none() {
         // Tells the client that no request was lost.
         let _ = timeout(IDLE_WHILE_DRAINING, poll_fn(|cx| poll(cx, true))).await;
-        if client.status().phase != Phase::Blocked {
+        if client.state.status().phase != Phase::Blocked {
             timer.run(|cx| Pin::new(&mut batched).poll_shutdown(cx)).await;
         }
     }
@@ -80,7 +75,6 @@ pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
 /// What the streams of one connection share.
 struct Streams {
     timeout: Duration,
-    pieces: Rc<Pieces>,
     /// Set by a body when hyper polls it, and taken by that stream's task before any other runs.
     latest_wait: Cell<Option<WaitsFor>>,
 }
@@ -120,19 +114,18 @@ impl<F: Future<Output = ()> + 'static> hyper::rt::Executor<F> for StreamTasks {
 /// A response's body in slices, which tells its stream's task whom it waits for.
 struct StreamBody {
     body: ResponseBody,
-    /// Of the piece that is being sliced.
+    /// What is left of the frame that is being sliced.
     rest: Bytes,
     streams: Rc<Streams>,
 }
 
 impl StreamBody {
-    fn poll_slice(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
+    fn poll_slice(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
         if self.rest.is_empty() {
             match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
                 Some(Ok(frame)) if frame.is_data() => self.rest = frame.into_data().unwrap_or_default(),
                 other => return Poll::Ready(other),
             }
-            self.streams.pieces.remember(&self.rest);
             if self.rest.len() <= LARGEST_UNTIMED {
                 return Poll::Ready(Some(Ok(Frame::data(take(&mut self.rest)))));
             }
@@ -148,7 +141,7 @@ impl Body for StreamBody {
     type Data = Bytes;
     type Error = Failure;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Piece> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
         let slice = self.poll_slice(cx);
         self.streams.latest_wait.set(Some(if slice.is_ready() { WaitsFor::Client } else { WaitsFor::Upstream }));
         slice

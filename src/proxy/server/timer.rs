@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use crate::config::Timeouts;
 use crate::net::Alarm;
 use crate::policy::Span;
-use crate::proxy::burst;
-use crate::proxy::client::{Client, Phase, Status};
+use crate::proxy::client::Client;
+use crate::proxy::connection_state::{Phase, Status};
 use crate::proxy::drain::Subscription;
 
 /// At shutdown, how long a client may take to finish a request's head.
@@ -37,6 +37,7 @@ struct ClientTimeouts {
     stream: Span,
 }
 
+/// What the connection waits for. The timeout starts again whenever this changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Wait {
     status: Status,
@@ -45,7 +46,7 @@ struct Wait {
 
 impl Wait {
     fn of(client: &Client) -> Self {
-        Self { status: client.status(), draining: client.worker.drain.has_begun() }
+        Self { status: client.state.status(), draining: client.worker.drain.has_begun() }
     }
 }
 
@@ -54,7 +55,7 @@ impl Timer {
         let Timeouts { header, idle, body, stream, .. } = timeouts;
         let timeouts = ClientTimeouts { header: *header, idle: *idle, body: *body, stream: *stream };
         let _drain = client.worker.drain.subscribe().await;
-        Self { wait: Wait::of(&client), client, timeouts, alarm: Alarm::default(), since: burst::now(), _drain }
+        Self { wait: Wait::of(&client), client, timeouts, alarm: Alarm::default(), since: Instant::now(), _drain }
     }
 
     pub fn body_timeout(&self) -> Duration {
@@ -90,13 +91,13 @@ impl Timer {
     /// How long the present wait has lasted.
     pub fn waited(&mut self) -> Duration {
         self.refresh();
-        burst::now() - self.since
+        self.since.elapsed()
     }
 
     fn refresh(&mut self) {
         let wait = Wait::of(&self.client);
         if wait != self.wait && wait.status.phase != Phase::Serving {
-            self.since = burst::now();
+            self.since = Instant::now();
         }
         self.wait = wait;
     }
@@ -107,7 +108,7 @@ impl Timer {
             Phase::Idle if self.wait.draining => IDLE_WHILE_DRAINING,
             Phase::Head => self.timeouts.header.duration(),
             Phase::Idle => self.timeouts.idle.duration(),
-            // While serving it is only the time to the next look: an HTTP/2 stream can end without waking this task.
+            // `Serving` never times out. It is checked this often, since an HTTP/2 stream can end without waking us.
             Phase::Serving | Phase::Blocked => self.body_timeout(),
             Phase::Tunnel => self.timeouts.stream.duration(),
         }

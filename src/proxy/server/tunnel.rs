@@ -3,7 +3,7 @@
 //! Bytes pass through the stack, and only what the receiver has no room for is kept. So a quiet tunnel has no buffer.
 
 use std::io;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, take};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -17,9 +17,10 @@ use crate::proxy::client::Upgrade;
 const READ_SIZE: usize = 16 * 1024;
 
 pub(super) async fn serve(mut socket: Socket, mut upgrade: Box<Upgrade>, timer: &mut Timer) {
-    socket.client.become_tunnel();
+    socket.client.state.become_tunnel();
     let mut to_upstream = Direction::Reading;
-    let mut to_client = Direction::Reading;
+    let early = take(&mut upgrade.upstream.unread);
+    let mut to_client = if early.is_empty() { Direction::Reading } else { Direction::Writing(early) };
     let copying = timer.run(|cx| {
         let sent = to_upstream.poll_copy(cx, &mut socket, &mut upgrade.upstream.stream)?;
         ready!(to_client.poll_copy(cx, &mut upgrade.upstream.stream, &mut socket))?;

@@ -73,7 +73,7 @@ async fn run(
     let load = mailboxes[index].load.clone();
     let accepting = listener.map(|listener| spawn_local(accept(worker.clone(), listener, mailboxes)));
     spawn_local(worker.clone().upkeep());
-    spawn_local(burst::carry());
+    spawn_local(burst::send_bursts());
     let limit = loop {
         match inbox.recv().await {
             Some(Message::Connection(incoming, permit)) => {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::Response;
 use tokio::time::Instant;
 
@@ -20,20 +21,22 @@ pub struct Answer {
 /// The upstream's side of a connection that has switched protocols.
 pub struct Tunnel {
     pub stream: BurstStream,
+    /// What came in the same read as the 101.
+    pub unread: Bytes,
     _permit: Permit,
 }
 
 impl Tunnel {
-    pub(super) fn new(stream: BurstStream, mut permit: Permit) -> Self {
+    pub(super) fn new(stream: BurstStream, unread: &[u8], mut permit: Permit) -> Self {
         // Loopback is often a proxy that speaks for everyone, and a tunnel may last for days.
         if permit.holder().is_some_and(|address| address.is_loopback()) {
             permit.leave_share();
         }
-        Self { stream, _permit: permit }
+        Self { stream, unread: Bytes::copy_from_slice(unread), _permit: permit }
     }
 }
 
 /// A body of unknown length may be a stream of events, which is quiet for as long as nothing happens.
-pub fn patience_for_body(timeouts: &Timeouts, length: Option<u64>) -> Duration {
+pub fn body_timeout(timeouts: &Timeouts, length: Option<u64>) -> Duration {
     if length.is_some() { timeouts.response } else { timeouts.stream }.duration()
 }

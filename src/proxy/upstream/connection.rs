@@ -1,6 +1,5 @@
 //! An HTTP/1 connection to the upstream, and its buffers.
 
-use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -14,11 +13,6 @@ use crate::proxy::burst::BurstStream;
 
 const SMALL_READ: usize = 32 * 1024;
 const LARGE_READ: usize = 256 * 1024;
-
-thread_local! {
-    /// Most responses are read and passed on in one turn, so one buffer serves them all and stays in the cache.
-    static SHARED_BUFFER: Cell<BytesMut> = Cell::default();
-}
 
 pub struct Connection {
     pub stream: BurstStream,
@@ -44,16 +38,12 @@ impl Connection {
 
     pub fn go_idle(&mut self, now: Instant) {
         self.idle_since = Some(now);
-        self.share_buffer();
+        self.release_buffer();
     }
 
     /// Reads more into `received`; false at the end of the stream. `expected` is how much is known to be coming.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<std::io::Result<bool>> {
         let wanted = (expected.min(LARGE_READ as u64) as usize).max(SMALL_READ);
-        if self.received.capacity() == 0 {
-            self.received = SHARED_BUFFER.take();
-        }
-        // Asking for all of it rewinds a buffer whose pieces have been sent, so the same cache lines serve again.
         if !self.received.try_reclaim(wanted) && self.received.capacity() - self.received.len() < wanted / 4 {
             let mut fresh = BytesMut::with_capacity(self.received.len() + wanted);
             fresh.extend_from_slice(&self.received);
@@ -61,18 +51,19 @@ impl Connection {
         }
         let result = std::pin::pin!(self.stream.read_buf(&mut self.received)).poll(cx).map_ok(|read| read > 0);
         if expected == 0 {
-            self.share_buffer();
+            self.release_buffer();
         }
         result
     }
 
-    fn share_buffer(&mut self) {
+    /// A connection that is idle, or waiting for a slow upstream, holds no buffer.
+    fn release_buffer(&mut self) {
         if self.received.is_empty() {
-            SHARED_BUFFER.set(std::mem::take(&mut self.received));
+            self.received = BytesMut::new();
         }
     }
 
-    /// By what the runtime has heard, which costs no system call.
+    /// False if the runtime has seen a close or stray bytes. It costs no system call, and may be out of date.
     pub fn seems_open(&mut self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
         Pin::new(&mut self.stream).poll_read(&mut cx, &mut ReadBuf::new(&mut [0])).is_pending()

@@ -29,6 +29,11 @@ impl Decoder {
         self == Self::Length(0)
     }
 
+    /// The bytes still to come, if the head gave a length.
+    pub fn remaining(self) -> Option<u64> {
+        if let Self::Length(left) = self { Some(left) } else { None }
+    }
+
     /// `None` if it needs more bytes, or is done.
     pub fn next(&mut self, received: &mut BytesMut) -> Result<Option<Frame<Bytes>>, Malformed> {
         while !received.is_empty() && !self.is_done() {
@@ -97,8 +102,10 @@ mod tests {
     use super::*;
 
     fn decode(wire: &[u8], step: usize) -> Result<(Vec<u8>, HeaderMap, bool), Malformed> {
-        let (mut decoder, mut received, mut data, mut trailers) =
-            (Decoder::ChunkSize, BytesMut::new(), vec![], HeaderMap::new());
+        let mut decoder = Decoder::ChunkSize;
+        let mut received = BytesMut::new();
+        let mut data = Vec::new();
+        let mut trailers = HeaderMap::new();
         for part in wire.chunks(step) {
             received.extend_from_slice(part);
             while let Some(frame) = decoder.next(&mut received)? {

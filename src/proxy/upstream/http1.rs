@@ -2,16 +2,19 @@
 //! upstream may answer before it has read everything.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{CONNECTION, HeaderMap, HeaderValue};
 use http::{Method, Response, StatusCode};
+use hyper::body::{Body, SizeHint};
 use tokio::task::spawn_local;
 use tokio::time::Instant;
 
-use super::answer::{Answer, Tunnel, patience_for_body};
+use super::answer::{Answer, Tunnel, body_timeout};
 use super::connection::Connection;
 use super::decode::{Decoder, Malformed};
 use super::logins::Login;
@@ -23,8 +26,7 @@ use crate::config::Config;
 use crate::http::failure::Failure;
 use crate::http::forwarding::Outbound;
 use crate::net::Dialer;
-use crate::proxy::body::{Content, Download, Piece, RequestBody};
-use crate::proxy::burst;
+use crate::proxy::body::{Content, NextFrame, RequestBody};
 
 impl From<Malformed> for Failure {
     fn from(Malformed(cause): Malformed) -> Self {
@@ -36,7 +38,7 @@ impl From<Malformed> for Failure {
 pub struct Owner {
     pub pool: Rc<Pool>,
     pub permit: Permit,
-    /// With this, it goes to the client and never to the pool.
+    /// If the request logged in on the connection, it stays with that client and never goes to the pool.
     pub login: Option<Box<Login>>,
 }
 
@@ -44,11 +46,12 @@ pub struct Exchange {
     connection: Box<Connection>,
     upload: Upload,
     owner: Owner,
-    patience: Duration,
+    /// How long the upstream may be silent.
+    timeout: Duration,
     to_head_request: bool,
     may_upgrade: bool,
     /// Whether the upstream has sent anything.
-    heard: bool,
+    has_received: bool,
 }
 
 impl Exchange {
@@ -57,26 +60,27 @@ impl Exchange {
         owner: Owner,
         request: &Outbound<'_>,
         body: Option<Box<RequestBody>>,
+        replayable: bool,
         dialer: &Dialer,
         now: Instant,
     ) -> Self {
-        let patience = request.config.settings.timeouts.response.duration();
-        connection.stall.start_at(now, patience);
+        let timeout = request.config.settings.timeouts.response.duration();
+        connection.stall.start_at(now, timeout);
         Self {
-            upload: Upload::new(request, body, dialer, &mut connection.outgoing),
+            upload: Upload::new(request, body, replayable, dialer, &mut connection.outgoing),
             connection,
             owner,
-            patience,
+            timeout,
             to_head_request: request.head.method == Method::HEAD,
             may_upgrade: request.info.upgrade.is_some(),
-            heard: false,
+            has_received: false,
         }
     }
 
     pub async fn answer(mut self, mut headers: HeaderMap, dialer: &Dialer, config: &Config) -> Result<Answer, Failure> {
         loop {
             let result = poll_fn(|cx| self.poll_head(cx, &mut headers)).await;
-            if !self.met_an_idle_close(&result) {
+            if !self.should_resend(&result) {
                 return self.finish(result?, headers, config);
             }
             let mut fresh = Box::pin(reconnect(dialer, config)).await?;
@@ -87,11 +91,11 @@ impl Exchange {
     }
 
     /// Whether a reused connection turned out closed, and sending the request again can do no harm.
-    fn met_an_idle_close(&self, result: &Result<Head, Failure>) -> bool {
+    fn should_resend(&self, result: &Result<Head, Failure>) -> bool {
         let is_closed = match result {
             // Some servers announce an idle close with a 408.
             Ok(head) => head.status == StatusCode::REQUEST_TIMEOUT && !head.keep_alive,
-            Err(failure) => matches!(failure, Failure::Closed) && !self.heard,
+            Err(failure) => matches!(failure, Failure::Closed) && !self.has_received,
         };
         is_closed && self.connection.idle_since.is_some() && self.upload.may_repeat()
     }
@@ -100,7 +104,7 @@ impl Exchange {
         loop {
             self.upload.advance(cx, &mut self.connection)?;
             if !self.connection.received.is_empty() {
-                self.heard = true;
+                self.has_received = true;
                 match response::parse(&mut self.connection.received, headers, self.to_head_request)? {
                     Some(head) if head.status.is_informational() && head.status != StatusCode::SWITCHING_PROTOCOLS => {
                         if head.status == StatusCode::CONTINUE {
@@ -118,21 +122,23 @@ impl Exchange {
         }
     }
 
-    /// False at a clean end of the stream. The upstream's time runs only while it is not the client that we wait for.
+    /// Reads more; false at the end of the stream. The timeout does not run while the upload waits for the client.
     fn poll_more(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<Result<bool, Failure>> {
         match self.connection.poll_fill(cx, expected) {
             // Many servers close TLS without saying so first.
             Poll::Ready(Err(error)) if error.kind() == std::io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(false)),
             Poll::Ready(result) => Poll::Ready(result.map_err(|_| Failure::Closed)),
             Poll::Pending if self.upload.progress == Progress::WaitingForClient => Poll::Pending,
-            Poll::Pending => self.connection.stall.poll(cx, self.patience).map(|()| Err(Failure::ResponseTimeout)),
+            Poll::Pending => self.connection.stall.poll(cx, self.timeout).map(|()| Err(Failure::ResponseTimeout)),
         }
     }
 
     fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
-        let (Head { status, reason, decoder, keep_alive }, at) = (head, burst::now());
+        let Head { status, reason, decoder, keep_alive } = head;
+        let at = Instant::now();
         let mut response = Response::new(Content::default());
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
         if let Some(reason) = reason {
             response.extensions_mut().insert(reason);
         }
@@ -142,11 +148,10 @@ impl Exchange {
             }
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
             let Connection { stream, received, .. } = *self.connection;
-            stream.put_back(&received);
-            return Ok(Answer { response, at, tunnel: Some(Tunnel::new(stream, self.owner.permit)) });
+            return Ok(Answer { response, at, tunnel: Some(Tunnel::new(stream, &received, self.owner.permit)) });
         }
         let keep_alive = keep_alive && self.owner.login.as_ref().is_none_or(|login| login.continues_after(&response));
-        let length = if let Decoder::Length(length) = decoder { Some(length) } else { None };
+        let length = decoder.remaining();
         let is_all_here = length.is_some_and(|length| length <= self.connection.received.len() as u64);
         if self.upload.is_client_sending() && !status.is_success() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -162,15 +167,15 @@ impl Exchange {
             }
             Content::Whole(body)
         } else {
-            self.patience = patience_for_body(timeouts, length);
-            self.upload.on_answer(status.is_success(), self.patience);
+            self.timeout = body_timeout(timeouts, length);
+            self.upload.on_answer(status.is_success(), self.timeout);
             self.connection.stall.progress();
-            Content::Streamed(Box::new(Streaming {
+            Content::Streamed(Box::pin(Streaming {
                 exchange: Some(self),
                 decoder,
                 keep_alive,
-                agreed: status.is_success(),
-                last_piece: 0,
+                is_success: status.is_success(),
+                last_read: 0,
             }))
         };
         Ok(Answer { response, at, tunnel: None })
@@ -188,15 +193,14 @@ impl Exchange {
         }
     }
 
-    /// The upstream has said yes before it had the whole body, so it still expects the rest.
-    #[cold]
+    /// The upstream has answered with a success before it had the whole body, so it still expects the rest.
     fn finish_upload(mut self) {
         spawn_local(poll_fn(move |cx| {
             // Without this the closure would take only the fields that it uses, and the permit would go back early.
             let _owner = &self.owner;
             match self.upload.advance(cx, &mut self.connection).map(|()| self.upload.progress) {
                 Ok(Progress::WaitingForClient) => Poll::Pending,
-                Ok(Progress::WaitingForUpstream) => self.connection.stall.poll(cx, self.patience),
+                Ok(Progress::WaitingForUpstream) => self.connection.stall.poll(cx, self.timeout),
                 _ => Poll::Ready(()),
             }
         }));
@@ -208,23 +212,26 @@ struct Streaming {
     exchange: Option<Exchange>,
     decoder: Decoder,
     keep_alive: bool,
-    /// The status was a success.
-    agreed: bool,
-    /// A body of unknown length earns larger reads by filling smaller ones.
-    last_piece: u64,
+    is_success: bool,
+    /// If the body's length is unknown, the next read is twice this size.
+    last_read: u64,
 }
 
-impl Download for Streaming {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
-        while let Some(exchange) = &mut self.exchange {
+impl Body for Streaming {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
+        let this = self.get_mut();
+        while let Some(exchange) = &mut this.exchange {
             exchange.upload.advance(cx, &mut exchange.connection)?;
-            let frame = self.decoder.next(&mut exchange.connection.received)?;
-            if self.decoder.is_done() {
-                match self.exchange.take() {
+            let frame = this.decoder.next(&mut exchange.connection.received)?;
+            if this.decoder.is_done() {
+                match this.exchange.take() {
                     Some(exchange) if exchange.upload.progress == Progress::Done => {
-                        exchange.release(self.keep_alive, burst::now())
+                        exchange.release(this.keep_alive, Instant::now())
                     }
-                    Some(exchange) if self.agreed => exchange.finish_upload(),
+                    Some(exchange) if this.is_success => exchange.finish_upload(),
                     _ => {}
                 }
                 return Poll::Ready(frame.map(Ok));
@@ -232,22 +239,22 @@ impl Download for Streaming {
             if let Some(frame) = frame {
                 return Poll::Ready(Some(Ok(frame)));
             }
-            let expected = if let Decoder::Length(left) = self.decoder { left } else { 2 * self.last_piece };
+            let expected = this.decoder.remaining().unwrap_or(2 * this.last_read);
             match ready!(exchange.poll_more(cx, expected))? {
                 true => exchange.connection.stall.progress(),
-                false if self.decoder == Decoder::UntilClose => self.decoder = Decoder::Length(0),
+                false if this.decoder == Decoder::UntilClose => this.decoder = Decoder::Length(0),
                 false => return Poll::Ready(Some(Err(Failure::Closed))),
             }
-            self.last_piece = exchange.connection.received.len() as u64;
+            this.last_read = exchange.connection.received.len() as u64;
         }
         Poll::Ready(None)
     }
 
-    fn remaining(&self) -> Option<u64> {
-        if let Decoder::Length(left) = self.decoder { Some(left) } else { None }
+    fn is_end_stream(&self) -> bool {
+        self.exchange.is_none()
     }
 
-    fn is_over(&self) -> bool {
-        self.exchange.is_none()
+    fn size_hint(&self) -> SizeHint {
+        self.decoder.remaining().map_or_else(SizeHint::default, SizeHint::with_exact)
     }
 }

@@ -6,21 +6,22 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{self, HeaderValue};
 use http::{Method, Request, Response, Uri, Version};
-use hyper::body::{Body, Incoming};
+use hyper::body::{Body, Incoming, SizeHint};
 use tokio::time::{Instant, sleep};
 
-use super::answer::{Answer, patience_for_body};
+use super::answer::{Answer, body_timeout};
 use super::logins::Login;
 use super::multiplexed::Multiplexed;
-use super::pool::{Checkout, Lease, Pool, Wanted};
+use super::pool::{Checkout, Lease, Pool, Requirements};
 use super::resend::Attempt;
 use crate::config::Config;
 use crate::http::failure::Failure;
 use crate::http::forwarding::Outbound;
 use crate::net::{Alarm, Dialer, Protocol, Stall};
-use crate::proxy::body::{Content, Download, Piece, RequestBody};
+use crate::proxy::body::{Content, NextFrame, RequestBody};
 
 /// A busy server that ends each connection after a few requests can turn the same one away several times.
 const MOST_RESENDS: u32 = 16;
@@ -52,10 +53,11 @@ pub fn head_of(outbound: &Outbound<'_>, dialer: &Dialer) -> Result<Request<()>, 
 pub struct Exchange {
     pub lease: Lease,
     pub login: Option<Box<Login>>,
-    pub wanted: Wanted,
+    pub needs: Requirements,
     pub head: Request<()>,
     pub body: Option<Box<RequestBody>>,
-    pub patience: Duration,
+    /// How long the upstream may take to answer, from when it last took some of the body.
+    pub timeout: Duration,
 }
 
 enum Outcome {
@@ -68,15 +70,15 @@ enum Outcome {
 
 impl Exchange {
     pub async fn answer(self, dialer: &Dialer, pool: &Pool, config: &Config) -> Result<Answer, Failure> {
-        let Self { mut lease, login, mut wanted, head, body, patience } = self;
+        let Self { mut lease, login, mut needs, head, body, timeout } = self;
         let mut attempt = Attempt::first(body, &pool.copied);
         let mut resends = 0;
         let response = loop {
-            let error = match send(&mut lease.connection, head.clone().map(|()| attempt.clone()), patience).await? {
+            let error = match send(&mut lease.connection, head.clone().map(|()| attempt.clone()), timeout).await? {
                 Outcome::Answered(response) => break response,
                 Outcome::Unprocessed(error) => error,
-                Outcome::Unanswered(error) if wanted.replayable => {
-                    wanted.replayable = false;
+                Outcome::Unanswered(error) if needs.replayable => {
+                    needs.replayable = false;
                     error
                 }
                 Outcome::Unanswered(error) => return Err(Failure::http2(error)),
@@ -90,7 +92,7 @@ impl Exchange {
                 sleep(PAUSE_STEP * resends).await;
             }
             resends += 1;
-            let Checkout::Http2(fresh) = pool.checkout(wanted, dialer, config).await? else {
+            let Checkout::Http2(fresh) = pool.checkout(needs, dialer, config).await? else {
                 return Err(Failure::http2(error));
             };
             lease = fresh;
@@ -110,22 +112,22 @@ impl Exchange {
         let content = match body.is_end_stream() || to_head_request {
             true => Content::default(),
             false => {
-                let patience = patience_for_body(&config.settings.timeouts, body.size_hint().exact());
-                Content::Streamed(Box::new(Streaming { body, patience, stall: Stall::default(), _lease: lease }))
+                let timeout = body_timeout(&config.settings.timeouts, body.size_hint().exact());
+                Content::Streamed(Box::pin(Streaming { body, timeout, stall: Stall::default(), _lease: lease }))
             }
         };
         Ok(Answer { response: Response::from_parts(head, content), at: Instant::now(), tunnel: None })
     }
 }
 
-async fn send(connection: &mut Multiplexed, request: Request<Attempt>, patience: Duration) -> Result<Outcome, Failure> {
+async fn send(connection: &mut Multiplexed, request: Request<Attempt>, timeout: Duration) -> Result<Outcome, Failure> {
     let attempt = request.body().clone();
     let started = Instant::now();
     let mut alarm = Alarm::default();
     let mut response = pin!(connection.sender.try_send_request(request));
     let result = poll_fn(|cx| match response.as_mut().poll(cx) {
         Poll::Ready(result) => Poll::Ready(Some(result)),
-        Poll::Pending => alarm.poll(cx, attempt.polled_at().unwrap_or(started) + patience).map(|()| None),
+        Poll::Pending => alarm.poll(cx, attempt.polled_at().unwrap_or(started) + timeout).map(|()| None),
     });
     let mut failed = match result.await.ok_or(Failure::ResponseTimeout)? {
         Ok(response) => return Ok(Outcome::Answered(response)),
@@ -156,26 +158,30 @@ async fn send(connection: &mut Multiplexed, request: Request<Attempt>, patience:
 
 struct Streaming {
     body: Incoming,
-    patience: Duration,
+    timeout: Duration,
     stall: Stall,
     _lease: Lease,
 }
 
-impl Download for Streaming {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
-        let piece = Pin::new(&mut self.body).poll_frame(cx).map_err(Failure::http2);
-        if piece.is_pending() {
-            return self.stall.poll(cx, self.patience).map(|()| Some(Err(Failure::ResponseTimeout)));
+impl Body for Streaming {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<NextFrame> {
+        let this = self.get_mut();
+        let frame = Pin::new(&mut this.body).poll_frame(cx).map_err(Failure::http2);
+        if frame.is_pending() {
+            return this.stall.poll(cx, this.timeout).map(|()| Some(Err(Failure::ResponseTimeout)));
         }
-        self.stall.progress();
-        piece
+        this.stall.progress();
+        frame
     }
 
-    fn remaining(&self) -> Option<u64> {
-        self.body.size_hint().exact()
-    }
-
-    fn is_over(&self) -> bool {
+    fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }

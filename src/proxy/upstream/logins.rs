@@ -29,7 +29,8 @@ enum Scope {
     Handshake,
 }
 
-struct Kept {
+/// An upstream connection that only one client may use.
+struct Pinned {
     checkout: Checkout,
     address: IpAddr,
     scope: Scope,
@@ -38,20 +39,20 @@ struct Kept {
     pool: Weak<Pool>,
 }
 
-type KeptList = RefCell<Vec<Kept>>;
+type PinnedList = RefCell<Vec<Pinned>>;
 
 /// The upstream connections that are kept for one client connection. They close when this is dropped.
 #[derive(Default)]
-pub struct Logins(OnceCell<Rc<KeptList>>);
+pub struct Logins(OnceCell<Rc<PinnedList>>);
 
 thread_local! {
     /// This worker's [`Logins`] that have been used.
-    static IN_USE: RefCell<Vec<Weak<KeptList>>> = const { RefCell::new(Vec::new()) };
+    static IN_USE: RefCell<Vec<Weak<PinnedList>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// A request's duty to keep its upstream connection from other clients.
+/// Marks a request whose upstream connection must not go back to the pool.
 pub struct Login {
-    list: Weak<KeptList>,
+    list: Weak<PinnedList>,
     pool: Weak<Pool>,
     address: IpAddr,
     scope: Scope,
@@ -108,12 +109,12 @@ impl Login {
     pub fn keep(self, checkout: Checkout) {
         let Self { list, pool, address, scope } = self;
         if let Some(list) = list.upgrade() {
-            list.borrow_mut().push(Kept { checkout, address, scope, since: Instant::now(), pool });
+            list.borrow_mut().push(Pinned { checkout, address, scope, since: Instant::now(), pool });
         }
     }
 }
 
-fn new_list() -> Rc<KeptList> {
+fn new_list() -> Rc<PinnedList> {
     let list = Rc::default();
     IN_USE.with_borrow_mut(|lists| lists.push(Rc::downgrade(&list)));
     list

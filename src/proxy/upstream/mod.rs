@@ -2,6 +2,14 @@
 //!
 //! HTTP/1 is spoken here, on httparse, inside the request's own task: hyper's client would add a task and two channels
 //! to every request, and would not say whether a failed request had been written. HTTP/2 is hyper's.
+//!
+//! | file | job |
+//! |---|---|
+//! | `http1`, `upload`, `response`, `decode` | an HTTP/1 exchange: writing the request, reading the head and the body |
+//! | `http2`, `resend` | an HTTP/2 exchange, and sending it again |
+//! | `logins` | connections that one client has logged in on |
+//! | `pool`, `permits` | reusing connections; bounding them |
+//! | `connection`, `multiplexed` | one HTTP/1 connection; one HTTP/2 connection |
 
 #[cfg(test)]
 mod agreement;
@@ -35,7 +43,7 @@ use crate::config::Config;
 use crate::http::failure::Failure;
 use crate::http::forwarding::Outbound;
 use crate::net::{Dialer, Protocol};
-use pool::{Checkout, Wanted};
+use pool::{Checkout, Requirements};
 
 /// What the pool needs to know of whoever sent a request.
 #[derive(Clone, Copy)]
@@ -65,16 +73,16 @@ pub(super) async fn prepare(
 ) -> Result<Prepared, Failure> {
     let Requester { address, is_proxied, logins } = requester;
     let (login, kept) = logins.find(request.head, address, is_proxied, pool).unzip();
-    let wanted = Wanted {
+    let needs = Requirements {
         address,
-        replayable: request.is_replayable(body.is_some()),
+        replayable: body.is_none() && request.head.method.is_idempotent(),
         may_use_http2: may_use_http2(request, dialer, login.is_some()),
         is_private: login.is_some(),
     };
-    let checkout = match kept.flatten().or_else(|| pool.try_checkout(wanted, request.config, now)) {
+    let checkout = match kept.flatten().or_else(|| pool.try_checkout(needs, request.config, now)) {
         Some(checkout) => checkout,
         None => {
-            let checkout = Box::pin(pool.checkout(wanted, dialer, request.config)).await?;
+            let checkout = Box::pin(pool.checkout(needs, dialer, request.config)).await?;
             now = Instant::now();
             checkout
         }
@@ -82,19 +90,27 @@ pub(super) async fn prepare(
     Ok(match checkout {
         Checkout::Http1(connection, permit) => {
             let owner = http1::Owner { pool: pool.clone(), permit, login };
-            Prepared::Http1(http1::Exchange::new(connection, owner, request, body.take(), dialer, now))
+            Prepared::Http1(http1::Exchange::new(
+                connection,
+                owner,
+                request,
+                body.take(),
+                needs.replayable,
+                dialer,
+                now,
+            ))
         }
         Checkout::Http2(lease) => {
             let head = http2::head_of(request, dialer)?;
             let timeouts = &request.config.settings.timeouts;
             let mut body = body.take();
-            let mut patience = timeouts.response.duration();
+            let mut timeout = timeouts.response.duration();
             // Either side of a gRPC stream may be quiet for long, and its headers may wait for its first message.
             if is_grpc_call(request) {
-                patience = timeouts.stream.duration();
-                body.iter_mut().for_each(|body| body.patience = patience);
+                timeout = timeouts.stream.duration();
+                body.iter_mut().for_each(|body| body.timeout = timeout);
             }
-            Prepared::Http2(Box::new(http2::Exchange { lease, login, wanted, head, body, patience }))
+            Prepared::Http2(Box::new(http2::Exchange { lease, login, needs, head, body, timeout }))
         }
     })
 }

@@ -22,16 +22,16 @@ use crate::telemetry::Throttle;
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 /// Servers close idle connections after this long or more, as a rule.
 const SHORTEST_USUAL_TIMEOUT: Duration = Duration::from_secs(1);
-/// A request that cannot be sent twice takes only a connection that is this far from the server's idle close.
+/// A request that cannot be sent twice takes a connection only if the server should keep it open this much longer.
 const CLOSE_MARGIN: Duration = Duration::from_millis(250);
-/// What is assumed of a server that has closed an idle connection sooner than is usual.
+/// The idle timeout that is assumed once the server has closed a connection sooner than is usual.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 /// Connections to a name are replaced this often, so that traffic follows the name.
 const NAMED_LIFETIME: Duration = Duration::from_secs(10);
 
 /// What kind of connection a request needs.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct Requirements {
     /// The client's, whose share it counts in.
     pub address: IpAddr,
     /// Sending the request twice can do no harm.
@@ -60,7 +60,7 @@ impl Checkout {
 
     pub fn is_open(&mut self) -> bool {
         match self {
-            Self::Http1(connection, _) => connection.seems_open() && connection.stream.is_silent(),
+            Self::Http1(connection, _) => connection.seems_open() && connection.stream.get_ref().is_silent(),
             Self::Http2(lease) => lease.connection.is_open(),
         }
     }
@@ -88,7 +88,7 @@ pub struct Pool {
     full_warning: Throttle,
 }
 
-fn workers_bound(config: &Config) -> usize {
+fn bound_per_worker(config: &Config) -> usize {
     let settings = &config.settings;
     let bound = settings.bounds.upstream_connections;
     let bound = bound.map_or_else(|| Descriptors::of_process().upstream(), NonZeroUsize::get);
@@ -119,34 +119,39 @@ fn speaks_http2(stream: &Stream, dialer: &Dialer) -> bool {
 
 impl Pool {
     /// An idle HTTP/1 connection, if one will do and there is no need to wait.
-    pub(super) fn try_checkout(&self, wanted: Wanted, config: &Config, now: Instant) -> Option<Checkout> {
-        if wanted.may_use_http2 && !self.declined_http2.get() {
+    pub(super) fn try_checkout(&self, needs: Requirements, config: &Config, now: Instant) -> Option<Checkout> {
+        if needs.may_use_http2 && !self.declined_http2.get() {
             return None;
         }
-        let permit = self.connections.try_acquire(workers_bound(config), Some(wanted.address))?;
-        Some(Checkout::Http1(self.take_idle(now, wanted.replayable)?, permit))
+        let permit = self.connections.try_acquire(bound_per_worker(config), Some(needs.address))?;
+        Some(Checkout::Http1(self.take_idle(now, needs.replayable)?, permit))
     }
 
-    pub(super) async fn checkout(&self, wanted: Wanted, dialer: &Dialer, config: &Config) -> Result<Checkout, Failure> {
-        if wanted.may_use_http2
-            && !wanted.is_private
+    pub(super) async fn checkout(
+        &self,
+        needs: Requirements,
+        dialer: &Dialer,
+        config: &Config,
+    ) -> Result<Checkout, Failure> {
+        if needs.may_use_http2
+            && !needs.is_private
             && !self.declined_http2.get()
-            && let Some(stream) = self.checkout_stream(wanted.address, dialer, config).await?
+            && let Some(stream) = self.checkout_stream(needs.address, dialer, config).await?
         {
             return Ok(stream);
         }
-        let mut permit = self.acquire(&self.connections, workers_bound(config), Some(wanted.address), config).await?;
-        if (!wanted.may_use_http2 || self.declined_http2.get())
-            && let Some(connection) = self.take_idle(Instant::now(), wanted.replayable)
+        let mut permit = self.acquire(&self.connections, bound_per_worker(config), Some(needs.address), config).await?;
+        if (!needs.may_use_http2 || self.declined_http2.get())
+            && let Some(connection) = self.take_idle(Instant::now(), needs.replayable)
         {
             return Ok(Checkout::Http1(connection, permit));
         }
         self.close_surplus(config);
-        let stream = connect(dialer, config, if wanted.may_use_http2 { Alpn::Http1And2 } else { Alpn::Http1 }).await?;
-        if !(wanted.may_use_http2 && speaks_http2(&stream, dialer)) {
+        let stream = connect(dialer, config, if needs.may_use_http2 { Alpn::Http1And2 } else { Alpn::Http1 }).await?;
+        if !(needs.may_use_http2 && speaks_http2(&stream, dialer)) {
             return Ok(Checkout::Http1(Connection::new(stream, retirement(dialer)), permit));
         }
-        if wanted.is_private {
+        if needs.is_private {
             return Ok(Checkout::http2(Multiplexed::start(stream, permit, None).await?, None));
         }
         self.declined_http2.set(false);
@@ -161,14 +166,14 @@ impl Pool {
         dialer: &Dialer,
         config: &Config,
     ) -> Result<Option<Checkout>, Failure> {
-        let bound = workers_bound(config).saturating_mul(STREAMS_PER_CONNECTION);
+        let bound = bound_per_worker(config).saturating_mul(STREAMS_PER_CONNECTION);
         let permit = self.acquire(&self.streams, bound, Some(address), config).await?;
         let connection = match self.share_multiplexed() {
             Some(connection) => Some(connection),
             None => {
                 let opening = self.open_multiplexed(dialer, config);
                 timeout(config.settings.timeouts.connect.duration(), opening).await.map_err(|_| {
-                    let is_full = self.connections.in_use() >= workers_bound(config);
+                    let is_full = self.connections.in_use() >= bound_per_worker(config);
                     if is_full { Failure::NoConnection(None) } else { Failure::ConnectTimeout }
                 })??
             }
@@ -177,12 +182,12 @@ impl Pool {
     }
 
     async fn open_multiplexed(&self, dialer: &Dialer, config: &Config) -> Result<Option<Multiplexed>, Failure> {
-        let _turn = self.opening.lock().await;
+        let _lock = self.opening.lock().await;
         let opened_meanwhile = self.share_multiplexed();
         if opened_meanwhile.is_some() || self.declined_http2.get() {
             return Ok(opened_meanwhile);
         }
-        let permit = self.acquire(&self.connections, workers_bound(config), None, config).await?;
+        let permit = self.acquire(&self.connections, bound_per_worker(config), None, config).await?;
         self.close_surplus(config);
         let stream = connect(dialer, config, Alpn::Http1And2).await?;
         if speaks_http2(&stream, dialer) {
@@ -231,7 +236,7 @@ impl Pool {
 
     /// Closes the idle connections that the bound has no room for, oldest first.
     fn close_surplus(&self, config: &Config) {
-        let room = workers_bound(config).saturating_sub(self.connections.in_use());
+        let room = bound_per_worker(config).saturating_sub(self.connections.in_use());
         let mut idle = self.idle.borrow_mut();
         let surplus = idle.len().saturating_sub(room);
         idle.drain(..surplus);
@@ -251,11 +256,11 @@ impl Pool {
             let is_fresh = connection.idle_for(now) + CLOSE_MARGIN < timeout;
             // The runtime learns of a close only between tasks, so the kernel is asked. A connection that fails is
             // closed, since a new one is about to take its place.
-            return (is_fresh && connection.stream.is_silent()).then_some(connection);
+            return (is_fresh && connection.stream.get_ref().is_silent()).then_some(connection);
         }
     }
 
-    /// Also learns how long the server keeps idle connections.
+    /// Also updates `closes_early` from how long the connection has lasted.
     fn is_still_open(&self, connection: &mut Connection, now: Instant) -> bool {
         let is_open = connection.seems_open();
         match (is_open, connection.idle_for(now) < SHORTEST_USUAL_TIMEOUT) {
@@ -318,7 +323,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_post_keeps_clear_of_the_servers_idle_close_as_far_as_that_is_known() {
-        let (pool, start) = (Pool::default(), Instant::now());
+        let pool = Pool::default();
+        let start = Instant::now();
         let post_reuses_after = |millis: u32| {
             let _server = add_idle(&pool, start);
             pool.take_idle(start + millis * MILLISECOND, false).is_some()

@@ -15,7 +15,7 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 
 use crate::http::failure::Failure;
-use crate::proxy::body::{Piece, RequestBody};
+use crate::proxy::body::{NextFrame, RequestBody};
 
 /// Go's and hyper's servers start with a window of 1 MiB, and hyper's client reads one piece ahead.
 const LARGEST_COPY: usize = 2 << 20;
@@ -27,14 +27,14 @@ const SMALL_COPY: usize = 64 << 10;
 #[derive(Clone, Default)]
 pub struct CopiedBytes(Rc<Cell<usize>>);
 
-/// All that has been read from the client.
-struct Copy {
+/// All of a body that has been read from the client so far.
+struct SentCopy {
     data: Vec<u8>,
     trailers: Option<HeaderMap>,
     total: CopiedBytes,
 }
 
-impl Copy {
+impl SentCopy {
     /// False if there is no room.
     fn add(&mut self, frame: &Frame<Bytes>) -> bool {
         let Some(piece) = frame.data_ref() else {
@@ -50,14 +50,14 @@ impl Copy {
         fits
     }
 
-    /// Last first.
+    /// In reverse order, to be taken with `pop`.
     fn frames(&self) -> Vec<Frame<Bytes>> {
         let data = (!self.data.is_empty()).then(|| Frame::data(Bytes::copy_from_slice(&self.data)));
         self.trailers.clone().map(Frame::trailers).into_iter().chain(data).collect()
     }
 }
 
-impl Drop for Copy {
+impl Drop for SentCopy {
     fn drop(&mut self) {
         self.total.0.update(|total| total - self.data.len());
     }
@@ -69,8 +69,8 @@ struct State {
     /// `None` once a later attempt has taken it.
     body: Option<Box<RequestBody>>,
     /// `None` once the body cannot be sent again.
-    copy: Option<Copy>,
-    /// From an earlier attempt, to go before the rest of `body`; last first.
+    copy: Option<SentCopy>,
+    /// From an earlier attempt, to go before the rest of `body`. In reverse order.
     repeated: Vec<Frame<Bytes>>,
     /// Of the whole body, if the client said.
     length: Option<u64>,
@@ -79,7 +79,7 @@ struct State {
 }
 
 impl State {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Piece> {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<NextFrame> {
         self.polled_at = Some(Instant::now());
         if let Some(frame) = self.repeated.pop() {
             return Poll::Ready(Some(Ok(frame)));
@@ -101,7 +101,7 @@ pub struct Attempt(Option<Rc<RefCell<State>>>);
 impl Attempt {
     pub fn first(body: Option<Box<RequestBody>>, total: &CopiedBytes) -> Self {
         Self(body.map(|body| {
-            let copy = Copy { data: Vec::new(), trailers: None, total: total.clone() };
+            let copy = SentCopy { data: Vec::new(), trailers: None, total: total.clone() };
             let length = body.size_hint().exact();
             Rc::new(RefCell::new(State { body: Some(body), copy: Some(copy), length, ..State::default() }))
         }))
@@ -144,7 +144,7 @@ impl Body for Attempt {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let Some(state) = &self.0 else { return Poll::Ready(None) };
         let state = &mut *state.borrow_mut();
-        state.poll_piece(cx).map_err(|failure| {
+        state.poll_frame(cx).map_err(|failure| {
             state.failure = Some(failure);
             "the client's body failed"
         })

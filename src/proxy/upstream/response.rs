@@ -47,7 +47,10 @@ pub fn parse(
     let reason = reason.and_then(|reason| ReasonPhrase::try_from(reason.as_bytes()).ok());
 
     let is_http_1_0 = parsed.version == Some(0);
-    let (mut keep_alive, mut closes, mut content_length, mut chunked) = (!is_http_1_0, false, None, false);
+    let mut keep_alive = !is_http_1_0;
+    let mut closes = false;
+    let mut content_length = None;
+    let mut chunked = false;
     let mut kept = SmallVec::<[(HeaderName, Range<usize>); 16]>::new();
     let mut named_by_connection = Vec::new();
     for found in &*parsed.headers {

@@ -21,7 +21,7 @@ use crate::proxy::body::RequestBody;
 /// Pieces up to this size are copied, so that they leave in one write with the head.
 const COPIED_PIECE: usize = 4096;
 /// How long the upstream has to say `100 Continue`, or to refuse, before the body is sent anyway.
-const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Progress {
@@ -29,7 +29,7 @@ pub enum Progress {
     WaitingForClient,
     WaitingForUpstream,
     /// The upstream has stopped reading. It may still have answered.
-    Refused,
+    Aborted,
 }
 
 pub struct Upload {
@@ -39,7 +39,7 @@ pub struct Upload {
     piece: Bytes,
     body: Option<Box<RequestBody>>,
     chunked: bool,
-    /// While it runs the body is not asked for, so the client gets no `100 Continue` from us.
+    /// Until this rings the body is not read, since hyper would then send the client `100 Continue` itself.
     awaiting_continue: Option<Pin<Box<Sleep>>>,
     /// Whether any byte may have reached the upstream.
     started: bool,
@@ -57,8 +57,16 @@ fn write_header(out: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
 }
 
 impl Upload {
-    pub fn new(request: &Outbound<'_>, body: Option<Box<RequestBody>>, dialer: &Dialer, out: &mut Vec<u8>) -> Self {
-        let (method, info, [slash, target]) = (&request.head.method, request.info, request.target());
+    pub fn new(
+        request: &Outbound<'_>,
+        body: Option<Box<RequestBody>>,
+        replayable: bool,
+        dialer: &Dialer,
+        out: &mut Vec<u8>,
+    ) -> Self {
+        let method = &request.head.method;
+        let info = request.info;
+        let [slash, target] = request.target();
         out.clear();
         for part in [method.as_str(), " ", slash, target, " HTTP/1.1\r\nhost: "] {
             out.extend_from_slice(part.as_bytes());
@@ -93,10 +101,10 @@ impl Upload {
         Self {
             written: 0,
             piece: Bytes::new(),
-            replayable: request.is_replayable(body.is_some()),
+            replayable,
             body,
             chunked: length.is_none(),
-            awaiting_continue: awaits_continue.then(|| Box::pin(sleep(CONTINUE_PATIENCE))),
+            awaiting_continue: awaits_continue.then(|| Box::pin(sleep(CONTINUE_TIMEOUT))),
             started: false,
             progress: Progress::WaitingForUpstream,
         }
@@ -108,7 +116,9 @@ impl Upload {
 
     /// Starts again, on a new connection that has been given the old one's `outgoing`.
     pub fn rewind(&mut self) {
-        (self.written, self.started, self.progress) = (0, false, Progress::WaitingForUpstream);
+        self.written = 0;
+        self.started = false;
+        self.progress = Progress::WaitingForUpstream;
     }
 
     pub fn may_continue(&mut self) {
@@ -120,37 +130,38 @@ impl Upload {
         self.body.as_ref().is_some_and(|body| !body.is_received())
     }
 
-    /// The upstream has answered. If it agreed, the two sides may now talk at leisure; if not, a body that it has not
-    /// asked for is never sent.
-    pub fn on_answer(&mut self, agreed: bool, leisure: Duration) {
-        if self.awaiting_continue.take().is_some() && !agreed {
-            self.progress = Progress::Refused;
+    /// The upstream has answered, and the client may now pause for `timeout`. After a failure, a body that the
+    /// upstream has not asked for with `100 Continue` is never sent.
+    pub fn on_answer(&mut self, is_success: bool, timeout: Duration) {
+        if self.awaiting_continue.take().is_some() && !is_success {
+            self.progress = Progress::Aborted;
         } else if let Some(body) = &mut self.body {
-            body.patience = leisure;
+            body.timeout = timeout;
         }
     }
 
     /// Writes what it can, and leaves in `progress` why it stopped.
     pub fn advance(&mut self, cx: &mut Context<'_>, connection: &mut Connection) -> Result<(), Failure> {
-        while !matches!(self.progress, Progress::Done | Progress::Refused) {
+        while !matches!(self.progress, Progress::Done | Progress::Aborted) {
             if self.body.is_some() {
                 self.gather(cx, &mut connection.outgoing)?;
             }
-            let (stream, pending) = (Pin::new(&mut connection.stream), &connection.outgoing[self.written..]);
-            let result = match (pending.is_empty(), self.piece.is_empty()) {
-                (true, true) => {
-                    self.progress = match stream.poll_flush(cx) {
-                        Poll::Ready(Ok(())) if self.body.is_none() => Progress::Done,
-                        Poll::Ready(Ok(())) => Progress::WaitingForClient,
-                        Poll::Ready(Err(_)) => Progress::Refused,
-                        Poll::Pending => Progress::WaitingForUpstream,
-                    };
-                    break;
-                }
-                // Of any other request, we must learn at once whether it was written.
-                (false, true) if self.replayable => stream.get_mut().poll_post(cx, &[IoSlice::new(pending)]),
-                (false, true) => stream.poll_write(cx, pending),
-                (_, false) => stream.poll_write_vectored(cx, &[IoSlice::new(pending), IoSlice::new(&self.piece)]),
+            let stream = &mut connection.stream;
+            let pending = &connection.outgoing[self.written..];
+            if pending.is_empty() && self.piece.is_empty() {
+                self.progress = match Pin::new(stream).poll_flush(cx) {
+                    Poll::Ready(Ok(())) if self.body.is_none() => Progress::Done,
+                    Poll::Ready(Ok(())) => Progress::WaitingForClient,
+                    Poll::Ready(Err(_)) => Progress::Aborted,
+                    Poll::Pending => Progress::WaitingForUpstream,
+                };
+                break;
+            }
+            let result = if self.replayable {
+                Pin::new(stream).poll_write(cx, pending)
+            } else {
+                // It may be sent again only if none of it was written, so the write must not be put off.
+                stream.poll_write_now(cx, &[IoSlice::new(pending), IoSlice::new(&self.piece)])
             };
             match result {
                 Poll::Ready(Ok(count @ 1..)) => {
@@ -166,7 +177,7 @@ impl Upload {
                         connection.stall.progress();
                     }
                 }
-                Poll::Ready(_) => self.progress = Progress::Refused,
+                Poll::Ready(_) => self.progress = Progress::Aborted,
                 Poll::Pending => {
                     self.progress = Progress::WaitingForUpstream;
                     break;
