@@ -4,9 +4,9 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use weirgate::keyspace::{Clock, Keyspace};
+use weirgate::keyspace::{Clock, Keyspace, Shards};
 use weirgate::limiter::{Decision, Local};
-use weirgate::policy::{Charge, Policy};
+use weirgate::policy::{Charge, Policies, Policy};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -56,6 +56,35 @@ fn measure(clients: usize, entries: usize, cost: u64) {
     );
 }
 
+/// 100 clients each send all of `1M/30d` and a hundredth more, over 23 days of a virtual clock, in the default memory.
+fn fill_a_month() {
+    let policy = Policy::new("default", "1M/30d".parse().unwrap());
+    let keyspace = Arc::new(Keyspace::new(Clock::virtual_at(0), 256 << 20));
+    let local = Local::new(keyspace.clone());
+    let policies = Arc::new(Policies::new(vec![policy], Vec::new(), Default::default()));
+    local.adopt(policies.clone());
+    let policy = &policies.all()[0];
+    let charge =
+        |number| Charge { policy, index: 0, log: policy.log_name(&[b'a', number]), tier: 0, cost: 1, ip: None };
+    let charges: Vec<_> = (128..228).map(|number| [charge(number)]).collect();
+    let mut admitted = 0;
+    let mut most_resident: f64 = 0.0;
+    for round in 0..1_010_000 {
+        keyspace.clock().advance_to(round * 2000);
+        admitted += charges.iter().filter(|charge| local.decide(*charge).decision == Decision::Admitted).count();
+        if round % 1000 == 0 {
+            most_resident = most_resident.max(resident_bytes());
+            local.upkeep();
+            mimalloc::collect(true);
+        }
+    }
+    let logs = keyspace.totals(Shards::LOGS).keys;
+    println!(
+        "\n1M/30d: {admitted} admitted, {logs} logs, at most {:.0} MiB resident",
+        most_resident / f64::from(1 << 20)
+    );
+}
+
 fn main() {
     if let Some(case) = std::env::args().nth(1).and_then(|argument| argument.parse::<usize>().ok()) {
         return measure(CASES[case % CASES.len()].0, CASES[case % CASES.len()].1, COSTS[case / CASES.len()]);
@@ -67,4 +96,5 @@ fn main() {
         // A process for each, so that none reuses what another freed.
         assert!(Command::new(std::env::current_exe().unwrap()).arg(case.to_string()).status().unwrap().success());
     }
+    fill_a_month();
 }
