@@ -209,6 +209,7 @@ fn tls_checks_the_server_and_presents_a_certificate() {
     let store = section(&format!("rediss://127.0.0.1:{port}/2"));
     let settings = |ca: &str| format!("{API}{store}ca_file = {ca}\ncert_file = {cert}\nkey_file = {key}");
     assert_eq!(Fleet::start(&settings(&ca)).race("a"), LIMIT);
-    assert!(redis.ask::<String>("INFO keyspace").contains("db2:keys=1"));
+    // The log, and the clock.
+    assert!(redis.ask::<String>("INFO keyspace").contains("db2:keys=2"));
     replica(&settings(&write("stranger", stranger.pem())), &Origin::echo()).wait_for_log("invalid peer certificate");
 }
