@@ -5,7 +5,7 @@
 
 #![no_main]
 
-#[path = "../../src/admin/resp/parser.rs"]
+#[path = "../../src/admin/protocol/parser.rs"]
 mod parser;
 
 use parser::{Limits, Malformed, Parser};

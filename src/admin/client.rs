@@ -8,7 +8,7 @@ use std::time::Duration;
 use redis::Value;
 use socket2::{SockAddr, Socket, Type};
 
-use super::shown::as_text;
+use super::protocol::format::as_text;
 use crate::net::{Address, pinned_tls};
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
@@ -57,9 +57,9 @@ impl Client {
     }
 
     /// An error reply is a [`Value::ServerError`]; `Err` is a failure of the connection.
-    pub fn call(&mut self, words: &[impl AsRef<[u8]>]) -> io::Result<Value> {
+    pub fn call(&mut self, args: &[impl AsRef<[u8]>]) -> io::Result<Value> {
         let mut command = redis::Cmd::new();
-        words.iter().for_each(|word| _ = command.arg(word.as_ref()));
+        args.iter().for_each(|arg| _ = command.arg(arg.as_ref()));
         self.channel.write_all(&command.get_packed_command())?;
         self.parser.parse_value(&mut self.channel).map_err(|error| match error.kind() {
             redis::ErrorKind::Parse => {

@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::error::{Error, Result};
 use super::limits::WORK_WHILE_HOLDING_LOGS;
+use super::protocol::{Error, Result};
 use crate::keyspace::{Keyspace, LOG_PREFIX, Locked, ShardId, Shards};
 use crate::limiter::Local;
 use crate::zset::{Millis, Score, ZSet};
@@ -43,6 +43,7 @@ pub struct Db<'a> {
     /// The `rate:` keys whose shards are held.
     held_logs: SmallVec<[&'a [u8]; 2]>,
     detached: Option<HashMap<&'a [u8], Detached>>,
+    /// Entries handled while logs were held.
     work: usize,
     /// A script is atomic or fails: it may not detach.
     pub in_script: bool,
@@ -74,7 +75,8 @@ impl<'a> Db<'a> {
     /// Only these keys may be used.
     pub fn open(limiter: &'a Local, names: impl Iterator<Item = &'a [u8]>) -> Self {
         let keyspace = &**limiter.keyspace();
-        let (mut shards, mut held_logs) = (Shards::NONE, SmallVec::new());
+        let mut shards = Shards::NONE;
+        let mut held_logs = SmallVec::new();
         for name in names {
             shards = shards.with(if is_log_key(name) {
                 held_logs.push(name);
@@ -102,12 +104,9 @@ impl<'a> Db<'a> {
 
     /// Commits and unlocks, then logs each write to a `rate:` key.
     pub fn close(self, peer: &str) {
-        if self.holds_logs() || self.detached.is_some() {
-            self.close_logs(peer);
+        if !self.holds_logs() && self.detached.is_none() {
+            return;
         }
-    }
-
-    fn close_logs(self, peer: &str) {
         let Self { limiter, keyspace, locked, now, detached, work, log_writes, edited_logs, mut garbage, .. } = self;
         locked.hand_over();
         if let Some(detached) = detached {
@@ -117,7 +116,7 @@ impl<'a> Db<'a> {
         for (command, key) in log_writes {
             tracing::info!(peer, command, key = %key.escape_ascii(), "admin write");
         }
-        // One worker may have many requests for a shard. Without a rest, each would wait for another long hold.
+        // Pausing lets the requests that queued for the shard through, before the next command holds it again.
         if work > WORK_WHILE_HOLDING_LOGS / 8 {
             std::thread::sleep(std::time::Duration::from_micros(work.min(2 * WORK_WHILE_HOLDING_LOGS) as u64 / 4));
         }
@@ -131,17 +130,11 @@ impl<'a> Db<'a> {
         !self.held_logs.is_empty()
     }
 
-    /// Announces work on about this many entries. Call it before the work; the sets stay as they are.
-    pub fn afford(&mut self, entries: usize) -> Result {
-        if self.holds_logs() { self.afford_holding_logs(entries) } else { Ok(()) }
-    }
-
-    /// Counts work that is already done.
-    pub fn charge(&mut self, entries: usize) {
-        self.work = self.work.saturating_add(entries);
-    }
-
-    fn afford_holding_logs(&mut self, entries: usize) -> Result {
+    /// Call this before work on about this many entries. If that would hold logs for too long, it detaches.
+    pub fn before_work(&mut self, entries: usize) -> Result {
+        if !self.holds_logs() {
+            return Ok(());
+        }
         if self.work.saturating_add(entries) <= WORK_WHILE_HOLDING_LOGS {
             self.work += entries;
         } else if self.in_script {
@@ -153,12 +146,17 @@ impl<'a> Db<'a> {
         Ok(())
     }
 
+    /// Counts work that is already done.
+    pub fn after_work(&mut self, entries: usize) {
+        self.work = self.work.saturating_add(entries);
+    }
+
     fn detach(&mut self) {
         let mut detached = HashMap::new();
         for name in take(&mut self.held_logs) {
             detached.entry(name).or_insert_with(|| Detached { value: self.copy(name), original: None, changed: false });
         }
-        self.charge(detached.values().map(|copy| copy.value.set.len() / COPIED_PER_ENTRY).sum());
+        self.after_work(detached.values().map(|copy| copy.value.set.len() / COPIED_PER_ENTRY).sum());
         self.detached = Some(detached);
         std::mem::replace(&mut self.locked, self.keyspace.lock(Shards::NONE)).hand_over();
         self.locked = self.keyspace.lock(Shards::OPERATOR);
@@ -257,15 +255,17 @@ impl<'a> Db<'a> {
     /// Fails unless the key's set may gain these members.
     pub fn check_room_to_add(&self, name: &[u8], entries: &[(&[u8], f64)]) -> Result {
         let bytes = entries.iter().map(|(member, _)| member.len() + 128).sum::<usize>();
-        // No set grows more than sixfold at a stroke, which settles it without a look-up in all but a tight spot.
-        let generous = (self.keyspace.used_memory() + bytes + name.len()) * 6;
-        if has_room(self.keyspace, name, generous) && (generous as u64) < ZSet::MAX_BYTES {
+        // No write grows a set more than sixfold, so the exact size matters only when memory is tight. Always
+        // working it out makes ZADD 11% slower.
+        let upper_bound = (self.keyspace.used_memory() + bytes + name.len()) * 6;
+        if has_room(self.keyspace, name, upper_bound) && (upper_bound as u64) < ZSet::MAX_BYTES {
             return Ok(());
         }
         self.check_room_for(name, self.set(name).heap_bytes_after_adding(entries))
     }
 }
 
+/// Replaces each log whose copy changed, and keeps the entries that the limiter added to it from `since` on.
 fn commit(keyspace: &Keyspace, mut detached: HashMap<&[u8], Detached>, since: Millis, garbage: &mut Vec<ZSet>) {
     detached.retain(|_, copy| copy.changed);
     let mut locked = keyspace.lock(detached.keys().map(|name| keyspace.key(name).shard()).collect());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::resp::parser::Limits;
+use super::protocol::parser::Limits;
 use crate::net::Descriptors;
 
 pub const AUTHENTICATED: Limits = Limits { arguments: 1 << 22, argument_bytes: 64 << 20, command_bytes: MAX_INPUT };
@@ -15,10 +15,11 @@ pub const MAX_INPUT: usize = 128 << 20;
 pub const MAX_REPLY: usize = 256 << 20;
 /// A connection's commands wait while this much of its replies is unread.
 pub const MAX_UNREAD: usize = 64 << 20;
-/// Past either of these, a connection gets only small replies.
-pub const MAX_UNREAD_PER_ADDRESS: usize = MAX_UNREAD + MAX_REPLY;
-pub const MAX_UNREAD_IN_ALL: usize = MAX_UNREAD_PER_ADDRESS + MAX_UNREAD;
+/// For the unread replies of many connections, and again for their input. Past either, only small ones are accepted.
+pub const MAX_BUFFERED_PER_ADDRESS: usize = MAX_UNREAD + MAX_REPLY;
+pub const MAX_BUFFERED_IN_ALL: usize = MAX_BUFFERED_PER_ADDRESS + MAX_UNREAD;
 pub const SMALL_REPLY: usize = 64 << 10;
+pub const SMALL_INPUT: usize = 256 << 10;
 pub const TIME_TO_READ: Duration = Duration::from_secs(60);
 
 /// 1,024, or fewer under a low limit on open files.

@@ -10,7 +10,7 @@ use redis::Value;
 use super::Error;
 use super::flags::PolicyFlags;
 use crate::admin::client::Client;
-use crate::admin::shown;
+use crate::admin::format;
 use crate::config::AdminAccess;
 
 /// Where a running weirgate's admin port is. Its password comes from the file or the environment, never from a flag
@@ -66,16 +66,16 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     let mut client = connect(&args.port.access()?, None).map_err(Error::Failed)?;
     let reply = client.call(&words).map_err(|error| Error::Failed(format!("no reply: {error}")))?;
     if let Value::ServerError(_) = reply {
-        return Err(Error::Failed(shown::as_text(&reply)));
+        return Err(Error::Failed(format::as_text(&reply)));
     }
     let mut out = io::stdout().lock();
     // In RESP2 nothing marks these replies as text for people.
     let is_text = matches!(&words.join(&b' ').to_ascii_lowercase()[..], b"client list" | b"client info")
         || words[0].eq_ignore_ascii_case(b"info");
     if args.raw || !(args.no_raw || out.is_terminal()) {
-        out.write_all(&shown::for_pipe(&reply))?;
+        out.write_all(&format::for_pipe(&reply))?;
     } else {
-        out.write_all(if is_text { shown::as_text(&reply) } else { shown::for_terminal(&reply) }.as_bytes())?;
+        out.write_all(if is_text { format::as_text(&reply) } else { format::for_terminal(&reply) }.as_bytes())?;
     }
     Ok(writeln!(out)?)
 }

@@ -78,6 +78,8 @@ fn describe() {
     describe_gauge!("weirgate_held_body_bytes", "Request bodies in memory for a form: or json: key");
     describe_counter!("weirgate_held_bodies_refused_total", "Bodies that there was no room to hold, by bound");
     describe_counter!("weirgate_malformed_requests_total", "Requests whose head could not be parsed, by kind");
+    describe_gauge!("weirgate_admin_input_bytes", "What admin connections have sent that has not run yet");
+    describe_counter!("weirgate_admin_input_refused_total", "Admin connections closed for lack of room for input");
     describe_gauge!("weirgate_admin_unread_bytes", "Replies that admin connections have not read yet");
     describe_counter!("weirgate_admin_replies_refused_total", "Admin replies refused because too much was unread");
     describe_counter!("weirgate_unreadable_addresses_total", "Requests whose forwarded address could not be read");
@@ -105,6 +107,7 @@ fn describe() {
     counter!("weirgate_waiters_refused_total").absolute(0);
     counter!("weirgate_upstream_waits_total").absolute(0);
     counter!("weirgate_unreadable_addresses_total").absolute(0);
+    counter!("weirgate_admin_input_refused_total").absolute(0);
     counter!("weirgate_admin_replies_refused_total").absolute(0);
     for outcome in ["ok", "failed"] {
         counter!("weirgate_reloads_total", "outcome" => outcome).absolute(0);

@@ -6,7 +6,7 @@ use redis::{FromRedisValue, Value};
 
 use super::screen::{ClientRow, Order, Quota, Timeline, Totals, Who};
 use crate::admin::client::Client;
-use crate::admin::shown::as_text;
+use crate::admin::format::as_text;
 use crate::keyspace::LOG_PREFIX;
 use crate::net::Address;
 use crate::policy::Span;

@@ -170,17 +170,58 @@ fn no_arguments_crash_a_command() {
 
 /// Only Linux has more than one loopback address.
 #[cfg(target_os = "linux")]
+fn connect_from(last_byte: u8, gate: &crate::common::Gate) -> crate::common::Wire {
+    let address = |text: &str| text.parse::<std::net::SocketAddr>().unwrap().into();
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.bind(&address(&format!("127.0.0.{last_byte}:0"))).unwrap();
+    socket.connect(&address(&gate.admin)).unwrap();
+    crate::common::Wire::tcp(socket.into())
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn input_has_one_bound_and_an_address_gets_only_a_share() {
+    use crate::common::{eventually, start};
+
+    let (gate, _origin) = start("policy.all.limit = '1/h'");
+    let held_mib = || gate.metric("weirgate_admin_input_bytes") as usize >> 20;
+    let command = encode(&["EXISTS", &"x".repeat(50 << 20)]);
+    let send_from = |last_byte: u8, bytes: &[u8]| {
+        let mut wire = connect_from(last_byte, &gate);
+        wire.write(bytes);
+        wire
+    };
+    let is_refused = |last_byte: u8, mib: usize| {
+        let line = send_from(last_byte, &command[..mib << 20]).line().unwrap();
+        line.starts_with("-ERR admin connections have sent too much")
+    };
+    let all_but_the_end = command.strip_suffix(b"\r\n").unwrap();
+    let mut partial: Vec<_> = (0..5).map(|_| send_from(2, all_but_the_end)).collect();
+    let transaction = send_from(2, &[b"MULTI\r\n", &command[..]].concat());
+    eventually("partial and queued commands are counted", || held_mib() == 300);
+    assert!(is_refused(2, 21));
+    assert_eq!(send_from(2, b"ZCARD a\r\n").line().unwrap(), ":0");
+
+    let neighbour = send_from(3, all_but_the_end);
+    eventually("another address has room", || held_mib() == 350);
+    assert!(is_refused(4, 35));
+    assert_eq!(gate.metric("weirgate_admin_input_refused_total"), 2.0);
+    gate.wait_for_log("have sent too much");
+
+    partial.iter_mut().for_each(|wire| assert_eq!(wire.write("\r\n").line().unwrap(), ":0"));
+    drop((transaction, neighbour));
+    eventually("the input is freed", || gate.metric("weirgate_admin_input_bytes") == 0.0);
+    assert_eq!(send_from(2, &command).line().unwrap(), ":0");
+}
+
+#[cfg(target_os = "linux")]
 #[test]
 fn unread_replies_have_one_bound_and_an_address_gets_only_a_share() {
-    use crate::common::{Wire, eventually, start};
+    use crate::common::{eventually, start};
 
     let (gate, _origin) = start("policy.all.limit = '1/h'");
     let ask_from = |last: u8, command: &str| {
-        let address = |text: &str| text.parse::<std::net::SocketAddr>().unwrap().into();
-        let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-        socket.bind(&address(&format!("127.0.0.{last}:0"))).unwrap();
-        socket.connect(&address(&gate.admin)).unwrap();
-        let mut wire = Wire::tcp(socket.into());
+        let mut wire = connect_from(last, &gate);
         (wire.write(format!("{command}\r\n")).line().unwrap(), wire)
     };
     let _: u32 = gate.admin(&format!("ZADD a 1 {}", "x".repeat(1 << 20)));

@@ -11,7 +11,7 @@ use std::path::Path;
 const INHERENT: &[(&[&str], &str)] = &[];
 
 /// Folders whose circles are still being untied.
-const PENDING: &[&str] = &["admin", "cli", "config", "keyspace", "limiter", "policy", "proxy", "replay", "zset"];
+const PENDING: &[&str] = &["cli", "config", "keyspace", "limiter", "policy", "proxy", "replay", "zset"];
 
 /// Such as `["zset", "log", "ring"]`.
 type ItemPath = Vec<String>;

@@ -116,6 +116,19 @@ fn bans_resets_and_overrides_take_effect(store: &str) {
     assert_eq!(logged.lines().filter(|line| line.contains("admin write") && line.contains("127.0.0.1:")).count(), 5);
 }
 
+#[test]
+#[ignore = "needs redis-server"]
+fn an_override_whose_announcement_fails_is_in_force_and_logged() {
+    let redis = Redis::start();
+    let gate = start(&redis.section());
+    let bob: String = gate.admin("RL.CLIENT api bob");
+    redis.ask::<()>("SET t:edits not-a-sorted-set");
+    assert_eq!(ask(&gate, &format!("RL.OVERRIDE api {bob} 6/h 1h")), "OK");
+    gate.wait_for_log("the edit is in force, but replicas may learn of it late");
+    gate.wait_for_log("detail=\"6/h for 1h\"");
+    assert_eq!(passes(&gate, 9, "bob"), 6);
+}
+
 fn mistakes_are_named(store: &str) {
     let gate = start(store);
     for (command, cause) in [

@@ -1,17 +1,43 @@
 //! Union, intersection and difference.
 
-use smallvec::SmallVec;
-
 use super::entries::Layout;
 use super::range::store_result;
-use crate::admin::args::{Args, at_least, integer, is, one_of};
-use crate::admin::dispatch::Call;
-use crate::admin::error::{Error, Result};
-use crate::admin::resp::number;
+use crate::admin::protocol::{Args, Error, Result, at_least, integer, is, number, one_of};
+use crate::admin::state::Run::OnKeys;
+use crate::admin::state::{Call, Command, Flags, Keys, row};
 use crate::zset::{Builder, Order, Score, ZSet};
+use Operation::{Difference, Intersection, Union};
+
+const COMBINE: &str = "numkeys key... [WEIGHTS weight...] [AGGREGATE (SUM | MIN | MAX | COUNT)] [WITHSCORES]";
+const COMBINE_INTO: &str = "destination numkeys key... [WEIGHTS weight...] [AGGREGATE (SUM | MIN | MAX | COUNT)]";
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("zunion", -3, Keys::Counted(0), Flags::READ,
+        [COMBINE, "Lists the members of any of the sets."],
+        OnKeys(|call, args| read(call, args, Union))),
+    row("zinter", -3, Keys::Counted(0), Flags::READ,
+        [COMBINE, "Lists the members of all of the sets."],
+        OnKeys(|call, args| read(call, args, Intersection))),
+    row("zdiff", -3, Keys::Counted(0), Flags::READ,
+        ["numkeys key... [WITHSCORES]", "Lists the members of the first set alone."],
+        OnKeys(|call, args| read(call, args, Difference))),
+    row("zunionstore", -4, Keys::OneThenCounted, Flags::GROW,
+        [COMBINE_INTO, "Stores a union."],
+        OnKeys(|call, args| store(call, args, Union))),
+    row("zinterstore", -4, Keys::OneThenCounted, Flags::GROW,
+        [COMBINE_INTO, "Stores an intersection."],
+        OnKeys(|call, args| store(call, args, Intersection))),
+    row("zdiffstore", -4, Keys::OneThenCounted, Flags::GROW,
+        ["destination numkeys key...", "Stores a difference."],
+        OnKeys(|call, args| store(call, args, Difference))),
+    row("zintercard", -3, Keys::Counted(0), Flags::READ,
+        ["numkeys key... [LIMIT limit]", "Counts an intersection."],
+        OnKeys(intersection_size)),
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Operation {
+enum Operation {
     Union,
     Intersection,
     Difference,
@@ -51,14 +77,16 @@ impl Aggregate {
 
 struct Request<'a> {
     keys: Args<'a>,
-    weights: SmallVec<[f64; 4]>,
+    weights: Vec<f64>,
     aggregate: Aggregate,
     with_scores: bool,
     limit: usize,
 }
 
-/// A set and its weight.
-type Source<'a> = (&'a ZSet, f64);
+struct Source<'a> {
+    set: &'a ZSet,
+    weight: f64,
+}
 
 impl<'a> Request<'a> {
     /// Reads `numkeys key... [options]`.
@@ -68,9 +96,9 @@ impl<'a> Request<'a> {
             return Err(format!("ERR at least 1 input key is needed for '{command}' command").into());
         }
         let (keys, mut options) = args[1..].split_at_checked(count as usize).ok_or(Error::SYNTAX)?;
-        let weights = smallvec::smallvec![1.0; keys.len()];
+        let weights = vec![1.0; keys.len()];
         let mut request = Self { keys, weights, aggregate: Aggregate::Sum, with_scores: false, limit: 0 };
-        let combines_scores = operation != Operation::Difference && output != Output::Size;
+        let combines_scores = operation != Difference && output != Output::Size;
         while let [option, rest @ ..] = options {
             options = match rest {
                 _ if combines_scores && rest.len() >= keys.len() && is(option, "weights") => {
@@ -98,14 +126,14 @@ impl<'a> Request<'a> {
     }
 
     /// Smallest first, but for a difference. Redis adds scores in that order too, which decides the last digit.
-    fn sources<'c>(&self, call: &'c mut Call, operation: Operation) -> Result<SmallVec<[Source<'c>; 4]>> {
+    fn sources<'c>(&self, call: &'c mut Call, operation: Operation) -> Result<Vec<Source<'c>>> {
         if call.db.holds_logs() {
-            call.db.afford(self.keys.iter().map(|key| call.db.set(key).len()).sum())?;
+            call.db.before_work(self.keys.iter().map(|key| call.db.set(key).len()).sum())?;
         }
-        let sets = self.keys.iter().map(|key| call.db.set(key));
-        let mut sources: SmallVec<_> = sets.zip(self.weights.iter().copied()).collect();
-        if operation != Operation::Difference {
-            sources.sort_by_key(|(set, _): &Source| set.len());
+        let source = |(key, &weight): (&&[u8], _)| Source { set: call.db.set(key), weight };
+        let mut sources: Vec<_> = self.keys.iter().zip(&self.weights).map(source).collect();
+        if operation != Difference {
+            sources.sort_by_key(|source| source.set.len());
         }
         Ok(sources)
     }
@@ -113,16 +141,16 @@ impl<'a> Request<'a> {
     fn compute(&self, call: &mut Call, operation: Operation) -> Result<ZSet> {
         let sources = self.sources(call, operation)?;
         Ok(match operation {
-            Operation::Union => union(&sources, self.aggregate),
-            Operation::Intersection => intersection(&sources, self.aggregate),
-            Operation::Difference => difference(&sources),
+            Union => union(&sources, self.aggregate),
+            Intersection => intersection(&sources, self.aggregate),
+            Difference => difference(&sources),
         })
     }
 }
 
 fn union(sources: &[Source], aggregate: Aggregate) -> ZSet {
-    let mut result = Builder::with_room_for(sources.last().map_or(0, |(largest, _)| largest.len()));
-    for (set, weight) in sources {
+    let mut result = Builder::with_room_for(sources.last().map_or(0, |largest| largest.set.len()));
+    for Source { set, weight } in sources {
         set.for_each(0..set.len(), |member, score| {
             let score = Score::or_zero(aggregate.weigh(score, *weight));
             result.merge(member, score, |total| aggregate.combine(total, score.get()));
@@ -132,11 +160,11 @@ fn union(sources: &[Source], aggregate: Aggregate) -> ZSet {
 }
 
 fn intersection(sources: &[Source], aggregate: Aggregate) -> ZSet {
-    let ((smallest, weight), others) = (sources[0], &sources[1..]);
+    let Source { set: smallest, weight } = sources[0];
     let mut result = Builder::with_room_for(smallest.len());
     smallest.for_each(0..smallest.len(), |member, score| {
-        let total = others.iter().try_fold(Score::or_zero(aggregate.weigh(score, weight)), |total, (set, weight)| {
-            Some(aggregate.combine(total.get(), aggregate.weigh(set.score(member)?, *weight)))
+        let total = sources[1..].iter().try_fold(Score::or_zero(aggregate.weigh(score, weight)), |total, other| {
+            Some(aggregate.combine(total.get(), aggregate.weigh(other.set.score(member)?, other.weight)))
         });
         if let Some(total) = total {
             result.insert(member, total);
@@ -146,47 +174,49 @@ fn intersection(sources: &[Source], aggregate: Aggregate) -> ZSet {
 }
 
 fn difference(sources: &[Source]) -> ZSet {
-    let (first, others) = (sources[0].0, &sources[1..]);
+    let first = sources[0].set;
+    let others = &sources[1..];
     // Either look every member up in every other set, or take the others' members out of a copy: whichever is less.
-    if others.iter().map(|(set, _)| set.len()).sum::<usize>() * 4 < first.len() * others.len() && !first.is_log() {
+    if others.iter().map(|other| other.set.len()).sum::<usize>() * 4 < first.len() * others.len() && !first.is_log() {
         let mut result = first.clone();
-        others.iter().for_each(|(set, _)| set.for_each(0..set.len(), |member, _| _ = result.remove(member)));
+        others.iter().for_each(|Source { set, .. }| set.for_each(0..set.len(), |member, _| _ = result.remove(member)));
         return result;
     }
     let mut result = Builder::with_room_for(first.len());
     first.for_each(0..first.len(), |member, score| {
-        if others.iter().all(|(set, _)| set.score(member).is_none()) {
+        if others.iter().all(|other| other.set.score(member).is_none()) {
             result.insert(member, Score::or_zero(score));
         }
     });
     result.finish()
 }
 
-pub fn read(call: &mut Call, args: Args, operation: Operation) -> Result {
+fn read(call: &mut Call, args: Args, operation: Operation) -> Result {
     let request = Request::read(call.command.name, args, operation, Output::Entries)?;
     let result = request.compute(call, operation)?;
     Layout::of(request.with_scores, call.reply).write(call.reply, &result, 0..result.len(), Order::Ascending);
     Ok(())
 }
 
-pub fn store(call: &mut Call, args: Args, operation: Operation) -> Result {
+fn store(call: &mut Call, args: Args, operation: Operation) -> Result {
     let result = Request::read(call.command.name, &args[1..], operation, Output::Stored)?.compute(call, operation)?;
     store_result(call, args[0], result)
 }
 
-pub fn intersection_size(call: &mut Call, args: Args) -> Result {
-    let request = Request::read(call.command.name, args, Operation::Intersection, Output::Size)?;
+fn intersection_size(call: &mut Call, args: Args) -> Result {
+    let request = Request::read(call.command.name, args, Intersection, Output::Size)?;
     let limit = if request.limit == 0 { usize::MAX } else { request.limit };
-    let sources = request.sources(call, Operation::Intersection)?;
-    let (smallest, mut found, mut seen) = (sources[0].0, 0, 0);
+    let sources = request.sources(call, Intersection)?;
+    let smallest = sources[0].set;
+    let mut found = 0;
+    let mut seen = 0;
     while found < limit && seen < smallest.len() {
         let step = (limit - found).clamp(16, 4096);
         smallest.for_each(seen..seen + step, |member, _| {
-            found += usize::from(found < limit && sources[1..].iter().all(|(set, _)| set.score(member).is_some()));
+            found += usize::from(found < limit && sources[1..].iter().all(|other| other.set.score(member).is_some()));
         });
         seen += step;
     }
-    drop(sources);
     call.reply.count(found);
     Ok(())
 }

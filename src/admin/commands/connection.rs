@@ -1,16 +1,39 @@
 //! Commands about the connection itself.
 
-use std::cell::RefCell;
-use std::time::SystemTime;
+use std::collections::BTreeSet;
 
-use crate::admin::args::{self, Args, is, one_of};
-use crate::admin::dispatch::Call;
-use crate::admin::error::{Error, Result, excerpt};
-use crate::admin::resp::{Protocol, Reply, parser};
-use crate::admin::session::Session;
-use crate::admin::{REDIS_VERSION, transaction};
+use crate::admin::protocol::{Args, Error, Protocol, Result, args, excerpt, is, one_of, parser};
+use crate::admin::state::Run::{OnKeys, OnSession};
+use crate::admin::state::{Call, Command, Flags, Keys, REDIS_VERSION, SessionCall, State, container, help, row};
 
-pub fn ping(call: &mut Call, args: Args) -> Result {
+const ALWAYS: Flags = Flags::NO_AUTH.and(Flags::NO_QUEUE);
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("hello", -1, Keys::None, Flags::NO_AUTH,
+        ["[protover [AUTH username password] [SETNAME name]]", "Chooses RESP2 or RESP3."],
+        OnSession(hello)),
+    row("auth", -2, Keys::None, Flags::NO_AUTH, ["[username] password", "Gives the password."], OnSession(auth)),
+    row("ping", -1, Keys::None, Flags::NONE, ["[message]", "Answers PONG, or the message."], OnKeys(ping)),
+    row("echo", 2, Keys::None, Flags::NONE, ["message", "Answers the message."], OnKeys(ping)),
+    row("quit", -1, Keys::None, ALWAYS, ["", "Closes the connection."], OnSession(quit)),
+    row("reset", 1, Keys::None, ALWAYS, ["", "Makes the connection as new."], OnSession(reset)),
+    row("select", 2, Keys::None, Flags::NONE, ["index", "Accepts 0, the only database."], OnKeys(select)),
+    container("client", "Names and lists connections."),
+    help("client|help"),
+    row("client|id", 2, Keys::None, Flags::NONE, ["", "Gives this connection's id."], OnSession(client_id)),
+    row("client|setname", 3, Keys::None, Flags::NONE, ["name", "Names this connection."], OnSession(set_name)),
+    row("client|getname", 2, Keys::None, Flags::NONE, ["", "Gives that name."], OnSession(get_name)),
+    row("client|setinfo", 4, Keys::None, Flags::NONE,
+        ["(LIB-NAME name | LIB-VER version)", "Notes the client library."],
+        OnSession(set_info)),
+    row("client|info", 2, Keys::None, Flags::NONE, ["", "Describes this connection."], OnSession(client_info)),
+    row("client|list", -2, Keys::None, Flags::NONE,
+        ["[TYPE type | ID id...]", "Describes all connections."],
+        OnSession(client_list)),
+];
+
+fn ping(call: &mut Call, args: Args) -> Result {
     match args {
         [] => call.reply.status("PONG"),
         [message] => call.reply.bulk(message),
@@ -19,90 +42,85 @@ pub fn ping(call: &mut Call, args: Args) -> Result {
     Ok(())
 }
 
-/// The limiter's time, by which logs are scored. Its clock counts milliseconds; the wall clock adds the rest.
-pub fn time(call: &mut Call, _: Args) -> Result {
-    let millis = call.server.keyspace.clock().now();
-    let wall = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
-    let micros = wall.clamp(millis.saturating_mul(1000), millis.saturating_mul(1000).saturating_add(999));
-    call.reply.array(2);
-    call.reply.bulk((micros / 1_000_000).to_string());
-    call.reply.bulk((micros % 1_000_000).to_string());
-    Ok(())
-}
-
-pub fn select(call: &mut Call, args: Args) -> Result {
+fn select(call: &mut Call, args: Args) -> Result {
     args::database(args[0]).map(|()| call.reply.ok())
 }
 
-pub fn auth(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
+fn auth(call: &mut SessionCall, args: Args) -> Result {
     match args {
-        [_] if !session.server.needs_password() => Err("ERR AUTH <password> called without any password configured \
+        [_] if !call.session.server.needs_password() => {
+            Err("ERR AUTH <password> called without any password configured \
             for the default user. Are you sure your configuration is correct?"
-            .into()),
-        [password] => session.authenticate(b"default", password),
-        [user, password] => session.authenticate(user, password),
+                .into())
+        }
+        [password] => call.session.authenticate(b"default", password),
+        [user, password] => call.session.authenticate(user, password),
         _ => Err(Error::SYNTAX),
     }
-    .map(|()| reply.ok())
+    .map(|()| call.reply.ok())
 }
 
-pub fn hello(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
+fn hello(call: &mut SessionCall, args: Args) -> Result {
     let protocol = match args.first().map(|version| parser::integer(version)) {
-        None => reply.protocol,
+        None => call.reply.protocol,
         Some(Some(2)) => Protocol::Resp2,
         Some(Some(3)) => Protocol::Resp3,
         Some(Some(_)) => return Err("NOPROTO unsupported protocol version".into()),
         Some(None) => return Err("ERR Protocol version is not an integer or out of range".into()),
     };
-    let (mut options, mut credentials, mut name) = (args.get(1..).unwrap_or_default(), None, None);
+    let mut options = args.get(1..).unwrap_or_default();
+    let mut credentials = None;
+    let mut name = None;
     while let [option, rest @ ..] = options {
         match rest {
             [user, password, rest @ ..] if is(option, "auth") => {
-                (credentials, options) = (Some((user, password)), rest)
+                credentials = Some((user, password));
+                options = rest;
             }
             [given, rest @ ..] if is(option, "setname") => {
-                (name, options) = (Some(label("Client names", given)?), rest)
+                name = Some(label("Client names", given)?);
+                options = rest;
             }
             _ => return Err(format!("ERR Syntax error in HELLO option '{}'", excerpt(option)).into()),
         }
     }
     if let Some((user, password)) = credentials {
-        session.authenticate(user, password)?;
+        call.session.authenticate(user, password)?;
     }
-    if !session.is_authenticated {
+    if !call.session.is_authenticated() {
         return Err("NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO <proto> \
             AUTH <user> <pass> option can be used to authenticate the client and select the RESP protocol version at \
             the same time"
             .into());
     }
     if let Some(name) = name {
-        session.client.name.replace(name);
+        call.session.client.name.replace(name);
     }
-    reply.protocol = protocol;
-    session.client.protocol.set(protocol);
-    reply.map(7);
-    ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|text| reply.bulk(text));
-    reply.count(protocol as usize);
-    reply.bulk("id");
-    reply.count(session.client.id);
-    ["mode", "standalone", "role", "master", "modules"].iter().for_each(|text| reply.bulk(text));
-    reply.array(0);
+    call.reply.protocol = protocol;
+    call.session.client.protocol.set(protocol);
+    call.reply.map(7);
+    ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|text| call.reply.bulk(text));
+    call.reply.count(protocol as usize);
+    call.reply.bulk("id");
+    call.reply.count(call.session.client.id);
+    ["mode", "standalone", "role", "master", "modules"].iter().for_each(|text| call.reply.bulk(text));
+    call.reply.array(0);
     Ok(())
 }
 
-pub fn quit(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    session.has_quit = true;
-    reply.ok();
+fn quit(call: &mut SessionCall, _: Args) -> Result {
+    call.session.state = State::Closing { was_authenticated: call.session.is_authenticated() };
+    call.reply.ok();
     Ok(())
 }
 
-pub fn reset(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    transaction::abandon(session);
-    session.is_authenticated = !session.server.needs_password();
-    session.client.name.take();
-    reply.protocol = Protocol::Resp2;
-    session.client.protocol.set(reply.protocol);
-    reply.status("RESET");
+fn reset(call: &mut SessionCall, _: Args) -> Result {
+    call.session.watch = None;
+    call.session.state = State::initial(&call.session.server);
+    call.session.client.name.take();
+    call.reply.protocol = Protocol::Resp2;
+    call.session.client.protocol.set(call.reply.protocol);
+    call.reply.status("RESET");
     Ok(())
 }
 
@@ -117,44 +135,42 @@ fn label(what: &str, value: &[u8]) -> Result<String> {
     }
 }
 
-pub fn client_id(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    reply.count(session.client.id);
+fn client_id(call: &mut SessionCall, _: Args) -> Result {
+    call.reply.count(call.session.client.id);
     Ok(())
 }
 
-pub fn set_name(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
-    session.client.name.replace(label("Client names", args[0])?);
-    reply.ok();
+fn set_name(call: &mut SessionCall, args: Args) -> Result {
+    call.session.client.name.replace(label("Client names", args[0])?);
+    call.reply.ok();
     Ok(())
 }
 
-pub fn get_name(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    let name = session.client.name.borrow();
-    if name.is_empty() {
-        reply.null()
-    } else {
-        reply.bulk(&*name)
+fn get_name(call: &mut SessionCall, _: Args) -> Result {
+    match call.session.client.name.borrow().as_str() {
+        "" => call.reply.null(),
+        name => call.reply.bulk(name),
     }
     Ok(())
 }
 
-pub fn set_info(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
-    let (client, attribute) = (&session.client, excerpt(args[0]));
-    let field: &RefCell<String> =
-        one_of(args[0], &[("lib-name", &client.library), ("lib-ver", &client.library_version)])
-            .ok_or_else(|| format!("ERR Unrecognized option '{attribute}'"))?;
+fn set_info(call: &mut SessionCall, args: Args) -> Result {
+    let client = &call.session.client;
+    let attribute = excerpt(args[0]);
+    let field = one_of(args[0], &[("lib-name", &client.library), ("lib-ver", &client.library_version)])
+        .ok_or_else(|| format!("ERR Unrecognized option '{attribute}'"))?;
     field.replace(label(&attribute, args[1])?);
-    reply.ok();
+    call.reply.ok();
     Ok(())
 }
 
-pub fn client_info(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    reply.verbatim(&session.client.to_string());
+fn client_info(call: &mut SessionCall, _: Args) -> Result {
+    call.reply.verbatim(&call.session.client.to_string());
     Ok(())
 }
 
-pub fn client_list(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
-    let clients = session.server.clients.borrow();
+fn client_list(call: &mut SessionCall, args: Args) -> Result {
+    let clients = call.session.server.clients.by_id.borrow();
     let listed: Vec<_> = match args {
         [] => clients.values().collect(),
         [option, kind] if is(option, "type") => {
@@ -163,11 +179,11 @@ pub fn client_list(session: &mut Session, args: Args, reply: &mut Reply) -> Resu
             clients.values().filter(|_| is_ours).collect()
         }
         [option, ids @ ..] if is(option, "id") && !ids.is_empty() => {
-            let ids: Option<std::collections::BTreeSet<_>> = ids.iter().map(|id| parser::integer(id)).collect();
+            let ids: Option<BTreeSet<_>> = ids.iter().map(|id| parser::integer(id)).collect();
             ids.ok_or("ERR Invalid client ID")?.iter().filter_map(|id| clients.get(&(*id as usize))).collect()
         }
         _ => return Err(Error::SYNTAX),
     };
-    reply.verbatim(&listed.iter().map(ToString::to_string).collect::<String>());
+    call.reply.verbatim(&listed.iter().map(ToString::to_string).collect::<String>());
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::admin::resp::Reply;
+use crate::admin::protocol::Reply;
 use crate::zset::{Order, ZSet};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,19 +1,48 @@
 //! The `EXPIRE` and `TTL` families.
 
-use crate::admin::args::{Args, integer, is};
-use crate::admin::dispatch::Call;
-use crate::admin::error::{Result, excerpt};
+use crate::admin::protocol::{Args, Result, excerpt, integer, is};
+use crate::admin::state::Run::OnKeys;
+use crate::admin::state::{Call, Command, Flags, Keys, row};
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("expire", -3, Keys::One, Flags::WRITE,
+        ["key seconds [NX | XX | GT | LT]", "Makes a key expire after some seconds."],
+        OnKeys(|call, args| set(call, args, Unit::Seconds, Since::Now))),
+    row("pexpire", -3, Keys::One, Flags::WRITE,
+        ["key milliseconds [NX | XX | GT | LT]", "Makes a key expire after some milliseconds."],
+        OnKeys(|call, args| set(call, args, Unit::Millis, Since::Now))),
+    row("expireat", -3, Keys::One, Flags::WRITE,
+        ["key seconds [NX | XX | GT | LT]", "Makes a key expire at a Unix time in seconds."],
+        OnKeys(|call, args| set(call, args, Unit::Seconds, Since::Epoch))),
+    row("pexpireat", -3, Keys::One, Flags::WRITE,
+        ["key milliseconds [NX | XX | GT | LT]", "Makes a key expire at a Unix time in milliseconds."],
+        OnKeys(|call, args| set(call, args, Unit::Millis, Since::Epoch))),
+    row("ttl", 2, Keys::One, Flags::READ,
+        ["key", "Gives the seconds until a key expires."],
+        OnKeys(|call, args| get(call, args, Unit::Seconds, Since::Now))),
+    row("pttl", 2, Keys::One, Flags::READ,
+        ["key", "Gives the milliseconds until a key expires."],
+        OnKeys(|call, args| get(call, args, Unit::Millis, Since::Now))),
+    row("expiretime", 2, Keys::One, Flags::READ,
+        ["key", "Gives the Unix second at which a key expires."],
+        OnKeys(|call, args| get(call, args, Unit::Seconds, Since::Epoch))),
+    row("pexpiretime", 2, Keys::One, Flags::READ,
+        ["key", "Gives the Unix millisecond at which a key expires."],
+        OnKeys(|call, args| get(call, args, Unit::Millis, Since::Epoch))),
+    row("persist", 2, Keys::One, Flags::WRITE, ["key", "Stops a key from expiring."], OnKeys(persist)),
+];
 
 /// The unit of a command's time, in milliseconds.
 #[derive(Clone, Copy)]
-pub enum Unit {
+enum Unit {
     Seconds = 1000,
     Millis = 1,
 }
 
 /// What a command's time counts from.
 #[derive(Clone, Copy)]
-pub enum Since {
+enum Since {
     Now,
     Epoch,
 }
@@ -24,9 +53,10 @@ impl Since {
     }
 }
 
-pub fn set(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
+fn set(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
     const CONDITIONS: [&str; 4] = ["nx", "xx", "gt", "lt"];
-    let (key, options) = (args[0], &args[2..]);
+    let key = args[0];
+    let options = &args[2..];
     if let Some(unknown) = options.iter().find(|option| !CONDITIONS.iter().any(|name| is(option, name))) {
         return Err(format!("ERR Unsupported option {}", excerpt(unknown)).into());
     }
@@ -55,7 +85,7 @@ pub fn set(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
     Ok(())
 }
 
-pub fn get(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
+fn get(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
     let time = match call.db.expires_at(args[0]) {
         Some(at) => (at.saturating_sub(since.origin(call) as u64).saturating_add(unit as u64 / 2) / unit as u64) as i64,
         None if call.db.exists(args[0]) => -1,
@@ -65,7 +95,7 @@ pub fn get(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
     Ok(())
 }
 
-pub fn persist(call: &mut Call, args: Args) -> Result {
+fn persist(call: &mut Call, args: Args) -> Result {
     call.reply.count(call.db.edit(args[0], |_, expires_at| expires_at.take().is_some()).into());
     Ok(())
 }

@@ -1,66 +1,72 @@
 //! `COMMAND`: the table, as clients read it.
 
-use crate::admin::args::Args;
-use crate::admin::error::Result;
-use crate::admin::resp::Reply;
-use crate::admin::session::Session;
-use crate::admin::table::syntax::{self, Argument, Kind};
-use crate::admin::table::{self, Command, Flags, Keys};
+use super::syntax::{self, Argument, Kind};
+use crate::admin::protocol::{Args, Reply, Result};
+use crate::admin::state::Run::{Container, OnSession};
+use crate::admin::state::{Command, Flags, Keys, SessionCall, Table, help, row};
 
-fn top_level() -> impl Iterator<Item = &'static Command> {
-    table::commands().filter(|command| !command.name.contains('|'))
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("command", -1, Keys::None, Flags::NONE, ["", "Describes the commands."], Container),
+    help("command|help"),
+    row("command|count", 2, Keys::None, Flags::NONE, ["", "Counts the commands."], OnSession(count)),
+    row("command|list", -2, Keys::None, Flags::NONE, ["", "Names the commands."], OnSession(list)),
+    row("command|info", -2, Keys::None, Flags::NONE,
+        ["[name...]", "Gives commands' arity, flags and key positions."],
+        OnSession(info)),
+    row("command|docs", -2, Keys::None, Flags::NONE,
+        ["[name...]", "Gives commands' syntax and summary."],
+        OnSession(docs)),
+    row("command|getkeys", -3, Keys::None, Flags::NONE,
+        ["command [arg...]", "Picks the keys out of a command."],
+        OnSession(get_keys)),
+];
+
+fn top_level(table: &Table) -> impl Iterator<Item = &'static Command> {
+    table.commands().filter(|command| !command.is_subcommand())
 }
 
 /// The commands that are named, or all if none is.
-fn named(names: Args) -> Vec<Option<&'static Command>> {
-    if names.is_empty() { top_level().map(Some).collect() } else { names.iter().map(|name| table::get(name)).collect() }
+fn named(table: &Table, names: Args) -> Vec<Option<&'static Command>> {
+    if names.is_empty() {
+        top_level(table).map(Some).collect()
+    } else {
+        names.iter().map(|name| table.get(name)).collect()
+    }
 }
 
-pub fn count(_: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    reply.count(top_level().count());
+fn count(call: &mut SessionCall, _: Args) -> Result {
+    call.reply.count(top_level(call.table).count());
     Ok(())
 }
 
-pub fn list(_: &mut Session, args: Args, reply: &mut Reply) -> Result {
+fn list(call: &mut SessionCall, args: Args) -> Result {
     if !args.is_empty() {
         return Err("ERR FILTERBY is not supported".into());
     }
-    reply.array(table::commands().count());
-    table::commands().for_each(|command| reply.bulk(command.name));
+    call.reply.bulks(&Vec::from_iter(call.table.commands().map(|command| command.name)));
     Ok(())
 }
 
-pub fn help(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    let container = session.client.last_command.get().split('|').next().and_then(|name| table::get(name.as_bytes()));
-    let subcommands: Vec<_> = container.iter().flat_map(|container| container.subcommands()).collect();
-    reply.array(2 * subcommands.len());
-    for command in subcommands {
-        reply.status(&command.usage());
-        reply.status(&format!("    {}", command.summary));
-    }
-    Ok(())
-}
-
-pub fn get_keys(_: &mut Session, words: Args, reply: &mut Reply) -> Result {
-    let (command, args) = table::resolve(words).map_err(|_| "ERR Invalid command specified")?;
+fn get_keys(call: &mut SessionCall, argv: Args) -> Result {
+    let (command, args) = call.table.resolve(argv).map_err(|_| "ERR Invalid command specified")?;
     let keys: Vec<_> = command.keys.of(args).collect();
     if keys.is_empty() {
         return Err("ERR The command has no key arguments".into());
     }
-    reply.array(keys.len());
-    keys.iter().for_each(|key| reply.bulk(key));
+    call.reply.bulks(&keys);
     Ok(())
 }
 
-pub fn info(_: &mut Session, names: Args, reply: &mut Reply) -> Result {
-    let commands = named(names);
-    reply.array(commands.len());
+fn info(call: &mut SessionCall, names: Args) -> Result {
+    let commands = named(call.table, names);
+    call.reply.array(commands.len());
     for command in commands {
         match command {
-            Some(command) => write_info(command, reply),
-            None => reply.null(),
+            Some(command) => write_info(call.table, command, call.reply),
+            None => call.reply.null(),
         }
-        reply.check_size(0)?;
+        call.reply.check_size(0)?;
     }
     Ok(())
 }
@@ -70,11 +76,11 @@ fn write_statuses(reply: &mut Reply, statuses: &[impl AsRef<str>]) {
     statuses.iter().for_each(|status| reply.status(status.as_ref()));
 }
 
-fn write_info(command: &'static Command, reply: &mut Reply) {
+fn write_info(table: &Table, command: &'static Command, reply: &mut Reply) {
     reply.array(10);
     reply.bulk(command.name);
     reply.integer(command.arity.into());
-    let mut flags: Vec<_> = command.flags.names().collect();
+    let mut flags: Vec<_> = command.reported_flags().names().collect();
     let (first, last) = match command.keys {
         Keys::None | Keys::Counted(_) => (0, 0),
         Keys::One | Keys::OneThenCounted => (1, 1),
@@ -84,7 +90,7 @@ fn write_info(command: &'static Command, reply: &mut Reply) {
     };
     flags.extend(matches!(command.keys, Keys::Counted(_) | Keys::OneThenCounted).then_some("movablekeys"));
     write_statuses(reply, &flags);
-    let shift = first * i64::from(command.name.contains('|'));
+    let shift = first * i64::from(command.is_subcommand());
     [first + shift, last + shift, first].into_iter().for_each(|number| reply.integer(number));
     let access = [(Flags::WRITE, "@write"), (Flags::READ, "@read")].into_iter();
     let categories = access.filter(|(flag, _)| command.flags.has(*flag)).map(|(_, name)| name);
@@ -92,27 +98,29 @@ fn write_info(command: &'static Command, reply: &mut Reply) {
     // No tips and no key specifications: they serve the routing of a cluster.
     reply.set(0);
     reply.set(0);
-    reply.array(command.subcommands().count());
-    command.subcommands().for_each(|subcommand| write_info(subcommand, reply));
+    let subcommands = table.subcommands(command.name);
+    reply.array(subcommands.len());
+    subcommands.iter().for_each(|subcommand| write_info(table, subcommand, reply));
 }
 
-pub fn docs(_: &mut Session, names: Args, reply: &mut Reply) -> Result {
-    write_docs(&named(names).into_iter().flatten().collect::<Vec<_>>(), reply)
+fn docs(call: &mut SessionCall, names: Args) -> Result {
+    write_docs(call.table, &named(call.table, names).into_iter().flatten().collect::<Vec<_>>(), call.reply)
 }
 
-fn write_docs(commands: &[&'static Command], reply: &mut Reply) -> Result {
+fn write_docs(table: &Table, commands: &[&'static Command], reply: &mut Reply) -> Result {
     reply.map(commands.len());
     for command in commands {
-        let (arguments, subcommands) = (syntax::parse(command.syntax), command.subcommands().collect::<Vec<_>>());
+        let arguments = syntax::parse(command.syntax);
+        let subcommands = table.subcommands(command.name);
         reply.bulk(command.name);
         reply.map(2 + usize::from(!arguments.is_empty()) + usize::from(!subcommands.is_empty()));
-        ["summary", command.summary, "group", command.group()].iter().for_each(|text| reply.bulk(text));
+        ["summary", command.summary, "group", table.group_of(command)].iter().for_each(|text| reply.bulk(text));
         if !arguments.is_empty() {
             write_arguments(&arguments, reply);
         }
         if !subcommands.is_empty() {
             reply.bulk("subcommands");
-            write_docs(&subcommands, reply)?;
+            write_docs(table, &subcommands, reply)?;
         }
         reply.check_size(0)?;
     }

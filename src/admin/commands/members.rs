@@ -2,11 +2,31 @@
 
 use smallvec::SmallVec;
 
-use crate::admin::args::{Args, is};
-use crate::admin::dispatch::Call;
-use crate::admin::error::{Error, Result};
-use crate::admin::resp::number;
-use crate::zset::{Order, Score};
+use crate::admin::protocol::{Args, Error, Reply, Result, is, number};
+use crate::admin::state::Run::OnKeys;
+use crate::admin::state::{Call, Command, Flags, Keys, row};
+use crate::zset::Order::{self, Ascending, Descending};
+use crate::zset::Score;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("zadd", -4, Keys::One, Flags::GROW,
+        ["key [NX | XX] [GT | LT] [CH] [INCR] (score member)...", "Adds members, or changes their scores."],
+        OnKeys(|call, args| add(call, args, false))),
+    row("zincrby", 4, Keys::One, Flags::GROW,
+        ["key increment member", "Adds to a member's score."],
+        OnKeys(|call, args| add(call, args, true))),
+    row("zrem", -3, Keys::One, Flags::WRITE, ["key member...", "Removes members."], OnKeys(remove)),
+    row("zcard", 2, Keys::One, Flags::READ, ["key", "Counts the members."], OnKeys(card)),
+    row("zscore", 3, Keys::One, Flags::READ, ["key member", "Gives a member's score."], OnKeys(score)),
+    row("zmscore", -3, Keys::One, Flags::READ, ["key member...", "Gives several scores."], OnKeys(scores)),
+    row("zrank", -3, Keys::One, Flags::READ,
+        ["key member [WITHSCORE]", "Gives a member's place, from the lowest score."],
+        OnKeys(|call, args| rank(call, args, Ascending))),
+    row("zrevrank", -3, Keys::One, Flags::READ,
+        ["key member [WITHSCORE]", "Gives a member's place, from the highest score."],
+        OnKeys(|call, args| rank(call, args, Descending))),
+];
 
 #[derive(Clone, Copy, Default)]
 struct AddOptions {
@@ -21,14 +41,14 @@ struct AddOptions {
 impl AddOptions {
     /// Reads the leading options, and gives the pairs of score and member after them.
     fn read<'a>(&mut self, mut args: Args<'a>) -> Result<Args<'a>> {
-        while let [word @ [b'A'..=b'z', ..], rest @ ..] = args {
-            *match word {
-                _ if is(word, "nx") => &mut self.only_new,
-                _ if is(word, "xx") => &mut self.only_existing,
-                _ if is(word, "gt") => &mut self.only_greater,
-                _ if is(word, "lt") => &mut self.only_less,
-                _ if is(word, "ch") => &mut self.count_changed,
-                _ if is(word, "incr") => &mut self.increment,
+        while let [option @ [b'A'..=b'z', ..], rest @ ..] = args {
+            *match option {
+                _ if is(option, "nx") => &mut self.only_new,
+                _ if is(option, "xx") => &mut self.only_existing,
+                _ if is(option, "gt") => &mut self.only_greater,
+                _ if is(option, "lt") => &mut self.only_less,
+                _ if is(option, "ch") => &mut self.count_changed,
+                _ if is(option, "incr") => &mut self.increment,
                 _ => break,
             } = true;
             args = rest;
@@ -47,7 +67,7 @@ impl AddOptions {
     }
 
     /// The member's new score, if the options allow one. It is NaN if infinities cancel.
-    fn decide(self, old: Option<f64>, given: f64) -> Option<f64> {
+    fn new_score(self, old: Option<f64>, given: f64) -> Option<f64> {
         let Some(old) = old else { return (!self.only_existing).then_some(given) };
         let new = if self.increment { old + given } else { given };
         let refused = self.only_new || (self.only_greater && new <= old) || (self.only_less && new >= old);
@@ -55,8 +75,9 @@ impl AddOptions {
     }
 }
 
-pub fn add(call: &mut Call, args: Args, increment: bool) -> Result {
-    let (key, mut options) = (args[0], AddOptions { increment, ..AddOptions::default() });
+fn add(call: &mut Call, args: Args, increment: bool) -> Result {
+    let key = args[0];
+    let mut options = AddOptions { increment, ..AddOptions::default() };
     let mut entries = SmallVec::<[(&[u8], f64); 2]>::new();
     for pair in options.read(&args[1..])?.chunks_exact(2) {
         entries.push((pair[1], number::double(pair[0]).ok_or("ERR value is not a valid float")?));
@@ -66,13 +87,15 @@ pub fn add(call: &mut Call, args: Args, increment: bool) -> Result {
     let expected = if options.increment { &unknown } else { &entries[..] };
     call.db.check_room_to_add(key, expected)?;
     if call.db.holds_logs() {
-        call.db.afford(call.db.set(key).cost_to_insert(expected))?;
+        call.db.before_work(call.db.set(key).cost_to_insert(expected))?;
     }
-    let (mut added, mut updated, mut last) = (0, 0, None);
+    let mut added = 0;
+    let mut updated = 0;
+    let mut last = None;
     call.db.edit(key, |set, _| {
         for (member, given) in &entries {
             set.upsert(member, |old| {
-                last = options.decide(old, *given);
+                last = options.new_score(old, *given);
                 let new = Score::new(last?).filter(|new| old != Some(new.get()))?;
                 *(if old.is_some() { &mut updated } else { &mut added }) += 1;
                 Some(new)
@@ -88,12 +111,13 @@ pub fn add(call: &mut Call, args: Args, increment: bool) -> Result {
     Ok(())
 }
 
-pub fn remove(call: &mut Call, args: Args) -> Result {
-    let (key, members) = (args[0], &args[1..]);
+fn remove(call: &mut Call, args: Args) -> Result {
+    let key = args[0];
+    let members = &args[1..];
     if call.db.holds_logs() {
         let set = call.db.set(key);
         let cost = |member: &&[u8]| set.rank(member).map_or(0, |(rank, _)| set.cost_to_remove(rank..rank + 1));
-        call.db.afford(members.iter().map(cost).sum())?;
+        call.db.before_work(members.iter().map(cost).sum())?;
     }
     let mut removed = 0;
     call.db.edit(key, |set, _| {
@@ -104,24 +128,24 @@ pub fn remove(call: &mut Call, args: Args) -> Result {
     Ok(())
 }
 
-pub fn card(call: &mut Call, args: Args) -> Result {
+fn card(call: &mut Call, args: Args) -> Result {
     call.reply.count(call.db.set(args[0]).len());
     Ok(())
 }
 
-pub fn score(call: &mut Call, args: Args) -> Result {
+fn score(call: &mut Call, args: Args) -> Result {
     call.reply.optional_double(call.db.set(args[0]).score(args[1]));
     Ok(())
 }
 
-pub fn scores(call: &mut Call, args: Args) -> Result {
+fn scores(call: &mut Call, args: Args) -> Result {
     let set = call.db.set(args[0]);
     call.reply.array(args.len() - 1);
     args[1..].iter().for_each(|member| call.reply.optional_double(set.score(member)));
     Ok(())
 }
 
-pub fn rank(call: &mut Call, args: Args, order: Order) -> Result {
+fn rank(call: &mut Call, args: Args, order: Order) -> Result {
     let with_score = match args[2..] {
         [] => false,
         [option] if is(option, "withscore") => true,
@@ -130,17 +154,14 @@ pub fn rank(call: &mut Call, args: Args, order: Order) -> Result {
     };
     let set = call.db.set(args[0]);
     let Some((rank, score)) = set.rank(args[1]) else {
-        if with_score {
-            call.reply.null_array()
-        } else {
-            call.reply.null()
-        }
+        let null = if with_score { Reply::null_array } else { Reply::null };
+        null(call.reply);
         return Ok(());
     };
     if with_score {
         call.reply.array(2);
     }
-    call.reply.count(if order == Order::Ascending { rank } else { set.len() - 1 - rank });
+    call.reply.count(if order == Ascending { rank } else { set.len() - 1 - rank });
     if with_score {
         call.reply.double(score);
     }

@@ -5,16 +5,37 @@ use std::time::Duration;
 
 use super::entries::Layout;
 use super::range::window;
-use crate::admin::args::{Args, at_least, is, one_of};
-use crate::admin::blocking::Wait;
 use crate::admin::db::Db;
-use crate::admin::dispatch::Call;
-use crate::admin::error::{Error, Result};
-use crate::admin::resp::{Reply, number};
-use crate::zset::{Order, ZSet};
+use crate::admin::protocol::{Args, Error, Reply, Result, at_least, is, number, one_of};
+use crate::admin::state::Run::OnKeys;
+use crate::admin::state::{Call, Command, Flags, Keys, Wait, row};
+use crate::zset::Order::{self, Ascending, Descending};
+use crate::zset::ZSet;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("zpopmin", -2, Keys::One, Flags::WRITE,
+        ["key [count]", "Takes the lowest members."],
+        OnKeys(|call, args| pop(call, args, Ascending))),
+    row("zpopmax", -2, Keys::One, Flags::WRITE,
+        ["key [count]", "Takes the highest members."],
+        OnKeys(|call, args| pop(call, args, Descending))),
+    row("zmpop", -4, Keys::Counted(0), Flags::WRITE,
+        ["numkeys key... (MIN | MAX) [COUNT count]", "Takes members from the first set that has any."],
+        OnKeys(multi_pop)),
+    row("bzpopmin", -3, Keys::AllButLast, Flags::BLOCK,
+        ["key... timeout", "Takes the lowest member, waiting for one if need be."],
+        OnKeys(|call, args| blocking_pop(call, args, Ascending))),
+    row("bzpopmax", -3, Keys::AllButLast, Flags::BLOCK,
+        ["key... timeout", "Takes the highest member, waiting for one if need be."],
+        OnKeys(|call, args| blocking_pop(call, args, Descending))),
+    row("bzmpop", -5, Keys::Counted(1), Flags::BLOCK,
+        ["timeout numkeys key... (MIN | MAX) [COUNT count]", "As ZMPOP, waiting for a member if need be."],
+        OnKeys(blocking_multi_pop)),
+];
 
 #[derive(Clone, Copy)]
-pub struct Pop {
+struct Pop {
     order: Order,
     count: usize,
     shape: Shape,
@@ -32,9 +53,9 @@ enum Shape {
 
 impl Pop {
     /// Writes the reply first, so that entries which it cannot carry stay in the set.
-    pub fn run(self, db: &mut Db, key: &[u8], reply: &mut Reply) -> Result {
+    fn run(self, db: &mut Db, key: &[u8], reply: &mut Reply) -> Result {
         if db.holds_logs() {
-            db.afford(self.count.min(db.set(key).len()))?;
+            db.before_work(self.count.min(db.set(key).len()))?;
         }
         db.edit(key, |set, _| {
             let ranks = window(0..set.len(), 0, self.count, self.order);
@@ -65,7 +86,8 @@ impl Pop {
         match (keys.iter().find(|key| call.db.exists(key)), timeout, &mut call.wait) {
             (Some(key), _, _) => self.run(call.db, key, call.reply)?,
             (None, Some(timeout), Some(wait)) => {
-                **wait = Some(Wait { pop: self, keys: keys.iter().map(|key| (*key).into()).collect(), timeout });
+                let serve = Box::new(move |db: &mut Db, key: &[u8], reply: &mut Reply| self.run(db, key, reply));
+                **wait = Some(Wait { serve, keys: keys.iter().map(|key| (*key).into()).collect(), timeout });
             }
             (None, _, _) => call.reply.null_array(),
         }
@@ -73,7 +95,7 @@ impl Pop {
     }
 }
 
-pub fn pop(call: &mut Call, args: Args, order: Order) -> Result {
+fn pop(call: &mut Call, args: Args, order: Order) -> Result {
     let (count, layout) = match args[1..] {
         [] => (1, Layout::Flat),
         [count] => (at_least(0, count, "ERR value is out of range, must be positive")?, Layout::of(true, call.reply)),
@@ -82,18 +104,18 @@ pub fn pop(call: &mut Call, args: Args, order: Order) -> Result {
     Pop { order, count, shape: Shape::Entries(layout) }.run(call.db, args[0], call.reply)
 }
 
-pub fn blocking_pop(call: &mut Call, args: Args, order: Order) -> Result {
+fn blocking_pop(call: &mut Call, args: Args, order: Order) -> Result {
     let (keys, last) = args.split_at(args.len() - 1);
     let timeout = timeout(call, last[0])?;
     Pop { order, count: 1, shape: Shape::KeyMemberScore }.run_on_first(call, keys, Some(timeout))
 }
 
-pub fn multi_pop(call: &mut Call, args: Args) -> Result {
+fn multi_pop(call: &mut Call, args: Args) -> Result {
     let (pop, keys) = read_multi_pop(args)?;
     pop.run_on_first(call, keys, None)
 }
 
-pub fn blocking_multi_pop(call: &mut Call, args: Args) -> Result {
+fn blocking_multi_pop(call: &mut Call, args: Args) -> Result {
     let (pop, keys) = read_multi_pop(&args[1..])?;
     let timeout = timeout(call, args[0])?;
     pop.run_on_first(call, keys, Some(timeout))
@@ -102,7 +124,7 @@ pub fn blocking_multi_pop(call: &mut Call, args: Args) -> Result {
 fn read_multi_pop(args: Args<'_>) -> Result<(Pop, Args<'_>)> {
     let key_count = at_least(1, args[0], "ERR numkeys should be greater than 0")?;
     let Some((keys, [end, options @ ..])) = args[1..].split_at_checked(key_count) else { return Err(Error::SYNTAX) };
-    let order = one_of(end, &[("min", Order::Ascending), ("max", Order::Descending)]).ok_or(Error::SYNTAX)?;
+    let order = one_of(end, &[("min", Ascending), ("max", Descending)]).ok_or(Error::SYNTAX)?;
     let (count, extra) = match options {
         [option, count, rest @ ..] if is(option, "count") => {
             (at_least(1, count, "ERR count should be greater than 0")?, rest)

@@ -3,18 +3,28 @@
 use ahash::AHashSet;
 
 use super::entries::Layout;
-use crate::admin::args::{Args, integer, is, within};
-use crate::admin::dispatch::Call;
-use crate::admin::error::{Error, Result};
-use crate::admin::glob::Glob;
-use crate::admin::resp::{Reply, number};
+use crate::admin::protocol::args::within;
+use crate::admin::protocol::{Args, Error, Glob, Reply, Result, integer, is, number};
+use crate::admin::state::Run::OnKeys;
+use crate::admin::state::{Call, Command, Flags, Keys, row};
 use crate::zset::Order;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("zrandmember", -2, Keys::One, Flags::READ,
+        ["key [count [WITHSCORES]]", "Picks members at random."],
+        OnKeys(random)),
+    row("zscan", -3, Keys::One, Flags::READ,
+        ["key cursor [MATCH pattern] [COUNT count]", "Lists a set, a step at a time."],
+        OnKeys(scan)),
+];
 
 /// Redis sends a set of up to this size in one step, in order, and people have come to rely on it.
 const SCANNED_AT_ONCE: usize = 128;
 
-pub fn random(call: &mut Call, args: Args) -> Result {
-    let (key, len) = (args[0], call.db.set(args[0]).len());
+fn random(call: &mut Call, args: Args) -> Result {
+    let key = args[0];
+    let len = call.db.set(args[0]).len();
     let Some(count) = args.get(1) else {
         let rank = fastrand::usize(..len.max(1));
         call.db.set(key).for_each(rank..rank + 1, |member, _| call.reply.bulk(member));
@@ -34,8 +44,9 @@ pub fn random(call: &mut Call, args: Args) -> Result {
     let may_repeat = count < 0 && len > 0;
     let count = if may_repeat { count.unsigned_abs() as usize } else { len.min(count.unsigned_abs() as usize) };
     call.reply.check_size(count.saturating_mul(b"$0\r\n\r\n".len()))?;
-    call.db.afford(count)?;
-    let (set, reply) = (call.db.set(key), &mut *call.reply);
+    call.db.before_work(count)?;
+    let set = call.db.set(key);
+    let reply = &mut *call.reply;
     if !may_repeat && count == len {
         layout.write(reply, set, 0..len, Order::Descending);
         return Ok(());
@@ -90,8 +101,13 @@ impl<'a> ScanOptions<'a> {
         Ok(options)
     }
 
-    pub fn admits(&self, name: &[u8]) -> Result<bool> {
-        Ok(self.wants_sorted_sets && self.pattern.matches(name)?)
+    /// Replies to `SCAN` with the next cursor, and those of the names that are asked for.
+    pub fn reply_with_names(&self, reply: &mut Reply, cursor: u64, names: Vec<Vec<u8>>) -> Result {
+        let names = if self.wants_sorted_sets { self.pattern.filter(names)? } else { Vec::new() };
+        reply.array(2);
+        reply.bulk(cursor.to_string());
+        reply.bulks(&names);
+        Ok(())
     }
 }
 
@@ -99,30 +115,22 @@ pub fn cursor(argument: &[u8]) -> Result<u64> {
     str::from_utf8(argument).ok().and_then(|text| text.parse().ok()).ok_or("ERR invalid cursor".into())
 }
 
-/// Replies with the next cursor and the `length` items that `items` holds.
-pub fn reply_with_step(reply: &mut Reply, cursor: u64, length: usize, items: &Reply) -> Result {
-    items.check_size(0)?;
-    reply.check_size(items.bytes().len())?;
-    reply.array(2);
-    reply.bulk(itoa::Buffer::new().format(cursor));
-    reply.array(length);
-    reply.append(items);
-    Ok(())
-}
-
-pub fn scan(call: &mut Call, args: Args) -> Result {
-    let (cursor, len) = (cursor(args[1])?, call.db.set(args[0]).len());
+fn scan(call: &mut Call, args: Args) -> Result {
+    let cursor = cursor(args[1])?;
+    let len = call.db.set(args[0]).len();
     // Redis does not read the options for a key that does not exist.
     let options = ScanOptions::read(if len == 0 { &[] } else { &args[2..] }, false)?;
     let step = call.db.set(args[0]).scan_size(cursor, options.count.max(SCANNED_AT_ONCE));
-    call.db.afford(step.saturating_mul(1 + options.pattern.bytes().len() / 8))?;
-    let (set, mut items, mut length) = (call.db.set(args[0]), Reply::new(call.reply.protocol), 0);
-    let mut admitted = Ok(false);
+    call.db.before_work(step.saturating_mul(1 + options.pattern.bytes().len() / 8))?;
+    let set = call.db.set(args[0]);
+    let mut items = Reply::new(call.reply.protocol);
+    let mut length = 0;
+    let mut matched = Ok(false);
     let visit = |member: &[u8], score| {
-        if admitted.is_ok() {
-            admitted = options.admits(member);
+        if matched.is_ok() {
+            matched = options.pattern.matches(member);
         }
-        if admitted == Ok(true) {
+        if matched == Ok(true) {
             items.bulk(member);
             number::with_text(score, |text| items.bulk(text));
             length += 2;
@@ -134,6 +142,12 @@ pub fn scan(call: &mut Call, args: Args) -> Result {
     } else {
         set.scan(cursor, options.count, visit)
     };
-    admitted?;
-    reply_with_step(call.reply, next, length, &items)
+    matched?;
+    items.check_size(0)?;
+    call.reply.check_size(items.bytes().len())?;
+    call.reply.array(2);
+    call.reply.bulk(next.to_string());
+    call.reply.array(length);
+    call.reply.append(&items);
+    Ok(())
 }

@@ -1,15 +1,39 @@
-//! `INFO` and `CONFIG`.
+//! Commands about the server as a whole.
+
+use std::time::SystemTime;
 
 use bytesize::ByteSize;
 
-use crate::admin::args::{Args, at_least, is, one_of};
-use crate::admin::error::{Error, Result, excerpt};
-use crate::admin::glob::Glob;
 use crate::admin::limits::{AUTHENTICATED, SCRIPT, max_connections};
-use crate::admin::resp::Reply;
-use crate::admin::session::Session;
-use crate::admin::{REDIS_VERSION, Server};
-use crate::keyspace::Shards;
+use crate::admin::protocol::{Args, Error, Glob, Result, at_least, excerpt, integer, is, is_flush_mode, one_of};
+use crate::admin::state::Run::{OnKeys, OnSession};
+use crate::admin::state::{Call, Command, Flags, Keys, REDIS_VERSION, Server, SessionCall, container, help, row};
+use crate::keyspace::{Record, Shards};
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    row("dbsize", 1, Keys::None, Flags::READ, ["", "Counts the keys."], OnSession(size)),
+    row("flushdb", -1, Keys::None, Flags::WRITE, ["[ASYNC | SYNC]", "Deletes every key, logs too."], OnSession(flush)),
+    row("flushall", -1, Keys::None, Flags::WRITE, ["[ASYNC | SYNC]", "As FLUSHDB."], OnSession(flush)),
+    row("time", 1, Keys::None, Flags::NONE, ["", "Gives the limiter's time."], OnKeys(time)),
+    row("info", -1, Keys::None, Flags::NONE, ["[section...]", "Describes the server."], OnSession(info)),
+    container("memory", "Reports on memory."),
+    help("memory|help"),
+    row("memory|usage", -3, Keys::One, Flags::READ,
+        ["key [SAMPLES count]", "Gives the bytes that a key takes."],
+        OnKeys(memory_usage)),
+    container("config", "Settings, under Redis's names."),
+    help("config|help"),
+    row("config|get", -3, Keys::None, Flags::NONE,
+        ["pattern...", "Gives the settings that Redis tools ask for."],
+        OnSession(config_get)),
+    row("config|set", -4, Keys::None, Flags::WRITE,
+        ["(name value)...", "Sets the zset-max-listpack-* sizes, which only OBJECT ENCODING heeds."],
+        OnSession(config_set)),
+    row("config|resetstat", 2, Keys::None, Flags::NONE,
+        ["", "Sets INFO's counts of connections and commands to zero."],
+        OnSession(reset_counts)),
+];
 
 /// Redis's thresholds between its two encodings, by their present and former names, as indexes of `listpack_limits`.
 const LISTPACK_LIMITS: [(&str, usize); 4] = [
@@ -19,9 +43,51 @@ const LISTPACK_LIMITS: [(&str, usize); 4] = [
     ("zset-max-ziplist-value", 1),
 ];
 
+fn size(call: &mut SessionCall, _: Args) -> Result {
+    call.reply.count(call.session.server.keyspace.totals(Shards::ALL).keys);
+    Ok(())
+}
+
+fn flush(call: &mut SessionCall, args: Args) -> Result {
+    if !is_flush_mode(args) {
+        return Err(Error::SYNTAX);
+    }
+    call.session.server.keyspace.retain(Shards::ALL, |_, _| false);
+    tracing::info!(peer = call.session.client.peer, command = "flushall", key = "*", "admin write");
+    call.reply.ok();
+    Ok(())
+}
+
+/// The limiter's time, by which logs are scored. Its clock counts milliseconds; the wall clock adds the rest.
+fn time(call: &mut Call, _: Args) -> Result {
+    let millis = call.server.keyspace.clock().now();
+    let wall = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
+    let micros = wall.clamp(millis.saturating_mul(1000), millis.saturating_mul(1000).saturating_add(999));
+    call.reply.array(2);
+    call.reply.bulk((micros / 1_000_000).to_string());
+    call.reply.bulk((micros % 1_000_000).to_string());
+    Ok(())
+}
+
+fn memory_usage(call: &mut Call, args: Args) -> Result {
+    for option in args[1..].chunks(2) {
+        match option {
+            [name, samples] if is(name, "samples") && integer(samples)? >= 0 => {}
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    match call.db.set(args[0]) {
+        set if set.is_empty() => call.reply.null(),
+        set => call.reply.count(size_of::<Record>() + args[0].len() + set.heap_bytes()),
+    }
+    Ok(())
+}
+
 fn sections(server: &Server) -> [(&'static str, Vec<String>); 7] {
-    let (keyspace, uptime) = (&server.keyspace, server.started.elapsed().as_secs());
-    let (totals, clients) = (keyspace.totals(Shards::ALL), server.clients.borrow());
+    let keyspace = &server.keyspace;
+    let uptime = server.started.elapsed().as_secs();
+    let totals = keyspace.totals(Shards::ALL);
+    let clients = server.clients.by_id.borrow();
     let memory = [
         ("used_memory", keyspace.used_memory()),
         ("used_memory_operators", keyspace.operator_memory()),
@@ -64,23 +130,23 @@ fn sections(server: &Server) -> [(&'static str, Vec<String>); 7] {
     ]
 }
 
-pub fn info(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
+fn info(call: &mut SessionCall, args: Args) -> Result {
     let is_wanted = |title: &str| {
         args.is_empty()
             || args.iter().any(|arg| [title, "all", "default", "everything"].iter().any(|name| is(arg, name)))
     };
-    let wanted = sections(&session.server).into_iter().filter(|(title, _)| is_wanted(title));
+    let wanted = sections(&call.session.server).into_iter().filter(|(title, _)| is_wanted(title));
     let texts =
         wanted.map(|(title, lines)| lines.iter().fold(format!("# {title}\r\n"), |text, line| text + line + "\r\n"));
-    reply.verbatim(&texts.collect::<Vec<_>>().join("\r\n"));
+    call.reply.verbatim(&texts.collect::<Vec<_>>().join("\r\n"));
     Ok(())
 }
 
-pub fn config_get(session: &mut Session, patterns: Args, reply: &mut Reply) -> Result {
-    let server = &session.server;
+fn config_get(call: &mut SessionCall, patterns: Args) -> Result {
+    let server = &call.session.server;
     let mut settings = vec![
         ("appendonly", "no".into()),
-        ("busy-reply-threshold", SCRIPT.time.as_millis().to_string()),
+        ("busy-call.reply-threshold", SCRIPT.time.as_millis().to_string()),
         ("databases", "1".into()),
         ("maxclients", max_connections().to_string()),
         ("maxmemory", server.keyspace.max_memory().to_string()),
@@ -101,16 +167,16 @@ pub fn config_get(session: &mut Session, patterns: Args, reply: &mut Reply) -> R
         }
     }
     settings.retain(|(name, _)| wanted.contains(name));
-    reply.map(settings.len());
+    call.reply.map(settings.len());
     for (name, value) in settings {
-        reply.bulk(name);
-        reply.bulk(value);
+        call.reply.bulk(name);
+        call.reply.bulk(value);
     }
     Ok(())
 }
 
-pub fn config_set(session: &mut Session, args: Args, reply: &mut Reply) -> Result {
-    let mut limits = session.server.listpack_limits.get();
+fn config_set(call: &mut SessionCall, args: Args) -> Result {
+    let mut limits = call.session.server.listpack_limits.get();
     for pair in args.chunks(2) {
         let [name, value] = pair else { return Err(Error::SYNTAX) };
         let index = one_of(name, &LISTPACK_LIMITS).ok_or_else(|| {
@@ -121,14 +187,14 @@ pub fn config_set(session: &mut Session, args: Args, reply: &mut Reply) -> Resul
         })?;
         limits[index] = at_least(0, value, "ERR CONFIG SET failed - argument couldn't be parsed into an integer")?;
     }
-    session.server.listpack_limits.set(limits);
-    reply.ok();
+    call.session.server.listpack_limits.set(limits);
+    call.reply.ok();
     Ok(())
 }
 
-pub fn reset_counts(session: &mut Session, _: Args, reply: &mut Reply) -> Result {
-    session.server.connections_received.take();
-    session.server.commands_processed.take();
-    reply.ok();
+fn reset_counts(call: &mut SessionCall, _: Args) -> Result {
+    call.session.server.connections_received.take();
+    call.session.server.commands_processed.take();
+    call.reply.ok();
     Ok(())
 }

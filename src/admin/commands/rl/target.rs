@@ -1,0 +1,74 @@
+//! The policy and the client that an `RL.` command names.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::admin::protocol::{Args, Error, Result, excerpt};
+use crate::admin::state::Session;
+use crate::keyspace::LogName;
+use crate::limiter::{Limiter, StoreError};
+use crate::policy::{Name, Policy, Source};
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        let code = if error == StoreError::WrongType { "WRONGTYPE" } else { "ERR" };
+        format!("{code} {error}").into()
+    }
+}
+
+pub fn policy_named(session: &Session, name: &[u8]) -> Result<Arc<Policy>> {
+    let found = session.server.limiter.rules().policies.named(name).cloned();
+    found.ok_or_else(|| format!("ERR no policy is named '{}': RL.POLICIES lists them", excerpt(name)).into())
+}
+
+/// The account, if `value` is given for an `account` key and is one of its credentials.
+pub fn account_of(session: &Session, source: &Source, value: &[u8]) -> Option<String> {
+    session.server.settings.account_of.as_ref().filter(|_| *source == Source::Account)?(value)
+}
+
+/// The client that a command's first two arguments name.
+pub struct Target {
+    pub limiter: Arc<Limiter>,
+    pub policy: Arc<Policy>,
+    pub client: Name,
+    peer: String,
+}
+
+impl Target {
+    pub fn read(session: &Session, args: Args) -> Result<Self> {
+        let policy = policy_named(session, args[0])?;
+        let client = Name::from_slice(args[1]);
+        let name = policy.log_name(&client);
+        let is_log = LogName::parse(&name).is_some_and(|name| name.companion.is_none());
+        let key = session.server.keyspace.key(&name);
+        let exists = || session.server.keyspace.lock(key.shard().into()).get(key).is_some();
+        let mut parts = policy.key.sources.iter().zip(client.split(|&byte| byte == b'|'));
+        let is_credential =
+            parts.any(|(source, part)| account_of(session, source, part).is_some_and(|name| name.as_bytes() != part));
+        // A raw API key in place of the client's name is refused: it would match no log, and be written to ours.
+        let is_name = (policy.key.can_spell(&client) && !is_credential) || exists();
+        if !is_log
+            || !is_name
+            || client.is_empty()
+            || client.iter().any(|byte| !byte.is_ascii_graphic() || b"{}".contains(byte))
+        {
+            let is_network = excerpt(&client).parse::<IpNet>().is_ok();
+            return Err(if is_network { Self::A_NETWORK } else { Self::NOT_A_NAME });
+        }
+        Ok(Self { limiter: session.server.limiter.clone(), policy, client, peer: session.client.peer.clone() })
+    }
+
+    const NOT_A_NAME: Error =
+        Error::fixed("ERR no client of this policy is named so: RL.CLIENT turns one raw key or address into a name");
+
+    const A_NETWORK: Error = Error::fixed(
+        "ERR that is a network, not one client: to block it, add a policy with `match = { ip = ... }` and `deny = true`",
+    );
+
+    pub fn log_write(&self, command: &str, detail: &str) {
+        let key = self.policy.log_name(&self.client);
+        let detail = Some(detail).filter(|detail| !detail.is_empty());
+        tracing::info!(peer = self.peer, command, key = %key.escape_ascii(), detail, "admin write");
+    }
+}
