@@ -17,52 +17,60 @@ pub use port::Port;
 use screen::{Screen, Step};
 
 const REFRESH: Duration = Duration::from_secs(1);
-const NOTICE_STAYS: Duration = Duration::from_secs(3);
-/// Finding the busiest clients scans every log. Where that is slow, it is repeated only after this many times as long.
-const REST_AFTER_LOOKING: u32 = 10;
+const NOTICE_DURATION: Duration = Duration::from_secs(3);
+/// Finding the busiest clients scans every log. The next fetch waits this many times as long as the last one took.
+const FETCH_BACKOFF: u32 = 10;
 
 /// Takes over the terminal until the user quits. It fails at once if the port cannot be asked, and later only retries.
 pub fn run(mut port: Port) -> io::Result<()> {
     let mut screen = Screen { address: port.address().to_string(), ..Screen::default() };
-    screen.take_totals(port.totals().map_err(io::Error::other)?, 1.0);
+    screen.update_totals(port.totals().map_err(io::Error::other)?, 1.0);
     let result = ratatui::try_init().and_then(|mut terminal| watch(&mut terminal, &mut port, &mut screen));
     ratatui::restore();
     result
 }
 
 fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -> io::Result<()> {
-    let (mut counted, mut tried, mut stale) = (Instant::now(), Instant::now(), true);
-    let (mut rested, mut ordered) = (Instant::now(), Instant::now());
+    let mut last_totals = Instant::now();
+    let mut last_attempt = Instant::now();
+    let mut stale = true;
+    let mut next_fetch = Instant::now();
+    let mut last_action = Instant::now();
     loop {
-        if tried.elapsed() >= REFRESH {
-            tried = Instant::now();
-            screen.trouble = match port.totals() {
+        if last_attempt.elapsed() >= REFRESH {
+            last_attempt = Instant::now();
+            screen.error = match port.totals() {
                 Ok(totals) => {
-                    screen.take_totals(totals, (tried - std::mem::replace(&mut counted, tried)).as_secs_f64());
+                    screen.update_totals(
+                        totals,
+                        (last_attempt - std::mem::replace(&mut last_totals, last_attempt)).as_secs_f64(),
+                    );
                     None
                 }
-                Err(trouble) => Some(trouble),
+                Err(error) => Some(error),
             };
-            stale |= tried >= rested;
-            screen.notice.take_if(|_| ordered.elapsed() >= NOTICE_STAYS);
+            stale |= last_attempt >= next_fetch;
+            screen.notice.take_if(|_| last_action.elapsed() >= NOTICE_DURATION);
         }
         // Keys that are waiting go first, so that holding one down does not queue up round trips.
-        if stale && screen.trouble.is_none() && !event::poll(Duration::ZERO)? {
-            let (size, started) = (terminal.size()?, Instant::now());
-            screen.trouble = look(port, screen, size.height.into(), size.width.saturating_sub(2).into()).err();
-            (stale, rested) = (false, started + started.elapsed().min(REFRESH * 3) * REST_AFTER_LOOKING);
+        if stale && screen.error.is_none() && !event::poll(Duration::ZERO)? {
+            let size = terminal.size()?;
+            let started = Instant::now();
+            screen.error = fetch_clients(port, screen, size.height.into(), size.width.saturating_sub(2).into()).err();
+            stale = false;
+            next_fetch = started + started.elapsed().min(REFRESH * 3) * FETCH_BACKOFF;
         }
         terminal.draw(|frame| view::draw(frame, screen))?;
-        if !event::poll(REFRESH.saturating_sub(tried.elapsed()))? {
+        if !event::poll(REFRESH.saturating_sub(last_attempt.elapsed()))? {
             continue;
         }
         match event::read()? {
             Event::Key(key) if key.is_press() => match screen.press(key) {
                 Step::Stay => continue,
-                Step::Look => {}
-                Step::Give(order) => {
-                    screen.notice = Some(port.give(&order).unwrap_or_else(|refusal| refusal));
-                    ordered = Instant::now();
+                Step::Refresh => {}
+                Step::Run(action) => {
+                    screen.notice = Some(port.run(&action).unwrap_or_else(|refusal| refusal));
+                    last_action = Instant::now();
                 }
                 Step::Quit => return Ok(()),
             },
@@ -73,7 +81,7 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
     }
 }
 
-fn look(port: &mut Port, screen: &mut Screen, rows: usize, columns: usize) -> Result<(), String> {
+fn fetch_clients(port: &mut Port, screen: &mut Screen, rows: usize, columns: usize) -> Result<(), String> {
     screen.clients = port.clients(screen.only.as_deref(), screen.chosen.as_ref(), rows)?;
     screen.timeline = screen.selected().map(|at| port.timeline(&screen.clients[at], columns)).transpose()?;
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use redis::{FromRedisValue, Value};
 
-use super::screen::{ClientRow, Order, Quota, Timeline, Totals, Who};
+use super::screen::{Action, ClientId, ClientRow, Quota, Timeline, Totals};
 use crate::admin::client::Client;
 use crate::admin::format::as_text;
 use crate::keyspace::LOG_PREFIX;
@@ -46,8 +46,8 @@ impl Fields {
         self.get(name).unwrap_or_default()
     }
 
-    fn who(&self) -> Who {
-        Who { policy: self.text("policy"), client: self.get("client").unwrap_or_default() }
+    fn id(&self) -> ClientId {
+        ClientId { policy: self.text("policy"), client: self.get("client").unwrap_or_default() }
     }
 }
 
@@ -60,15 +60,15 @@ impl Port {
         &self.address
     }
 
-    fn call(&mut self, words: &[&[u8]]) -> Result<Value, String> {
+    fn call(&mut self, args: &[&[u8]]) -> Result<Value, String> {
         let mut client = self.client.take().map_or_else(&self.connect, Ok)?;
-        let reply = client.call(words).map_err(|error| format!("no answer from {}: {error}", self.address))?;
+        let reply = client.call(args).map_err(|error| format!("no answer from {}: {error}", self.address))?;
         self.client = Some(client);
         Ok(reply)
     }
 
-    fn ask<T: FromRedisValue>(&mut self, words: &[&[u8]]) -> Result<T, String> {
-        match self.call(words)? {
+    fn ask<T: FromRedisValue>(&mut self, args: &[&[u8]]) -> Result<T, String> {
+        match self.call(args)? {
             error @ Value::ServerError(_) => Err(as_text(&error)),
             reply => {
                 redis::from_redis_value(reply).map_err(|_| format!("{} is not weirgate's admin port", self.address))
@@ -91,39 +91,39 @@ impl Port {
     pub(super) fn clients(
         &mut self,
         only: Option<&str>,
-        chosen: Option<&Who>,
+        chosen: Option<&ClientId>,
         count: usize,
     ) -> Result<Vec<ClientRow>, String> {
         let mut list = |command: &[u8], count: &[u8]| {
-            let words: Vec<&[u8]> =
+            let args: Vec<&[u8]> =
                 [Some(command), only.map(str::as_bytes), Some(count)].into_iter().flatten().collect();
-            self.ask::<Vec<Fields>>(&words)
+            self.ask::<Vec<Fields>>(&args)
         };
         let busiest = list(b"RL.TOP", count.max(1).to_string().as_bytes())?;
         let refused: Vec<_> =
-            list(b"RL.REFUSED", MOST_REFUSED)?.iter().map(|row| (row.who(), row.number("refused"))).collect();
-        let most_refused = refused.iter().take(count).map(|(who, _)| who.clone());
+            list(b"RL.REFUSED", MOST_REFUSED)?.iter().map(|row| (row.id(), row.number("refused"))).collect();
+        let most_refused = refused.iter().take(count).map(|(id, _)| id.clone());
         let mut rows = Vec::<ClientRow>::new();
-        for who in busiest.iter().map(Fields::who).chain(most_refused).chain(chosen.cloned()) {
-            if rows.iter().any(|row| row.who == who) {
+        for id in busiest.iter().map(Fields::id).chain(most_refused).chain(chosen.cloned()) {
+            if rows.iter().any(|row| row.id == id) {
                 continue;
             }
             // A key that an operator made, or one of a policy that has just gone, has no status.
-            let reply = self.call(&[b"RL.STATUS", who.policy.as_bytes(), &who.client])?;
+            let reply = self.call(&[b"RL.STATUS", id.policy.as_bytes(), &id.client])?;
             let Ok(status) = Fields::from_redis_value(reply) else { continue };
             let quota = |row: &Fields| Some(Quota { limit: row.text("limit").parse().ok()?, used: row.number("used") });
             rows.push(ClientRow {
                 quotas: status.get::<Vec<Fields>>("limits").iter().flatten().filter_map(quota).collect(),
-                refused: refused.iter().find(|(other, _)| *other == who).map_or(0, |(_, count)| *count),
+                refused: refused.iter().find(|(other, _)| *other == id).map_or(0, |(_, count)| *count),
                 tier: status.get("tier"),
                 banned_for: status.get("ban_left_ms"),
                 overridden: status.get::<String>("override").is_some(),
-                who,
+                id,
             });
         }
         let fullness = |row: &ClientRow| row.tightest().filter(|_| row.banned_for.is_none()).map_or(1.0, Quota::share);
         rows.sort_by(|a, b| {
-            fullness(b).total_cmp(&fullness(a)).then(b.refused.cmp(&a.refused)).then(a.who.client.cmp(&b.who.client))
+            fullness(b).total_cmp(&fullness(a)).then(b.refused.cmp(&a.refused)).then(a.id.client.cmp(&b.id.client))
         });
         Ok(rows)
     }
@@ -131,7 +131,7 @@ impl Port {
     /// Counted by the server, so a log of any length costs the same.
     pub(super) fn timeline(&mut self, row: &ClientRow, columns: usize) -> Result<Timeline, String> {
         let window = row.quotas.iter().map(|quota| quota.limit.window().longest()).max().unwrap_or(Span::from_secs(60));
-        let log = [LOG_PREFIX.as_bytes(), row.who.policy.as_bytes(), b":", &row.who.client].concat();
+        let log = [LOG_PREFIX.as_bytes(), row.id.policy.as_bytes(), b":", &row.id.client].concat();
         let (seconds, micros): (u64, u64) = self.ask(&[b"TIME"])?;
         let start = (seconds * 1000 + micros / 1000).saturating_sub(window.millis());
         let steps = columns.div_ceil(columns.div_ceil(MOST_STEPS).max(1));
@@ -142,18 +142,18 @@ impl Port {
             counts.push(self.ask(&[b"ZCOUNT", &log, format!("({}", edge(step)).as_bytes(), end.as_bytes()])?);
         }
         let counts = (0..columns).map(|column| counts[column * steps / columns]).collect();
-        Ok(Timeline { who: row.who.clone(), window, counts })
+        Ok(Timeline { id: row.id.clone(), window, counts })
     }
 
-    pub(super) fn give(&mut self, order: &Order) -> Result<String, String> {
-        match order {
-            Order::Reset(who) => {
-                self.ask::<Value>(&[b"RL.RESET", who.policy.as_bytes(), &who.client])?;
-                Ok(format!("reset {} in {}", who.shown(), who.policy))
+    pub(super) fn run(&mut self, action: &Action) -> Result<String, String> {
+        match action {
+            Action::Reset(id) => {
+                self.ask::<Value>(&[b"RL.RESET", id.policy.as_bytes(), &id.client])?;
+                Ok(format!("reset {} in {}", id.printable(), id.policy))
             }
-            Order::Ban(who, length) => {
-                self.ask::<Value>(&[b"RL.BAN", who.policy.as_bytes(), &who.client, length.as_bytes()])?;
-                Ok(format!("banned {} from {} for {length}", who.shown(), who.policy))
+            Action::Ban(id, length) => {
+                self.ask::<Value>(&[b"RL.BAN", id.policy.as_bytes(), &id.client, length.as_bytes()])?;
+                Ok(format!("banned {} from {} for {length}", id.printable(), id.policy))
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::zset::Millis;
 
 /// Enough for the widest terminal.
 const RATES_KEPT: usize = 400;
-const USUAL_BAN: &str = "10min";
+const DEFAULT_BAN: &str = "10min";
 
 /// A policy's running totals.
 pub struct Totals {
@@ -27,14 +27,14 @@ pub struct PolicyRow {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Who {
+pub struct ClientId {
     pub policy: String,
     pub client: Vec<u8>,
 }
 
-impl Who {
+impl ClientId {
     /// An operator can put any bytes in a key's name, so only printable ASCII reaches the terminal.
-    pub fn shown(&self) -> String {
+    pub fn printable(&self) -> String {
         self.client.escape_ascii().to_string()
     }
 }
@@ -52,7 +52,7 @@ impl Quota {
 }
 
 pub struct ClientRow {
-    pub who: Who,
+    pub id: ClientId,
     pub quotas: Vec<Quota>,
     pub refused: u64,
     pub tier: Option<String>,
@@ -68,23 +68,23 @@ impl ClientRow {
 
 /// One log's entries, counted in equal steps up to the present.
 pub struct Timeline {
-    pub who: Who,
+    pub id: ClientId,
     pub window: Span,
     pub counts: Vec<u64>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Order {
-    Reset(Who),
-    Ban(Who, String),
+pub enum Action {
+    Reset(ClientId),
+    Ban(ClientId, String),
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     Stay,
     /// The selection has moved, so other data is wanted.
-    Look,
-    Give(Order),
+    Refresh,
+    Run(Action),
     Quit,
 }
 
@@ -97,17 +97,17 @@ pub struct Screen {
     /// The one policy whose clients are listed.
     pub only: Option<String>,
     /// By name, so that it stays on its client while rows change places.
-    pub chosen: Option<Who>,
+    pub chosen: Option<ClientId>,
     /// Waits for a yes.
-    pub proposed: Option<Order>,
-    /// How the last order went.
+    pub unconfirmed: Option<Action>,
+    /// How the last action went.
     pub notice: Option<String>,
     /// Why the figures are stale.
-    pub trouble: Option<String>,
+    pub error: Option<String>,
 }
 
 impl Screen {
-    pub fn take_totals(&mut self, totals: Vec<Totals>, seconds: f64) {
+    pub fn update_totals(&mut self, totals: Vec<Totals>, seconds: f64) {
         let mut before = std::mem::take(&mut self.policies);
         for totals in totals {
             let mut rates = VecDeque::new();
@@ -125,7 +125,7 @@ impl Screen {
 
     /// The chosen client's row, or else the first.
     pub fn selected(&self) -> Option<usize> {
-        let chosen = self.clients.iter().position(|row| Some(&row.who) == self.chosen.as_ref());
+        let chosen = self.clients.iter().position(|row| Some(&row.id) == self.chosen.as_ref());
         chosen.or((!self.clients.is_empty()).then_some(0))
     }
 
@@ -134,30 +134,30 @@ impl Screen {
         if key.modifiers.contains(KeyModifiers::CONTROL) {
             return if key.code == KeyCode::Char('c') { Step::Quit } else { Step::Stay };
         }
-        if let Some(order) = self.proposed.take() {
-            return self.answer(order, key.code);
+        if let Some(action) = self.unconfirmed.take() {
+            return self.answer(action, key.code);
         }
-        let selected = self.selected().map(|at| self.clients[at].who.clone());
+        let selected = self.selected().map(|at| self.clients[at].id.clone());
         match key.code {
             KeyCode::Char('q') | KeyCode::Esc => return Step::Quit,
             KeyCode::Down | KeyCode::Char('j') => self.move_by(1),
             KeyCode::Up | KeyCode::Char('k') => self.move_by(-1),
-            KeyCode::Tab | KeyCode::Right => self.turn_policy(1),
-            KeyCode::BackTab | KeyCode::Left => self.turn_policy(self.policies.len()),
-            KeyCode::Char('r') => self.proposed = selected.map(Order::Reset),
-            KeyCode::Char('b') => self.proposed = selected.map(|who| Order::Ban(who, USUAL_BAN.into())),
+            KeyCode::Tab | KeyCode::Right => self.cycle_policy(1),
+            KeyCode::BackTab | KeyCode::Left => self.cycle_policy(self.policies.len()),
+            KeyCode::Char('r') => self.unconfirmed = selected.map(Action::Reset),
+            KeyCode::Char('b') => self.unconfirmed = selected.map(|id| Action::Ban(id, DEFAULT_BAN.into())),
             _ => return Step::Stay,
         }
-        Step::Look
+        Step::Refresh
     }
 
-    fn answer(&mut self, order: Order, key: KeyCode) -> Step {
-        const BANS: [&str; 4] = ["1min", USUAL_BAN, "1h", "1d"];
-        match (order, key) {
-            (order, KeyCode::Char('y' | 'Y')) => return Step::Give(order),
-            (Order::Ban(who, length), KeyCode::Char('b') | KeyCode::Tab) => {
-                let next = BANS.iter().cycle().skip_while(|ban| **ban != length).nth(1).unwrap_or(&USUAL_BAN);
-                self.proposed = Some(Order::Ban(who, next.to_string()));
+    fn answer(&mut self, action: Action, key: KeyCode) -> Step {
+        const BANS: [&str; 4] = ["1min", DEFAULT_BAN, "1h", "1d"];
+        match (action, key) {
+            (action, KeyCode::Char('y' | 'Y')) => return Step::Run(action),
+            (Action::Ban(id, length), KeyCode::Char('b') | KeyCode::Tab) => {
+                let next = BANS.iter().cycle().skip_while(|ban| **ban != length).nth(1).unwrap_or(&DEFAULT_BAN);
+                self.unconfirmed = Some(Action::Ban(id, next.to_string()));
             }
             _ => {}
         }
@@ -166,11 +166,11 @@ impl Screen {
 
     fn move_by(&mut self, rows: isize) {
         let to = self.selected().map(|at| at.saturating_add_signed(rows).min(self.clients.len() - 1));
-        self.chosen = to.map(|at| self.clients[at].who.clone());
+        self.chosen = to.map(|at| self.clients[at].id.clone());
     }
 
     /// Through all policies together, and then each alone.
-    fn turn_policy(&mut self, by: usize) {
+    fn cycle_policy(&mut self, by: usize) {
         let names = || self.policies.iter().map(|row| &row.totals.name);
         let at = names().position(|name| Some(name) == self.only.as_ref()).unwrap_or(self.policies.len());
         self.only = names().nth((at + by) % (self.policies.len() + 1)).cloned();

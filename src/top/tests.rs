@@ -2,21 +2,21 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
 
-use super::screen::{ClientRow, Order, Quota, Screen, Step, Timeline, Totals, Who};
+use super::screen::{Action, ClientId, ClientRow, Quota, Screen, Step, Timeline, Totals};
 use super::view;
 
-fn who(client: &[u8]) -> Who {
-    Who { policy: "api".into(), client: client.into() }
+fn id(client: &[u8]) -> ClientId {
+    ClientId { policy: "api".into(), client: client.into() }
 }
 
 fn screen(clients: &[&[u8]]) -> Screen {
     let mut screen = Screen::default();
     for (admitted, refused) in [(100, 0), (160, 8)] {
         let totals = Totals { name: "api".into(), limits: "10/min".into(), shadow: false, admitted, refused };
-        screen.take_totals(vec![totals], 2.0);
+        screen.update_totals(vec![totals], 2.0);
     }
     let row = |client: &&[u8]| ClientRow {
-        who: who(client),
+        id: id(client),
         quotas: vec![Quota { limit: "10/min".parse().unwrap(), used: 12 }],
         refused: 3,
         tier: Some("\u{1b}[H".into()),
@@ -24,7 +24,7 @@ fn screen(clients: &[&[u8]]) -> Screen {
         overridden: false,
     };
     screen.clients = clients.iter().map(row).collect();
-    screen.timeline = Some(Timeline { who: who(clients[0]), window: "1min".parse().unwrap(), counts: vec![0, 5, 7] });
+    screen.timeline = Some(Timeline { id: id(clients[0]), window: "1min".parse().unwrap(), counts: vec![0, 5, 7] });
     screen
 }
 
@@ -60,6 +60,6 @@ fn an_order_needs_a_yes_and_stays_with_its_client() {
     assert_eq!(press(&mut screen, "rny"), Some(Step::Stay));
     press(&mut screen, "jr");
     screen.clients.reverse();
-    assert_eq!(press(&mut screen, "y"), Some(Step::Give(Order::Reset(who(b"b")))));
-    assert_eq!(press(&mut screen, "bby"), Some(Step::Give(Order::Ban(who(b"b"), "1h".into()))));
+    assert_eq!(press(&mut screen, "y"), Some(Step::Run(Action::Reset(id(b"b")))));
+    assert_eq!(press(&mut screen, "bby"), Some(Step::Run(Action::Ban(id(b"b"), "1h".into()))));
 }

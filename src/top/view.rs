@@ -8,7 +8,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Cell, Paragraph, Row, Sparkline, Table, TableState};
 
-use super::screen::{ClientRow, Order, PolicyRow, Quota, Screen};
+use super::screen::{Action, ClientRow, PolicyRow, Quota, Screen};
 use crate::policy;
 use crate::zset::Millis;
 
@@ -51,10 +51,11 @@ fn draw_policies(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
     let spark = area.width.saturating_sub(2 + names + limits + 10 + 9 + 5) / 2;
     let rows = screen.policies.iter().map(|row| {
         // One scale for both, so that they can be compared.
-        let shown = || row.rates.iter().skip(row.rates.len().saturating_sub(spark.into()));
-        let highest = shown().flatten().copied().fold(f64::MIN_POSITIVE, f64::max);
+        let visible = || row.rates.iter().skip(row.rates.len().saturating_sub(spark.into()));
+        let highest = visible().flatten().copied().fold(f64::MIN_POSITIVE, f64::max);
         let outcomes = OUTCOME_COLORS.into_iter().enumerate().flat_map(|(outcome, color)| {
-            let bars: String = shown().map(|rates| LEVELS[(rates[outcome] / highest * 7.0).ceil() as usize]).collect();
+            let bars: String =
+                visible().map(|rates| LEVELS[(rates[outcome] / highest * 7.0).ceil() as usize]).collect();
             let now = row.rates.back().map_or("-".into(), |rates| Count(rates[outcome].round() as u64).to_string());
             [right(now), right(bars.fg(color))]
         });
@@ -80,15 +81,16 @@ fn draw_clients(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
     let column = |text: &dyn Fn(&ClientRow) -> String, least, most| {
         widest(screen.clients.iter().map(|row| text(row).len()), least, most)
     };
-    let lesser = if area.width < NARROW { 0 } else { area.width / 5 };
-    let clients = column(&|row| row.who.shown(), 6, area.width * 2 / 5);
-    let (policies, uses) = (column(&|row| row.who.policy.clone(), 6, lesser), column(&used, 4, area.width / 3));
-    let states = column(&|row| state(row).content.into(), 0, lesser);
+    let optional_width = if area.width < NARROW { 0 } else { area.width / 5 };
+    let clients = column(&|row| row.id.printable(), 6, area.width * 2 / 5);
+    let policies = column(&|row| row.id.policy.clone(), 6, optional_width);
+    let uses = column(&used, 4, area.width / 3);
+    let states = column(&|row| state(row).content.into(), 0, optional_width);
     let bar = area.width.saturating_sub(2 + 2 + clients + policies + uses + 7 + states + 5);
     let rows = screen.clients.iter().map(|row| {
         Row::new([
-            Cell::from(row.who.shown()).fg(if row.banned_for.is_some() { Color::Red } else { Color::Reset }),
-            row.who.policy.clone().into(),
+            Cell::from(row.id.printable()).fg(if row.banned_for.is_some() { Color::Red } else { Color::Reset }),
+            row.id.policy.clone().into(),
             row.tightest().map(|quota| quota_bar(quota, bar)).unwrap_or_default().into(),
             right(used(row)),
             if row.refused == 0 { Cell::from("") } else { right(Count(row.refused).to_string().red()) },
@@ -128,12 +130,12 @@ fn roughly(millis: Millis) -> policy::Span {
 
 fn draw_timeline(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
     let selected = screen.selected().map(|at| &screen.clients[at]);
-    let Some((row, timeline)) = selected.zip(screen.timeline.as_ref()).filter(|(row, line)| row.who == line.who) else {
+    let Some((row, timeline)) = selected.zip(screen.timeline.as_ref()).filter(|(row, line)| row.id == line.id) else {
         return frame.render_widget(panel("log".into()), area);
     };
     let quotas: Vec<String> = row.quotas.iter().map(|quota| format!("{} of {}", quota.used, quota.limit)).collect();
     let highest = timeline.counts.iter().max().unwrap_or(&0);
-    let block = panel(format!("rate:{}:{}  {}", row.who.policy, row.who.shown(), quotas.join(", ")))
+    let block = panel(format!("rate:{}:{}  {}", row.id.policy, row.id.printable(), quotas.join(", ")))
         .title_bottom(format!(" {} ago ", timeline.window).dim())
         .title_bottom(Line::from(format!(" tallest bar: {} ", Count(*highest))).dim().centered())
         .title_bottom(Line::from(" now ").dim().right_aligned());
@@ -143,12 +145,12 @@ fn draw_timeline(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
 fn footer_line(screen: &Screen, width: u16) -> Line<'static> {
     // The keys come first: a long name must not push them off the screen.
     let question = |text: String| Line::from(text).black().on_yellow();
-    match (&screen.proposed, &screen.trouble, &screen.notice) {
-        (Some(Order::Reset(who)), ..) => question(format!(" [y/n] reset {} in {}?", who.shown(), who.policy)),
-        (Some(Order::Ban(who, length)), ..) => {
-            question(format!(" [y/n] ban {} from {} for {length}?  (b: another length)", who.shown(), who.policy))
+    match (&screen.unconfirmed, &screen.error, &screen.notice) {
+        (Some(Action::Reset(id)), ..) => question(format!(" [y/n] reset {} in {}?", id.printable(), id.policy)),
+        (Some(Action::Ban(id, length)), ..) => {
+            question(format!(" [y/n] ban {} from {} for {length}?  (b: another length)", id.printable(), id.policy))
         }
-        (_, Some(trouble), _) => Line::from(format!(" {}; trying again", trouble.escape_debug())).white().on_red(),
+        (_, Some(error), _) => Line::from(format!(" {}; trying again", error.escape_debug())).white().on_red(),
         (.., Some(notice)) => Line::from(format!(" {}", notice.replace(char::is_control, " "))).cyan(),
         _ => {
             let keys = [("q", "quit"), ("r", "reset"), ("b", "ban"), ("tab", "policy"), ("↑↓", "client")];

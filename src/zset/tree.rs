@@ -1,5 +1,7 @@
 //! An order-statistic B+ tree. It holds no order of its own: each search brings a predicate that is true of a prefix.
 //! A small tree is one flat leaf.
+//!
+//! `partition_leaf` prefetches a leaf. Without that, `ZCOUNT` on a million members takes 21% longer.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -69,7 +71,8 @@ impl Branch {
 
     /// The child that holds `rank`, and the rank at which that child starts.
     fn child_at(&self, rank: usize) -> (usize, usize) {
-        let (mut child, mut start) = (0, 0);
+        let mut child = 0;
+        let mut start = 0;
         while child + 1 < self.counts.len() && start + self.counts[child] as usize <= rank {
             start += self.counts[child] as usize;
             child += 1;
@@ -77,27 +80,28 @@ impl Branch {
         (child, start)
     }
 
-    fn adopt(&mut self, at: usize, child: Node) {
+    fn insert_child(&mut self, at: usize, child: Node) {
         self.floors.insert(at, child.floor());
         self.counts.insert(at, child.count());
         self.children.insert(at, child);
     }
 
-    fn disown(&mut self, at: usize) -> (Item, u32, Node) {
+    fn remove_child(&mut self, at: usize) -> (Item, u32, Node) {
         (self.floors.remove(at), self.counts.remove(at), self.children.remove(at))
     }
 
     /// Drops the child at `at` if it is empty, or joins it to a neighbour if both are sparse.
-    fn tidy(&mut self, at: usize, node_bytes: &mut usize) {
+    fn rebalance(&mut self, at: usize, node_bytes: &mut usize) {
         if self.counts[at] == 0 {
-            *node_bytes -= self.disown(at).2.total_bytes();
+            let (_, _, empty) = self.remove_child(at);
+            *node_bytes -= empty.total_bytes();
         } else if self.children[at].width() <= WIDTH / 4 {
             let fits = |left: &usize| {
                 let pair = self.children.get(*left..*left + 2);
                 pair.is_some_and(|pair| pair[0].width() + pair[1].width() <= WIDTH * 3 / 4)
             };
             if let Some(left) = [at.saturating_sub(1), at].into_iter().find(fits) {
-                let (floor, count, right) = self.disown(left + 1);
+                let (floor, count, right) = self.remove_child(left + 1);
                 *node_bytes -= right.own_bytes();
                 self.counts[left] += count;
                 self.children[left].join(floor, right);
@@ -167,7 +171,8 @@ impl Node {
         match (self, next) {
             (Self::Leaf(items), Self::Leaf(more)) => items.extend(more),
             (Self::Branch(branch), Self::Branch(more)) => {
-                let (branch, mut more) = (Arc::make_mut(branch), Arc::unwrap_or_clone(more));
+                let branch = Arc::make_mut(branch);
+                let mut more = Arc::unwrap_or_clone(more);
                 more.floors[0] = floor;
                 branch.floors.append(&mut more.floors);
                 branch.counts.append(&mut more.counts);
@@ -193,7 +198,7 @@ impl Node {
                 branch.counts[at] += 1;
                 let split = branch.children[at].insert(item, before, node_bytes)?;
                 branch.counts[at] -= split.count();
-                branch.adopt(at + 1, split);
+                branch.insert_child(at + 1, split);
                 (branch.children.len() == WIDTH).then(|| {
                     Self::Branch(Arc::new(Branch {
                         floors: full_width(branch.floors.drain(WIDTH / 2..)),
@@ -219,7 +224,7 @@ impl Node {
                 let at = branch.child_for(through);
                 branch.counts[at] -= 1;
                 branch.children[at].remove(place, through, node_bytes);
-                branch.tidy(at, node_bytes);
+                branch.rebalance(at, node_bytes);
             }
         }
     }
@@ -238,7 +243,7 @@ impl Node {
                     if branch.counts[at] > 0 {
                         branch.children[at].remove_ranks(from..from + here, node_bytes);
                     }
-                    branch.tidy(at, node_bytes);
+                    branch.rebalance(at, node_bytes);
                     left -= here;
                 }
             }
@@ -293,7 +298,8 @@ impl Tree {
 
     /// The leaf where `before` stops being true, and the rank at which it starts.
     fn leaf_for(&self, before: &impl Fn(Item) -> bool) -> (&[Item], usize) {
-        let (mut node, mut start) = (&self.root, 0);
+        let mut node = &self.root;
+        let mut start = 0;
         loop {
             match node {
                 Node::Leaf(items) => return (items, start),

@@ -37,7 +37,8 @@ fn it_takes_the_password_and_the_certificate_from_the_settings() {
         folder.path().join(name)
     };
     let [ours, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["weirgate.example".into()]).unwrap());
-    let (cert, key) = (file("cert.pem", &ours.cert.pem()), file("key.pem", &ours.signing_key.serialize_pem()));
+    let cert = file("cert.pem", &ours.cert.pem());
+    let key = file("key.pem", &ours.signing_key.serialize_pem());
     let tls = TlsSlot::new(Some(&ServerTls::load(&cert, &key, Alpn::None).unwrap()));
     let port = Port::with_tls(Settings { password: Some("sesame".into()), ..Settings::default() }, tls);
     let text = "[admin]\npassword_file = 'password'\ntls = { cert_file = 'cert.pem', key_file = 'key.pem' }";

@@ -30,7 +30,8 @@ fn normalise(command: &Words, reply: &mut Frame) {
 /// Redis prints `-0`, and may end a long double in other digits, or more of them than it needs.
 fn is_same(ours: &Frame, theirs: &Frame) -> bool {
     let is_same_double = || {
-        let (a, b) = (&ours.text, &theirs.text);
+        let a = &ours.text;
+        let b = &theirs.text;
         let digits = |text: &str| text.split('e').next().unwrap().replace(['-', '.'], "").trim_matches('0').len();
         let is_laid_out_alike = a.len() == b.len() || digits(a) < digits(b);
         a.parse::<f64>().is_ok_and(|a| b.parse() == Ok(a)) && (b == "-0" || (digits(b) >= 16 && is_laid_out_alike))
@@ -44,7 +45,8 @@ fn is_same(ours: &Frame, theirs: &Frame) -> bool {
 /// Sends the commands as one pipeline.
 fn replies(peer: &mut Peer, commands: &[Words]) -> Vec<Frame> {
     peer.write(commands.iter().flat_map(|command| encode(command)).collect::<Vec<_>>());
-    let (mut replies, mut queued) = (Vec::new(), Vec::new());
+    let mut replies = Vec::new();
+    let mut queued = Vec::new();
     for command in commands {
         let mut reply = peer.read();
         if reply.kind == '+' && reply.text == "QUEUED" {
@@ -65,14 +67,16 @@ fn first_difference(ours: &mut Peer, theirs: &mut Peer, commands: &[Words]) -> O
     let (at, (ours, theirs)) = pairs.find(|(_, (ours, theirs))| !is_same(ours, theirs))?;
     let from = if commands[at][0] == b"EXEC" { at - 3 } else { at };
     let show = |command: &Words| command.iter().map(|word| format!("\"{}\" ", word.escape_ascii())).collect::<String>();
-    let shown = commands[from..=at].iter().map(show).collect::<Vec<_>>().join("\n");
-    Some(format!("{shown}\n  ours  {}{ours}\n  Redis {}{theirs}", ours.kind, theirs.kind))
+    let transcript = commands[from..=at].iter().map(show).collect::<Vec<_>>().join("\n");
+    Some(format!("{transcript}\n  ours  {}{ours}\n  Redis {}{theirs}", ours.kind, theirs.kind))
 }
 
 fn in_both_protocols(mut test: impl FnMut(&mut Peer, &mut Peer, u64)) {
     for protocol in [2, 3] {
-        let (port, redis) = (Port::start(), Redis::with("databases 1", &[]));
-        let (mut ours, mut theirs) = (port.connect(), Peer::connect(&redis.folder.path().join("socket")));
+        let port = Port::start();
+        let redis = Redis::with("databases 1", &[]);
+        let mut ours = port.connect();
+        let mut theirs = Peer::connect(&redis.folder.path().join("socket"));
         assert!(theirs.ask("INFO server").contains("redis_version:8.8."), "these replies are Redis 8.8's");
         [&mut ours, &mut theirs].into_iter().for_each(|peer| _ = peer.ask(&format!("HELLO {protocol}")));
         test(&mut ours, &mut theirs, protocol);
@@ -84,10 +88,12 @@ fn in_both_protocols(mut test: impl FnMut(&mut Peer, &mut Peer, u64)) {
 #[ignore = "needs redis-server 8.8"]
 fn random_commands_get_redis_replies() {
     let setting = |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<u64>().unwrap());
-    let (total, seed) = (setting("DIFFERENTIAL_COMMANDS", 40_000), setting("DIFFERENTIAL_SEED", 1));
+    let total = setting("DIFFERENTIAL_COMMANDS", 40_000);
+    let seed = setting("DIFFERENTIAL_SEED", 1);
     let mut differences = Vec::new();
     in_both_protocols(|ours, theirs, protocol| {
-        let (mut generator, mut sent) = (Generator(Rng::with_seed(seed * 10 + protocol)), 0);
+        let mut generator = Generator(Rng::with_seed(seed * 10 + protocol));
+        let mut sent = 0;
         let mut encodings = BTreeSet::new();
         while sent < total / 2 && differences.len() < 10 {
             let commands: Vec<_> = (0..50).flat_map(|_| generator.next()).collect();

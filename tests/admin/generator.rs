@@ -64,7 +64,8 @@ impl Generator {
         match self.0.u32(0..100) {
             0..3 => {
                 let blocking = BLOCKING[self.0.usize(0..2)];
-                let (end, first) = (self.pick("EXEC|EXEC|EXEC|DISCARD"), self.maybe_wrong(blocking));
+                let end = self.pick("EXEC|EXEC|EXEC|DISCARD");
+                let first = self.maybe_wrong(blocking);
                 vec![self.expand("MULTI"), first, self.command(), self.command(), self.expand(end)]
             }
             3..6 => {
@@ -89,7 +90,8 @@ impl Generator {
         // A word that moved could make a lex set a destination, or make a scan take steps.
         let first_free = if template.contains("<out>") { 3 } else { 2 }.min(words.len());
         if self.0.u32(0..8) == 0 && !template.starts_with("ZSCAN") && !template.starts_with("ZRANDMEMBER") {
-            let (at, junk) = (self.0.usize(first_free - 1..=words.len()).max(1), self.pick(JUNK).into());
+            let at = self.0.usize(first_free - 1..=words.len()).max(1);
+            let junk = self.pick(JUNK).into();
             match self.0.u8(0..4) {
                 0 => words.truncate(at),
                 1 if at < words.len() && at >= first_free => _ = words.remove(at),

@@ -17,7 +17,7 @@ use weirgate::zset::EntryId;
 use crate::common::eventually;
 
 pub const START: u64 = 1_800_000_000_000;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Port {
     pub keyspace: Arc<Keyspace>,
@@ -36,7 +36,8 @@ impl Port {
     pub fn with_tls(settings: Settings, tls: TlsSlot) -> Self {
         let keyspace = Arc::new(Keyspace::new(Clock::virtual_at(START), 256 << 20));
         let port = Self { keyspace: keyspace.clone(), folder: TempDir::new().unwrap() };
-        let (address, (ready, is_ready)) = (Address::Unix(port.path()), mpsc::channel());
+        let address = Address::Unix(port.path());
+        let (ready, is_ready) = mpsc::channel();
         thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             tokio::task::LocalSet::new().block_on(&runtime, async {
@@ -106,8 +107,8 @@ pub fn encode(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
 impl Peer {
     pub fn connect(path: &Path) -> Self {
         let stream = UnixStream::connect(path).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self(BufReader::new(stream))
     }
 
@@ -143,7 +144,8 @@ impl Peer {
     pub fn read(&mut self) -> Frame {
         let mut line = Vec::new();
         assert!(self.0.read_until(b'\n', &mut line).unwrap() > 0, "the connection closed");
-        let (kind, text) = (char::from(line[0]), String::from_utf8_lossy(&line[1..line.len() - 2]).into_owned());
+        let kind = char::from(line[0]);
+        let text = String::from_utf8_lossy(&line[1..line.len() - 2]).into_owned();
         let mut frame = Frame { kind, text: String::new(), items: Vec::new() };
         match (kind, text.parse::<usize>()) {
             ('$', Err(_)) => frame.kind = 'n',

@@ -27,7 +27,8 @@ fn a_log_is_an_ordinary_sorted_set_and_is_compact_again_once_emptied() {
 fn heavy_work_on_a_copy_keeps_what_the_limiter_adds_meanwhile() {
     let port = Port::start();
     port.admit("rate:api:1", 0, 25_000);
-    let (mut peer, is_done) = (port.connect(), AtomicBool::new(false));
+    let mut peer = port.connect();
+    let is_done = AtomicBool::new(false);
     let admitted = thread::scope(|scope| {
         let limiter = scope.spawn(|| {
             let admit = |count: u32| {
@@ -68,7 +69,8 @@ fn scan_sees_every_key_that_stays_in_steps_of_count() {
     let name =
         |kind: &str, number: u32| format!("{}{kind}{number}", if number.is_multiple_of(4) { "" } else { "rate:api:" });
     (0..600).for_each(|number| ["gone", "kept"].iter().for_each(|kind| _ = port.admit(&name(kind, number), 0, 1)));
-    let (mut cursor, mut seen) = ("0".to_owned(), HashSet::new());
+    let mut cursor = "0".to_owned();
+    let mut seen = HashSet::new();
     for step in 0.. {
         let reply = peer.call(&["SCAN", &cursor, "COUNT", "7"]);
         assert!(reply.items[1].items.len() <= 7);
@@ -87,7 +89,8 @@ fn scan_sees_every_key_that_stays_in_steps_of_count() {
 fn random_members_are_distinct_and_cover_the_set() {
     let port = Port::start();
     port.admit("rate:api:1", 0, 10);
-    let (mut peer, mut seen) = (port.connect(), HashSet::new());
+    let mut peer = port.connect();
+    let mut seen = HashSet::new();
     for _ in 0..200 {
         let picked = peer.call(&["ZRANDMEMBER", "rate:api:1", "4"]).items;
         assert_eq!(picked.iter().map(|member| &member.text).collect::<HashSet<_>>().len(), 4);

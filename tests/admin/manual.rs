@@ -10,7 +10,8 @@ const END: &str = "<!-- /commands -->";
 fn the_manual_lists_the_tables_commands() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/admin.md");
     let manual = fs::read_to_string(path).unwrap();
-    let (before, after) = (manual.split_once(START).unwrap().0, manual.split_once(END).unwrap().1);
+    let before = manual.split_once(START).unwrap().0;
+    let after = manual.split_once(END).unwrap().1;
     let expected = format!("{before}{START}{}{END}{after}", weirgate::admin::command_list());
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(path, &expected).unwrap();

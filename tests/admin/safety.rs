@@ -124,7 +124,8 @@ fn a_reply_that_is_too_long_is_an_error_and_the_connection_goes_on() {
 #[test]
 fn a_pipeline_may_be_sent_whole_before_any_reply_is_read() {
     let port = Port::start();
-    let (mut peer, message) = (port.connect(), "x".repeat(1 << 20));
+    let mut peer = port.connect();
+    let message = "x".repeat(1 << 20);
     (0..80).for_each(|_| peer.write(encode(&["ECHO", &message])));
     (0..80).for_each(|_| assert_eq!(peer.read().text.len(), message.len()));
 }
@@ -153,7 +154,8 @@ fn connections_past_the_limit_are_told_so() {
 #[test]
 fn no_arguments_crash_a_command() {
     let port = Port::start();
-    let (mut peer, mut rng) = (port.connect(), fastrand::Rng::with_seed(1));
+    let mut peer = port.connect();
+    let mut rng = fastrand::Rng::with_seed(1);
     let words: Vec<_> = "a rate:a:1 rate:a:2 0 1 2 -1 9223372036854775807 -9223372036854775807 - ( count limit min"
         .split(' ')
         .collect();
@@ -246,7 +248,8 @@ fn unread_replies_have_one_bound_and_an_address_gets_only_a_share() {
 #[test]
 fn a_pattern_that_would_take_long_is_refused_and_a_long_one_that_would_not_is_answered() {
     let port = Port::start();
-    let (mut peer, name) = (port.connect(), "a".repeat(200_000));
+    let mut peer = port.connect();
+    let name = "a".repeat(200_000);
     peer.call(&["ZADD", &name, "1", &name]);
     for costly in [format!("*{}b", "a".repeat(100_000)), format!("*[{}]", "b".repeat(100_000))] {
         let commands: [&[&str]; 3] =

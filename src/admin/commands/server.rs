@@ -83,48 +83,44 @@ fn memory_usage(call: &mut Call, args: Args) -> Result {
     Ok(())
 }
 
+/// Each of `INFO`'s sections, as its title and its lines.
 fn sections(server: &Server) -> [(&'static str, Vec<String>); 7] {
     let keyspace = &server.keyspace;
     let uptime = server.started.elapsed().as_secs();
     let totals = keyspace.totals(Shards::ALL);
     let clients = server.clients.by_id.borrow();
-    let memory = [
-        ("used_memory", keyspace.used_memory()),
-        ("used_memory_operators", keyspace.operator_memory()),
-        ("maxmemory", keyspace.max_memory()),
+    let about = vec![
+        format!("redis_version:{REDIS_VERSION}"),
+        format!("weirgate_version:{}", env!("CARGO_PKG_VERSION")),
+        "redis_mode:standalone".into(),
+        format!("arch_bits:{}", usize::BITS),
+        format!("process_id:{}", std::process::id()),
+        format!("uptime_in_seconds:{uptime}"),
+        format!("uptime_in_days:{}", uptime / 86_400),
     ];
-    let in_both_forms = |(name, bytes)| [format!("{name}:{bytes}"), format!("{name}_human:{}", ByteSize(bytes as u64))];
+    let connections = vec![
+        format!("connected_clients:{}", clients.len()),
+        format!("maxclients:{}", max_connections()),
+        format!("blocked_clients:{}", clients.values().filter(|client| client.is_blocked.get()).count()),
+    ];
+    let size = |name, bytes: usize| format!("{name}:{bytes}\r\n{name}_human:{}", ByteSize(bytes as u64));
+    let memory = vec![
+        size("used_memory", keyspace.used_memory()),
+        size("used_memory_operators", keyspace.operator_memory()),
+        size("maxmemory", keyspace.max_memory()),
+        "maxmemory_policy:noeviction".into(),
+    ];
+    let stats = vec![
+        format!("total_connections_received:{}", server.connections_received.get()),
+        format!("total_commands_processed:{}", server.commands_processed.get()),
+        format!("total_entries:{}", totals.entries),
+    ];
     [
-        (
-            "Server",
-            vec![
-                format!("redis_version:{REDIS_VERSION}"),
-                format!("weirgate_version:{}", env!("CARGO_PKG_VERSION")),
-                "redis_mode:standalone".into(),
-                format!("arch_bits:{}", usize::BITS),
-                format!("process_id:{}", std::process::id()),
-                format!("uptime_in_seconds:{uptime}"),
-                format!("uptime_in_days:{}", uptime / 86_400),
-            ],
-        ),
-        (
-            "Clients",
-            vec![
-                format!("connected_clients:{}", clients.len()),
-                format!("maxclients:{}", max_connections()),
-                format!("blocked_clients:{}", clients.values().filter(|client| client.is_blocked.get()).count()),
-            ],
-        ),
-        ("Memory", memory.into_iter().flat_map(in_both_forms).chain(["maxmemory_policy:noeviction".into()]).collect()),
+        ("Server", about),
+        ("Clients", connections),
+        ("Memory", memory),
         ("Persistence", vec!["loading:0".into(), "aof_enabled:0".into()]),
-        (
-            "Stats",
-            vec![
-                format!("total_connections_received:{}", server.connections_received.get()),
-                format!("total_commands_processed:{}", server.commands_processed.get()),
-                format!("total_entries:{}", totals.entries),
-            ],
-        ),
+        ("Stats", stats),
         ("Replication", vec!["role:master".into(), "connected_slaves:0".into()]),
         ("Keyspace", Vec::from_iter((totals.keys > 0).then(|| format!("db0:keys={}", totals.keys)))),
     ]
