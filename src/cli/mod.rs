@@ -3,6 +3,7 @@
 mod admin;
 mod check;
 mod demo;
+mod error;
 mod explain;
 mod flags;
 mod replay;
@@ -16,7 +17,8 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::config::{ConfigError, Settings};
+use crate::config::Settings;
+use error::Error;
 use flags::SettingsFlags;
 
 const EXAMPLES: &str = "\
@@ -60,23 +62,6 @@ enum Command {
     Schema,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    /// The user must change something; the exit status is 2.
-    #[error("{0}")]
-    Usage(String),
-    #[error("{0}")]
-    Failed(String),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
-impl From<ConfigError> for Error {
-    fn from(error: ConfigError) -> Self {
-        Self::Usage(error.to_string())
-    }
 }
 
 fn parse() -> Cli {

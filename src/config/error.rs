@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use figment::error::{Actual, Kind};
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct ConfigError {
     /// The file, the environment or the command line.
@@ -45,46 +43,8 @@ impl fmt::Display for ConfigError {
     }
 }
 
-impl From<figment::Error> for ConfigError {
-    fn from(error: figment::Error) -> Self {
-        let problem = match &error.kind {
-            Kind::UnknownField(found, known) => {
-                let hint = match closest(found, known) {
-                    hint if hint.is_empty() && error.path.len() > 1 && super::Settings::has_key(found) => {
-                        format!("; `{found}` is a top-level setting, so in TOML it goes above the first [section]")
-                    }
-                    hint => hint,
-                };
-                format!("unknown setting{hint} (known here: {})", known.join(", "))
-            }
-            Kind::MissingField(name) => format!("`{name}` is required"),
-            // Text in the wrong place may be a secret, so it is not quoted.
-            Kind::InvalidType(Actual::Str(_), expected) => format!("expected {}, found text", plainly(expected)),
-            Kind::InvalidType(Actual::Unit | Actual::Option, expected) => {
-                format!("expected {}, found no value", plainly(expected))
-            }
-            Kind::InvalidType(found, expected) | Kind::InvalidValue(found, expected) => {
-                format!("expected {}, found {found}", plainly(expected))
-            }
-            other => other.to_string(),
-        };
-        let key = Some(error.path.join(".")).filter(|key| !key.is_empty());
-        Self { origin: error.metadata.map(|source| source.name.into_owned()), key, problem }
-    }
-}
-
-/// serde names Rust types.
-fn plainly(expected: &str) -> &str {
-    match expected {
-        "u8" => "a whole number up to 255",
-        "u32" | "usize" => "a whole number",
-        "a boolean" => "true or false",
-        "a map" => "a table of named entries",
-        _ if expected.starts_with("a nonzero") => "a whole number above zero",
-        "struct MatchSettings" => "a matcher such as { path = \"/healthz\" }",
-        _ if expected.starts_with("struct") => "a table of settings",
-        _ => expected,
-    }
+pub(super) fn require(holds: bool, key: &str, problem: &str) -> Result<(), ConfigError> {
+    if holds { Ok(()) } else { Err(ConfigError::at(key, problem)) }
 }
 
 /// "; did you mean `x`?", or nothing if no word is near. What follows a colon in a known word is not compared.

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use super::error::require;
 use super::layers::Layers;
 #[cfg(feature = "server")]
 use super::settings::{Settings, TlsSettings};
-use super::validate::require;
 use super::{ConfigError, LogSettings, Purpose, Secret, Text, Watched};
 #[cfg(feature = "server")]
 use crate::net::{Alpn, Dialer, ServerTls};

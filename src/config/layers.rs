@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use figment::error::{Actual, Kind};
 use figment::util::nest;
 use figment::value::{Dict, Map, Value};
 use figment::{Figment, Metadata, Profile, Provider};
 
+use super::error::closest;
 use super::settings::AdminSettings;
 use super::{ConfigError, Settings, formats};
 use crate::text_file::{self, LARGEST};
@@ -143,4 +145,46 @@ fn value_of_variable(key: &str, text: &str) -> Value {
         serde_json::from_str(text).ok().or_else(|| text.parse().ok().filter(|value: &Value| value.as_str().is_none()))
     });
     structured.flatten().unwrap_or_else(|| text.into())
+}
+
+impl From<figment::Error> for ConfigError {
+    fn from(error: figment::Error) -> Self {
+        let problem = match &error.kind {
+            Kind::UnknownField(found, known) => {
+                let hint = match closest(found, known) {
+                    hint if hint.is_empty() && error.path.len() > 1 && Settings::has_key(found) => {
+                        format!("; `{found}` is a top-level setting, so in TOML it goes above the first [section]")
+                    }
+                    hint => hint,
+                };
+                format!("unknown setting{hint} (known here: {})", known.join(", "))
+            }
+            Kind::MissingField(name) => format!("`{name}` is required"),
+            // Text in the wrong place may be a secret, so it is not quoted.
+            Kind::InvalidType(Actual::Str(_), expected) => format!("expected {}, found text", plainly(expected)),
+            Kind::InvalidType(Actual::Unit | Actual::Option, expected) => {
+                format!("expected {}, found no value", plainly(expected))
+            }
+            Kind::InvalidType(found, expected) | Kind::InvalidValue(found, expected) => {
+                format!("expected {}, found {found}", plainly(expected))
+            }
+            other => other.to_string(),
+        };
+        let key = Some(error.path.join(".")).filter(|key| !key.is_empty());
+        Self { origin: error.metadata.map(|source| source.name.into_owned()), key, problem }
+    }
+}
+
+/// serde names Rust types.
+fn plainly(expected: &str) -> &str {
+    match expected {
+        "u8" => "a whole number up to 255",
+        "u32" | "usize" => "a whole number",
+        "a boolean" => "true or false",
+        "a map" => "a table of named entries",
+        _ if expected.starts_with("a nonzero") => "a whole number above zero",
+        "struct MatchSettings" => "a matcher such as { path = \"/healthz\" }",
+        _ if expected.starts_with("struct") => "a table of settings",
+        _ => expected,
+    }
 }

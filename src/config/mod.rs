@@ -28,6 +28,7 @@ pub use layers::Sources;
 pub use lint::warnings;
 pub use settings::{Bounds, LogFormat, LogLevel, LogSettings, Mode, QuotaHeaders, Settings, Timeouts};
 pub use state::StateLocation;
+pub use validate::Purpose;
 pub use value::{ConfigValue, Secret, Text};
 pub use watch::Watched;
 
@@ -46,13 +47,6 @@ const KUBERNETES_DELAY: Span = Span::from_secs(5);
 pub type Reloaded = Result<Vec<&'static str>, ConfigError>;
 /// Asks for a reload, and is told how it went.
 pub type ReloadRequest = tokio::sync::oneshot::Sender<Reloaded>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Serve,
-    /// Only the policies are wanted, so no upstream is needed.
-    Inspect,
-}
 
 /// One version of the settings, with all that they name loaded and checked.
 pub struct Config {

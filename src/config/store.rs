@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::error::require;
 use super::kinds::words;
-use super::validate::require;
 use super::value::{Secret, Text};
 use super::{ConfigError, Files};
 use crate::limiter::{Login, OnFailure, StoreSettings, StoreUrl, Topology};

@@ -1,16 +1,20 @@
 //! Settings that are each well formed, but cannot work as they stand.
 
-use super::{ConfigError, Mode, Purpose, Settings};
+use super::error::require;
+use super::{ConfigError, Mode, Settings};
 use crate::address::{Address, Protocol};
 use crate::policy::{Credentials, Limits, Policy, Source};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Serve,
+    /// Only the policies are wanted, so no upstream is needed.
+    Inspect,
+}
 
 const SMALLEST_MEMORY: usize = 256 << 10;
 const HEADER_SIZES: std::ops::RangeInclusive<usize> = 1 << 10..=16 << 20;
 const MOST_THREADS: usize = 256;
-
-pub(super) fn require(holds: bool, key: &str, problem: &str) -> Result<(), ConfigError> {
-    if holds { Ok(()) } else { Err(ConfigError::at(key, problem)) }
-}
 
 pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), ConfigError> {
     let deciding = *settings.mode == Mode::Decide;

@@ -8,6 +8,7 @@ mod precheck;
 mod refused;
 mod reservations;
 mod rules;
+mod settlement;
 #[cfg(feature = "store")]
 mod shared;
 mod slot_queue;
@@ -29,23 +30,21 @@ pub use ids::fresh_id;
 pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
+pub use settlement::{Hold, Settlement};
 #[cfg(feature = "store")]
 pub use shared::{ScanCursor, Shared};
 pub use store_error::StoreError;
 pub use store_settings::{OnFailure, StoreSettings};
 pub use store_url::{Login, StoreUrl, Topology};
-pub use ticket::{Hold, Settlement, Ticket};
+pub use ticket::Ticket;
 pub use verdict::{Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 
 use crate::keyspace::Keyspace;
 use crate::policy::{Bill, Charge, Policies};
-use crate::zset::Millis;
 use reservations::Reservations;
 use slot_queue::SlotQueues;
+use verdict::BUSY_RETRY;
 use waiters::{WaitPermit, Waiters};
-
-/// The wait suggested to a client with too many requests in flight.
-const BUSY_RETRY: Millis = 1000;
 
 /// Without the feature there is never one.
 #[cfg(not(feature = "store"))]

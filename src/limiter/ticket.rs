@@ -4,34 +4,9 @@ use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
-use super::{Limiter, Verdict};
-use crate::policy::{Charge, Name, Policy, Retention};
-use crate::zset::{EntryId, Weight};
-
-/// What a request has in one log, and may yet change.
-#[derive(Clone, Debug)]
-pub struct Hold {
-    pub policy: Arc<Policy>,
-    pub log: Name,
-    pub id: EntryId,
-    /// The weight of its entry, or 0 if it has none.
-    pub reserved: Weight,
-    /// The most that one request can be made to spend.
-    pub ceiling: Weight,
-    pub retention: Retention,
-    settled: bool,
-    in_flight: bool,
-}
-
-/// A correction for the store to make.
-#[derive(Clone, Copy, Debug)]
-pub struct Settlement<'a> {
-    pub hold: &'a Hold,
-    /// What the request spends in the end.
-    pub spent: Weight,
-    /// Whether its id leaves the requests in flight.
-    pub releases_slot: bool,
-}
+use super::{Hold, Limiter, Settlement, Verdict};
+use crate::policy::Charge;
+use crate::zset::Weight;
 
 /// An admitted request's open accounts. Dropping it frees its in-flight slots and leaves what it spent as it is.
 #[derive(Default)]

@@ -6,6 +6,9 @@ use crate::keyspace::WallOffset;
 use crate::policy::{Charge, Limit, Limits, Retention};
 use crate::zset::{EntryId, Millis, Weight};
 
+/// The wait suggested to a client with too many requests in flight.
+pub(super) const BUSY_RETRY: Millis = 1000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Intent {
     Spend,

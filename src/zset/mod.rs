@@ -28,7 +28,7 @@ pub use footprint::allocated;
 use general::General;
 pub use id::{EntryId, Millis};
 use log::{Log, as_entry, gallop, score_of};
-pub use score::Score;
+pub use score::{Order, Score};
 
 #[derive(Clone)]
 pub struct ZSet(Encoding);
@@ -41,12 +41,6 @@ enum Encoding {
 }
 
 const _: () = assert!(size_of::<ZSet>() <= 24);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    Ascending,
-    Descending,
-}
 
 impl ZSet {
     /// Callers must not let `heap_bytes` pass this: a general set has no addresses for much more.

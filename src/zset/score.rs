@@ -29,3 +29,9 @@ impl From<super::EntryId> for Score {
 pub(super) fn time_of(score: f64) -> super::Millis {
     score.min(super::EntryId::MAX_MILLIS as f64).ceil() as super::Millis
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Ascending,
+    Descending,
+}

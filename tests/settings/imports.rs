@@ -8,10 +8,40 @@ use std::fs;
 use std::path::Path;
 
 /// The modules of each circle that cannot be untied, and why.
-const INHERENT: &[(&[&str], &str)] = &[];
+const INHERENT: &[(&[&str], &str)] = &[
+    (&["zset", "zset::builder"], "a builder makes a set, and a log becomes a general set through a builder"),
+    (&["keyspace", "keyspace::locked"], "a keyspace and the guard that borrows it"),
+    (&["policy::method", "policy::request"], "a request caches its method overrides, which are read from the request"),
+    (&["limiter", "limiter::reservations", "limiter::ticket"], "the limiter keeps tickets, which settle with it"),
+    (&["limiter::local", "limiter::local::pressure"], "methods of `Local`, beside the field that only they use"),
+    (
+        &[
+            "limiter::shared",
+            "limiter::shared::batcher",
+            "limiter::shared::clock",
+            "limiter::shared::decide",
+            "limiter::shared::long_logs",
+            "limiter::shared::monitor",
+            "limiter::shared::operate",
+            "limiter::shared::resync",
+        ],
+        "methods of `Shared`, beside the fields that only they use, and the tasks that it starts and that call it",
+    ),
+    (
+        &[
+            "config::files",
+            "config::identity",
+            "config::layers",
+            "config::settings",
+            "config::store",
+            "config::validate",
+        ],
+        "a section is declared beside the code that loads its files, whose paths depend on the layer that set them",
+    ),
+];
 
 /// Folders whose circles are still being untied.
-const PENDING: &[&str] = &["cli", "config", "keyspace", "limiter", "policy", "proxy", "replay", "zset"];
+const PENDING: &[&str] = &["proxy", "replay"];
 
 /// Such as `["zset", "log", "ring"]`.
 type ItemPath = Vec<String>;

@@ -1,8 +1,21 @@
 //! A field's name, and finding it in a query or a form.
 
 use super::super::problem::Problem;
-use super::super::text::{first_pair, fold_case, folds_to, form_decoded};
-use super::MOST_FIELDS;
+use super::super::text::{first_pair, fold_case, folds_to, form_decoded, trimmed};
+
+/// Of a form's fields, how many are compared with the one that is wanted. Frameworks stop at 1,000 to 10,000.
+pub(super) const MOST_FIELDS: usize = 10_000;
+
+/// A field's value in one request, however often it is given.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(in crate::policy) struct Value(pub Option<Vec<u8>>);
+
+impl Value {
+    pub(super) fn add(&mut self, value: &[u8]) -> Result<(), Problem> {
+        let value = trimmed(value);
+        if self.0.get_or_insert_with(|| value.to_vec()) == value { Ok(()) } else { Err(Problem::Repeated) }
+    }
+}
 
 /// A field's place, case-folded: `user[email]` in a form is `/user/email` in JSON.
 #[derive(Clone, Debug, PartialEq, Eq)]

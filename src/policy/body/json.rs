@@ -6,8 +6,10 @@ use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Seq
 
 use super::super::problem::Problem;
 use super::super::text::folds_to;
-use super::field::Field;
-use super::{LONGEST_BATCH, Value};
+use super::field::{Field, Value};
+
+/// Each item may be a client of its own, with a log of its own to check.
+const LONGEST_BATCH: usize = 100;
 
 /// The body from its first bracket on, if it starts as an object or a list does.
 pub fn document(body: &[u8]) -> Option<&[u8]> {

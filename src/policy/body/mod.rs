@@ -14,28 +14,10 @@ use std::borrow::Cow;
 
 use http::HeaderMap;
 
-pub(super) use field::Field;
+pub(super) use field::{Field, Value};
 use media_type::{Format, MediaType};
 
 use super::problem::Problem;
-use super::text::trimmed;
-
-/// Each item may be a client of its own, with a log of its own to check.
-pub(super) const LONGEST_BATCH: usize = 100;
-
-/// Of a form's fields, how many are compared with the one that is wanted. Frameworks stop at 1,000 to 10,000.
-const MOST_FIELDS: usize = 10_000;
-
-/// A field's value in one request, however often it is given.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Value(pub Option<Vec<u8>>);
-
-impl Value {
-    fn add(&mut self, value: &[u8]) -> Result<(), Problem> {
-        let value = trimmed(value);
-        if self.0.get_or_insert_with(|| value.to_vec()) == value { Ok(()) } else { Err(Problem::Repeated) }
-    }
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Found {

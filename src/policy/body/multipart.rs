@@ -3,8 +3,7 @@
 use memchr::memmem;
 
 use super::super::problem::{Problem, sole};
-use super::MOST_FIELDS;
-use super::field::Field;
+use super::field::{Field, MOST_FIELDS};
 use super::media_type::{MediaType, parameter};
 
 /// Gives `found` each of the field's values.
