@@ -15,7 +15,17 @@ pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
     writeln!(io::stdout())?;
     for policy in config.policies.all() {
         if let Some(bytes) = limiter::most_bytes_per_client(policy) {
-            writeln!(io::stdout(), "# policy.{}: one client can take {} of memory", policy.name, ByteSize(bytes))?;
+            let merged = if bytes > config.settings.max_memory.bytes() as u64 {
+                ", so it will be merged to fit max_memory"
+            } else {
+                ""
+            };
+            writeln!(
+                io::stdout(),
+                "# policy.{}: one client can take {} of memory{merged}",
+                policy.name,
+                ByteSize(bytes)
+            )?;
         }
     }
     for warning in config::warnings(&config.policies) {

@@ -75,7 +75,8 @@ value!(
 value!(
     TimeZone,
     "an IANA time zone such as \"Europe/Berlin\" or \"UTC\"",
-    |text| TimeZone::get(text).ok().filter(|zone| !zone.is_unknown()),
+    // `localtime` is only a link to whatever each machine is set to.
+    |text| TimeZone::get(text).ok().filter(|zone| !zone.is_unknown() && zone.iana_name() != Some("localtime")),
     |zone| zone.iana_name().unwrap_or("UTC").into()
 );
 value!(IpNet, "an address or a network such as \"10.0.0.0/8\"", read_network, IpNet::to_string);

@@ -2,21 +2,17 @@
 
 use crate::zset::{MAX_WEIGHT, Weight};
 
-const SCALES: [(&str, u64); 13] = [
-    ("", 1),
-    ("k", 1000),
-    ("m", 1000u64.pow(2)),
-    ("g", 1000u64.pow(3)),
-    ("t", 1000u64.pow(4)),
-    ("kb", 1000),
-    ("mb", 1000u64.pow(2)),
-    ("gb", 1000u64.pow(3)),
-    ("tb", 1000u64.pow(4)),
-    ("kib", 1 << 10),
-    ("mib", 1 << 20),
-    ("gib", 1 << 30),
-    ("tib", 1 << 40),
-];
+/// What `k`, `MB`, `Gi` or `TiB` multiplies by.
+fn scale_of(suffix: &str) -> Option<u64> {
+    let suffix = suffix.to_ascii_lowercase();
+    let (prefix, rest) = suffix.split_at_checked(suffix.len().min(1))?;
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)? as u32;
+    match rest {
+        "" | "b" => Some(1000u64.pow(power)),
+        "i" | "ib" => Some(1024u64.pow(power)),
+        _ => None,
+    }
+}
 
 /// Accepts `10000`, `10_000`, `10,000`, `10k`, `2.5M` and `10GiB`. The error finishes a sentence about the count.
 pub fn parse_count(text: &str) -> Result<Weight, &'static str> {
@@ -29,7 +25,7 @@ pub fn parse_count(text: &str) -> Result<Weight, &'static str> {
     if suffix.ends_with('b') && suffix.starts_with(char::is_uppercase) {
         return Err("looks like bits, and sizes are in bytes: write a capital B, as in 10MB");
     }
-    let (_, scale) = SCALES.iter().find(|(name, _)| name.eq_ignore_ascii_case(suffix)).ok_or(EXPECTED)?;
+    let scale = scale_of(suffix).ok_or(EXPECTED)?;
     let (whole, fraction) = number.trim_end().split_once('.').unwrap_or((number.trim_end(), ""));
     let groups: Vec<&str> = whole.split([',', '_', ' ', '\u{a0}', '\u{202f}']).collect();
     let is_grouped_by_thousands = !groups[0].is_empty() && groups[1..].iter().all(|group| group.len() == 3);
@@ -38,6 +34,6 @@ pub fn parse_count(text: &str) -> Result<Weight, &'static str> {
         return Err(EXPECTED);
     }
     let digits: u128 = (groups.concat() + fraction).parse().map_err(|_| EXPECTED)?;
-    let count = digits.saturating_mul((*scale).into()) / 10u128.pow(fraction.len() as u32);
+    let count = digits.saturating_mul(scale.into()) / 10u128.pow(fraction.len() as u32);
     count.try_into().ok().filter(|count| *count <= MAX_WEIGHT).ok_or("must be at most 2^53, which is about 9,000T")
 }

@@ -74,6 +74,24 @@ fn weights_count_once_after_a_store_loses_some_or_all_of_them() {
 }
 
 #[test]
+#[ignore = "needs redis-server"]
+fn one_address_cannot_fill_the_store() {
+    let redis = Redis::start();
+    let settings =
+        format!("max_memory = '256KiB'\ntrusted_proxies = '127.0.0.1'\n{KEYED}limit = '2/day'\n{}", redis.section());
+    let gate = replica(&settings, &Origin::echo());
+    let mut wire = gate.connect();
+    let mut ask = |key: u32, from: &str| {
+        wire.ask("GET /", &[&format!("X-Key: {key}"), &format!("X-Forwarded-For: {from}")], b"").status()
+    };
+    let started = (0..3000).filter(|key| ask(*key, "192.0.2.1") == 200).count();
+    assert!((1000..1500).contains(&started), "{started}");
+    assert_eq!(redis.ask::<Vec<String>>("KEYS t:rate:*").len(), started);
+    assert_eq!([ask(0, "192.0.2.1"), ask(3000, "192.0.2.1"), ask(3000, "192.0.2.2")], [200, 503, 200]);
+    assert_eq!(gate.metric("weirgate_memory_share_refusals_total"), (3001 - started) as f64);
+}
+
+#[test]
 fn what_an_outage_admits_stays_within_max_memory() {
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let store =

@@ -65,6 +65,7 @@ impl StateFile {
         };
         match format::read(keyspace, &mut file) {
             Ok(()) => {
+                keyspace.clock().watch_wall_clock();
                 keyspace.sweep(Shards::ALL);
                 let totals = keyspace.totals(Shards::ALL);
                 self.saved_changes = Some(totals.changes);

@@ -52,6 +52,9 @@ impl Local {
             None if no_room => Decision::NoRoom,
             None => Decision::Admitted,
         };
+        if decision == Decision::NoRoom && !transaction.is_full {
+            self.report_share_refusal(&charges[0]);
+        }
         let id = fresh_id(if decision == Decision::Admitted { release } else { now });
         for ((charge, &key), result) in charges.iter().zip(&keys).zip(&mut results) {
             result.recorded &= decision == Decision::Admitted;
@@ -136,7 +139,7 @@ impl Transaction<'_> {
     }
 
     pub fn may_start_key(&self, charge: &Charge<'_>) -> bool {
-        !self.is_full && charge.ip.is_none_or(|ip| self.local.is_within_share(ip))
+        !self.is_full && self.local.is_within_share(charge)
     }
 
     pub fn origin(&self, charge: &Charge<'_>) -> Option<Origin> {

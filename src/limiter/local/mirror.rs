@@ -53,6 +53,18 @@ impl Local {
         true
     }
 
+    /// Whether the request would start a log for an address that has its share of them. The store is spared such logs
+    /// too, or one address could fill it.
+    pub(in crate::limiter) fn refuses_new_log(&self, charges: &[Charge<'_>]) -> bool {
+        let is_new = |charge: &Charge<'_>| {
+            let key = self.keyspace.log_key(&charge.log);
+            self.keyspace.lock(key.shard().into()).get(key).is_none()
+        };
+        let enforced = charges.iter().filter(|charge| !charge.policy.shadow && !charge.limits().is_unlimited());
+        let refused = enforced.into_iter().find(|charge| !self.is_within_share(charge) && is_new(charge));
+        refused.inspect(|charge| self.report_share_refusal(charge)).is_some()
+    }
+
     /// Drops the own entries that an operator has removed from the store, which had seen all those before `seen_before`.
     /// Merged entries are corrected only after a known edit, since requests on their way make the store's share inexact.
     pub(in crate::limiter) fn reconcile(&self, log: &[u8], stored: &StoredLog, seen_before: Millis, was_edited: bool) {

@@ -3,7 +3,6 @@
 //! Only logs are evicted, those with the least to lose first. Bans, overrides and operators' sets stay, and so does the
 //! log of a client that is banned, overridden or at its limit.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
@@ -14,7 +13,7 @@ use super::merge::{Grid, Resolution};
 use super::{Local, companions, window};
 use crate::keyspace::{Companion, LOW_WATER, LogName, Record, Shards};
 use crate::limiter::throttle::Throttle;
-use crate::policy::{Calendar, Limits, Policies, Policy};
+use crate::policy::{Calendar, Charge, Limits, Policies, Policy};
 use crate::zset::{Millis, ZSet};
 
 /// The percentage of `max_memory` from which room is made.
@@ -48,16 +47,17 @@ impl Local {
         }
     }
 
-    /// Whether the address may start another key.
-    pub(super) fn is_within_share(&self, ip: IpAddr) -> bool {
-        let is_within = self.keyspace.is_within_share(self.keyspace.origin(ip));
-        if !is_within {
-            counter!("weirgate_memory_share_refusals_total").increment(1);
-            if self.pressure.share_reports.is_due(self.keyspace.clock().now()) {
-                tracing::warn!(address = %ip, "one address has started logs for most of max_memory: refusing it new ones");
-            }
+    /// Whether the charge's address may start another key.
+    pub(super) fn is_within_share(&self, charge: &Charge<'_>) -> bool {
+        charge.ip.is_none_or(|ip| self.keyspace.is_within_share(self.keyspace.origin(ip)))
+    }
+
+    pub(super) fn report_share_refusal(&self, charge: &Charge<'_>) {
+        counter!("weirgate_memory_share_refusals_total").increment(1);
+        if self.pressure.share_reports.is_due(self.keyspace.clock().now()) {
+            let address = charge.ip.map(tracing::field::display);
+            tracing::warn!(address, "one address has started logs for most of max_memory: refusing it new ones");
         }
-        is_within
     }
 
     #[cold]

@@ -73,7 +73,7 @@ impl Batcher {
                 batchers.push(Self {
                     owner: Arc::downgrade(shared),
                     jobs,
-                    refusals: RefusalCache::default(),
+                    refusals: RefusalCache::new(shared.mirror.keyspace().max_memory()),
                     shapes: ShapeCache::default(),
                 });
             }

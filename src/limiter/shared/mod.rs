@@ -168,7 +168,12 @@ impl Shared {
         }
         let cache_key = self.changes.cache_key(charges);
         let cached = Batcher::with(self, |batcher| batcher.refusals.get(charges, cache_key, self.now())).flatten();
-        cached.or_else(|| (!self.is_up()).then(|| self.decide_in_outage(intent, charges, true)))
+        cached.or_else(|| match self.is_up() {
+            true => {
+                self.mirror.refuses_new_log(charges).then(|| self.uniform_verdict(Decision::NoRoom, intent, charges))
+            }
+            false => Some(self.decide_in_outage(intent, charges, true)),
+        })
     }
 
     pub(super) async fn decide(self: &Arc<Self>, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
@@ -200,24 +205,13 @@ impl Shared {
 
     #[cold]
     fn decide_in_outage(&self, intent: Intent, charges: &[Charge<'_>], add_back: bool) -> Verdict {
-        let spends = intent == Intent::Spend;
-        self.meters.fallbacks.increment(spends.into());
+        self.meters.fallbacks.increment((intent == Intent::Spend).into());
         let on_failure = self.settings.on_failure;
         let verdict = if on_failure == OnFailure::Local || charges.iter().all(|charge| charge.policy.shadow) {
             self.mirror.decide_with(intent, charges)
         } else {
-            let now = self.now();
-            let allows = on_failure == OnFailure::Allow;
-            let verdict = Verdict {
-                decision: if allows { Decision::Admitted } else { Decision::Unavailable },
-                now,
-                wall_offset: self.mirror.keyspace().clock().wall_offset(),
-                id: fresh_id(now),
-                results: charges
-                    .iter()
-                    .map(|_| PolicyResult { recorded: allows && spends, ..PolicyResult::default() })
-                    .collect(),
-            };
+            let decision = if on_failure == OnFailure::Allow { Decision::Admitted } else { Decision::Unavailable };
+            let verdict = self.uniform_verdict(decision, intent, charges);
             self.mirror.mirror(charges, &verdict, &[], false);
             verdict
         };
@@ -225,6 +219,15 @@ impl Shared {
             self.backlog.add_entries_since(verdict.now);
         }
         verdict
+    }
+
+    /// A verdict that no log was read for.
+    fn uniform_verdict(&self, decision: Decision, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
+        let clock = self.mirror.keyspace().clock();
+        let now = clock.now();
+        let recorded = decision == Decision::Admitted && intent == Intent::Spend;
+        let results = charges.iter().map(|_| PolicyResult { recorded, ..PolicyResult::default() }).collect();
+        Verdict { decision, now, wall_offset: clock.wall_offset(), id: fresh_id(now), results }
     }
 
     fn decide_locally(&self, charges: &[Charge<'_>]) -> Verdict {

@@ -13,8 +13,8 @@ use crate::zset::{Millis, Weight};
 const RECHECK: Millis = 1000;
 /// A slot is usually free long before the retry time, which is only a hint.
 const RECHECK_BUSY: Millis = 40;
-/// For each thread.
-const MOST_REFUSALS: usize = 50_000;
+/// About what one takes. Each thread's may take a sixteenth as much again as `max_memory`.
+const REFUSAL_BYTES: usize = 512;
 const COUNTERS: usize = 4096;
 
 /// Counts the changes that may lift a refusal. Logs share counters, which at worst costs a call.
@@ -64,13 +64,17 @@ struct Refusal {
     good_until: Millis,
 }
 
-#[derive(Default)]
 pub(super) struct RefusalCache {
+    capacity: usize,
     by_hash: AHashMap<u64, Box<Refusal>>,
     next_sweep: Millis,
 }
 
 impl RefusalCache {
+    pub fn new(max_memory: usize) -> Self {
+        Self { capacity: (max_memory / 16 / REFUSAL_BYTES).max(1000), by_hash: AHashMap::new(), next_sweep: 0 }
+    }
+
     pub fn get(&self, charges: &[Charge<'_>], cache_key: CacheKey, now: Millis) -> Option<Verdict> {
         let known =
             self.by_hash.get(&cache_key.hash).filter(|it| now < it.good_until && it.changes == cache_key.changes)?;
@@ -96,7 +100,7 @@ impl RefusalCache {
             self.by_hash.retain(|_, known| now < known.good_until);
             self.next_sweep = now + 2 * RECHECK;
         }
-        let is_full = self.by_hash.len() >= MOST_REFUSALS && !self.by_hash.contains_key(&cache_key.hash);
+        let is_full = self.by_hash.len() >= self.capacity && !self.by_hash.contains_key(&cache_key.hash);
         if is_full || !matches!(verdict.decision, Decision::Refused { .. }) {
             return;
         }
