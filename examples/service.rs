@@ -1,47 +1,30 @@
-//! The limiter inside a hyper service of one's own.
+//! The limiter inside an axum service.
 //!
 //! ```sh
 //! cargo run --example service
 //! for n in 1 2 3 4 5 6; do curl -i http://127.0.0.1:3000/; done
 //! ```
 
-use std::convert::Infallible;
-use std::net::IpAddr;
+use std::error::Error;
+use std::net::SocketAddr;
 
-use http_body_util::Full;
-use hyper::body::{Bytes, Incoming};
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{Request, Response};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use axum::Router;
+use axum::extract::ConnectInfo;
+use axum::routing::get;
 use tokio::net::TcpListener;
 use weirgate::RateLimiter;
 
-async fn answer(limiter: &RateLimiter, peer: IpAddr, request: Request<Incoming>) -> Response<Bytes> {
-    let (head, _body) = request.into_parts();
-    let mut admission = match limiter.check(&head, peer, None).await {
-        Ok(admission) => admission,
-        Err(refusal) => return refusal,
-    };
-    let mut response = Response::new(Bytes::from("hello\n"));
-    admission.finish(&mut response);
-    response
-}
-
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let limiter = RateLimiter::with_limit("5/min")?;
+async fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let listener = TcpListener::bind(std::env::args().nth(1).as_deref().unwrap_or("127.0.0.1:3000")).await?;
     println!("listening on http://{}", listener.local_addr()?);
-    loop {
-        let ((stream, peer), limiter) = (listener.accept().await?, limiter.clone());
-        tokio::spawn(async move {
-            let limiter = &limiter;
-            let service = service_fn(|request| async move {
-                Ok::<_, Infallible>(answer(limiter, peer.ip(), request).await.map(Full::new))
-            });
-            let _ =
-                http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await;
-        });
-    }
+    serve(listener).await
+}
+
+pub async fn serve(listener: TcpListener) -> Result<(), Box<dyn Error + Send + Sync>> {
+    let limiter = RateLimiter::with_limit("5/min")?;
+    let app = Router::new()
+        .route("/", get(async || "hello\n"))
+        .layer(limiter.layer(|head| head.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.ip())));
+    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
 }

@@ -1,31 +1,38 @@
 //! A rate-limiting reverse proxy with an exact sliding window, and its limiter for a service of your own.
 //!
-//! No client has more than N requests admitted in any window of length W. Give [`RateLimiter::check`] the head of each
-//! request, and [`Admission::finish`] its response. Both take the `http` crate's types, as hyper and axum do.
+//! No client has more than N requests admitted in any window of length W. [`RateLimiter::layer`] is middleware for
+//! axum, tonic and other tower servers. `examples/service.rs` is a whole one.
+//!
+//! ```
+//! # use std::net::SocketAddr;
+//! # use axum::{Router, extract::ConnectInfo, routing::get};
+//! let limiter = weirgate::RateLimiter::with_limit("100/min")?;
+//! let layer = limiter.layer(|head| head.extensions.get::<ConnectInfo<SocketAddr>>().map(|peer| peer.ip()));
+//! let app: Router = Router::new().route("/", get(async || "hello")).layer(layer);
+//! # Ok::<_, weirgate::Error>(())
+//! ```
+//!
+//! [`RateLimiter::take`] limits other work. Without tower, give each request's head to [`RateLimiter::check`].
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let limiter = weirgate::RateLimiter::with_limit("1/min")?;
-//! let (head, ()) = http::Request::get("/").body(())?.into_parts();
-//! let peer = "203.0.113.7".parse()?;
+//! let limiter = weirgate::RateLimiter::builder().limit("mail", "100/h").build()?;
+//! let permit = limiter.take("mail", "acme", 100).await?;
+//! assert!(limiter.take("mail", "acme", 1).await.is_err());
 //!
-//! let mut response = http::Response::new("hello");
-//! limiter.check(&head, peer, None).await.expect("the first passes").finish(&mut response);
-//! assert_eq!(response.headers()["ratelimit"], "\"default\";r=0;t=60");
-//!
-//! let refusal = limiter.check(&head, peer, None).await.expect_err("the second does not");
-//! assert_eq!(refusal.status(), 429);
+//! permit.settle(60);
+//! assert_eq!(limiter.take("mail", "acme", 1).await?.remaining, Some(39));
 //! # Ok(())
 //! # }
 //! ```
-//!
-//! `examples/service.rs` is a whole server.
 
 #![cfg_attr(not(feature = "server"), allow(unused, reason = "the server uses the rest"))]
 
+mod engine;
 mod http;
 mod identity;
+mod library;
 #[cfg(feature = "server")]
 mod proxy;
 #[cfg(feature = "server")]
@@ -36,8 +43,7 @@ mod text_file;
 #[cfg(feature = "server")]
 mod top;
 
-#[cfg(feature = "server")]
-pub use proxy::embed::{Admission, Error, RateLimiter};
+pub use library::{Admission, Builder, Error, LimitedBody, Permit, RateLimit, RateLimitLayer, RateLimiter, TakeError};
 
 // Public only for the binary, the tests and the benchmarks. They may change in any release.
 #[doc(hidden)]

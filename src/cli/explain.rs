@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use http::header::{HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Uri};
@@ -10,7 +11,8 @@ use percent_encoding::{CONTROLS, utf8_percent_encode};
 use super::Error;
 use super::flags::PolicyFlags;
 use crate::config::{ConfigValue, Mode};
-use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Request, Sender, clean_headers};
+use crate::engine::{Request, Snapshot};
+use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Sender, clean_headers};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -45,22 +47,21 @@ fn parse_target(text: &str) -> Result<Uri, &'static str> {
 }
 
 pub(super) fn run(args: &Args) -> Result<(), Error> {
-    let config = args.policies.load()?;
+    let config = Arc::new(args.policies.load()?);
+    let engine = Snapshot::offline(config.clone());
     let mut headers: HeaderMap = args.headers.iter().cloned().collect();
     let method = &args.method.clone().unwrap_or(if args.data.is_some() { Method::POST } else { Method::GET });
     let peer = args.ip.to_canonical();
-    let Sender { ip, trusted, .. } = config.forwarding.sender(peer, false, &headers);
+    let Sender { ip, trusted, .. } = engine.identify(peer, false, &headers);
     if *config.settings.mode != Mode::Decide {
         clean_headers(&mut headers, &config.forwarding, trusted, true);
     }
     let body = Body::Whole(args.data.as_deref().unwrap_or_default().as_bytes());
-    let request =
-        Request { method, uri: &args.target, headers: &headers, ip, body, identities: &config.identities.current() };
 
     let mut out = io::stdout().lock();
     let through = if ip == peer { String::new() } else { format!(", through the trusted proxy {peer}") };
     writeln!(out, "{method} {} from {ip}{through}\n", args.target.path())?;
-    let outcomes = match config.policies.explain(request) {
+    let outcomes = match engine.explain(Request { method, uri: &args.target, headers: &headers, ip }, body) {
         Ok(outcomes) => outcomes,
         Err(rejection) => return Ok(writeln!(out, "{}", rejected(&rejection))?),
     };

@@ -36,7 +36,7 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         true => Err(Error::Usage(format!("{} is named twice", path.display()))),
         false => open(path, &progress).map_err(|error| Error::Usage(error.to_string())),
     });
-    let report = replay::run(&config, inputs.collect::<Result<_, _>>()?)?;
+    let report = replay::run(config, inputs.collect::<Result<_, _>>()?)?;
     drop(progress);
 
     let mut out = io::stdout().lock();

@@ -64,14 +64,16 @@ impl Outbound<'_> {
     /// Every header but `Host` and those of the connection and its framing.
     pub fn for_each_header(&self, mut emit: impl FnMut(&HeaderName, &[u8])) {
         let headers = &self.head.headers;
-        let (mut has_id, mut has_host, mut has_proto) = (false, false, false);
+        let mut has_id = false;
+        let mut has_host = false;
+        let mut has_proto = false;
         let mut chain = SmallVec::<[u8; 96]>::new();
         for (name, value) in headers {
-            let (text, value) = (name.as_str(), value.as_bytes());
+            let value = value.as_bytes();
             if matches!(*name, header::HOST | header::EXPECT) || is_hop_by_hop(name) {
                 continue;
             }
-            match text {
+            match name.as_str() {
                 "x-forwarded-for" | "x-request-id" if value.is_empty() => continue,
                 "x-forwarded-for" => {
                     chain.extend_from_slice(value);

@@ -4,7 +4,6 @@ mod footprint;
 mod ids;
 mod local;
 mod operate;
-mod precheck;
 mod refused;
 mod reservations;
 mod rules;
@@ -119,7 +118,7 @@ impl Limiter {
         let charges = bill.charges.as_slice();
         let verdict = match charges.iter().any(may_wait_for_slot) {
             true => Box::pin(self.decide_in_slot_queue(charges)).await,
-            false => self.decide(charges).await,
+            false => self.decide_with(Intent::Spend, charges).await,
         };
         if verdict.delay() > 0 {
             return Box::pin(self.wait_for_reservation(rules, bill, verdict)).await;
@@ -156,25 +155,25 @@ impl Limiter {
         self.waiters.permit(self.local.keyspace(), charges.first().and_then(|charge| charge.ip))
     }
 
-    /// With a shared store too, this replica hears of a ban within half a second.
+    /// Refuses a waiting request whose client has been banned meanwhile. Bans in a shared store are mirrored here.
     fn ban_refusal(&self, charges: &[Charge<'_>]) -> Option<Verdict> {
         let is_banned = charges.iter().any(|charge| !charge.policy.shadow && self.local.is_banned(charge));
         let verdict = is_banned.then(|| self.local.decide_with(Intent::Peek, charges));
         verdict.filter(|verdict| verdict.decision != Decision::Admitted)
     }
 
-    /// As [`Self::admit`], without the cost of a future, if nothing can make the request wait. Otherwise `verdict`
-    /// stays empty.
-    pub fn admit_at_once(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &mut Option<Verdict>) -> Ticket {
-        let charges = bill.charges.as_slice();
-        if charges.iter().all(|charge| charge.policy.longest_wait().is_zero()) {
-            match &self.shared {
-                #[cfg(feature = "store")]
-                Some(shared) => *verdict = shared.decide_at_once(Intent::Spend, charges),
-                _ => *verdict = Some(self.local.decide(charges)),
-            }
+    /// The refusal that `bill`, a part of a request's charges, earns by itself. It is counted as any other. `None`
+    /// records and counts nothing: the request must still be decided whole.
+    pub async fn precheck(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>) -> Option<Verdict> {
+        if bill.charges.iter().all(|charge| charge.policy.shadow) {
+            return None;
         }
-        verdict.as_ref().map(|verdict| self.issue(rules, bill, verdict)).unwrap_or_default()
+        let verdict = self.peek(&bill.charges).await;
+        if verdict.decision == Decision::Admitted || waits_for(&bill.charges, &verdict).is_some() {
+            return None;
+        }
+        drop(self.issue(rules, bill, &verdict));
+        Some(verdict)
     }
 
     /// The store's verdict alone: nothing is counted, and nobody waits.
@@ -242,7 +241,7 @@ impl Limiter {
         self.decide(charges).await
     }
 
-    /// Counts the outcome, and opens what the request has yet to settle.
+    /// Counts the outcome, and gives the ticket for what the request has yet to settle.
     fn issue(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) -> Ticket {
         bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
         for (charge, result) in bill.charges.iter().zip(&verdict.results) {

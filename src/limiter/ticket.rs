@@ -1,14 +1,15 @@
 //! Reserve, then settle: an admitted request's entry is added first, and corrected once more is known.
 
+use std::fmt;
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
 use super::{Hold, Limiter, Settlement, Verdict};
-use crate::policy::Charge;
+use crate::policy::{Charge, Policy};
 use crate::zset::Weight;
 
-/// An admitted request's open accounts. Dropping it frees its in-flight slots and leaves what it spent as it is.
+/// What an admitted request has yet to settle. Dropping it frees its in-flight slots and leaves what it spent as it is.
 #[derive(Default)]
 pub struct Ticket(Option<Box<Open>>);
 
@@ -23,10 +24,25 @@ impl Ticket {
     /// Most requests have nothing to settle, and then a ticket costs nothing.
     pub fn new(limiter: &Arc<Limiter>, charges: &[Charge<'_>], verdict: &Verdict) -> Self {
         let waiting = verdict.delay() > 0;
+        Self::open(limiter, charges, verdict, waiting, |policy| waiting || policy.tracks_flight())
+    }
+
+    /// Makes sure that [`Self::on_cost`] can correct an admitted charge, even if its policy never settles later.
+    pub fn or_open(self, limiter: &Arc<Limiter>, charges: &[Charge<'_>], verdict: &Verdict) -> Self {
+        if self.is_open() { self } else { Self::open(limiter, charges, verdict, false, |_| true) }
+    }
+
+    fn open(
+        limiter: &Arc<Limiter>,
+        charges: &[Charge<'_>],
+        verdict: &Verdict,
+        waiting: bool,
+        may_change: impl Fn(&Policy) -> bool,
+    ) -> Self {
         let mut holds = Vec::new();
         for (charge, result) in charges.iter().zip(&verdict.results) {
             let policy = charge.policy;
-            if result.recorded && (waiting || policy.settles_later() || policy.tracks_flight()) {
+            if result.recorded && may_change(policy) {
                 let limits = result.limits(charge);
                 let ceiling = limits.as_slice().iter().map(|limit| limit.count()).max().unwrap_or(0);
                 holds.push(Hold {
@@ -36,7 +52,7 @@ impl Ticket {
                     reserved: result.weight(charge),
                     ceiling,
                     retention: result.retention(charge),
-                    settled: !policy.settles_later(),
+                    settled: false,
                     in_flight: policy.tracks_flight(),
                 });
             }
@@ -68,6 +84,11 @@ impl Ticket {
         self.settle(|hold| hold.reported_cost(trailers));
     }
 
+    /// Settles by a cost that the caller knows.
+    pub fn on_cost(&mut self, cost: Weight) {
+        self.settle(|hold| Some(cost.min(hold.ceiling)));
+    }
+
     fn settle(&mut self, spent: impl Fn(&Hold) -> Option<Weight>) {
         let Some(open) = &mut self.0 else { return };
         for hold in open.holds.iter_mut().filter(|hold| !hold.settled) {
@@ -80,6 +101,12 @@ impl Ticket {
         if open.holds.iter().all(|hold| hold.settled && !hold.in_flight) {
             self.0 = None;
         }
+    }
+}
+
+impl fmt::Debug for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ticket").field("is_open", &self.is_open()).finish()
     }
 }
 

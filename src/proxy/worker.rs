@@ -6,34 +6,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Cache};
-use bytes::BytesMut;
 use tokio::time::sleep;
 
+use super::Proxy;
 use super::drain::Drain;
-use super::hints::Streak;
 use super::meters::Meters;
-use super::quota::Listing;
+use super::proxy_warning::Streak;
 use super::upstream::{self, Pool};
-use super::{Live, Proxy};
 use crate::config::Config;
-use crate::limiter::Rules;
+use crate::engine::Snapshot;
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 
 /// A worker's own handle on the settings, so that a request touches no count that other threads do.
 pub(super) struct View {
-    live: Arc<Live>,
+    pub engine: Arc<Snapshot>,
     pub pool: Rc<Pool>,
-    pub last_listing: RefCell<Listing>,
 }
 
 impl View {
     pub fn config(&self) -> &Arc<Config> {
-        &self.live.config
-    }
-
-    pub fn rules(&self) -> &Rules {
-        &self.live.rules
+        &self.engine.config
     }
 }
 
@@ -42,42 +35,27 @@ pub(super) struct Worker {
     pub meters: Meters,
     pub streak: RefCell<Streak>,
     pub drain: Rc<Drain>,
-    /// For a [`super::pen::Pen`].
-    pub scratch: RefCell<BytesMut>,
-    latest: RefCell<Cache<Arc<ArcSwap<Live>>, Arc<Live>>>,
+    latest: RefCell<Cache<Arc<ArcSwap<Snapshot>>, Arc<Snapshot>>>,
     view: RefCell<Rc<View>>,
 }
 
 impl Worker {
     pub fn new(proxy: Arc<Proxy>) -> Self {
-        let view = RefCell::new(Rc::new(View {
-            live: proxy.live.load_full(),
-            pool: Rc::default(),
-            last_listing: RefCell::default(),
-        }));
-        let latest = RefCell::new(Cache::new(proxy.live.clone()));
-        Self {
-            proxy,
-            meters: Meters::default(),
-            streak: RefCell::default(),
-            drain: Rc::default(),
-            scratch: RefCell::default(),
-            latest,
-            view,
-        }
+        let view = RefCell::new(Rc::new(View { engine: proxy.engine.live.load_full(), pool: Rc::default() }));
+        let latest = RefCell::new(Cache::new(proxy.engine.live.clone()));
+        Self { proxy, meters: Meters::default(), streak: RefCell::default(), drain: Rc::default(), latest, view }
     }
 
     pub fn view(&self) -> Rc<View> {
         let mut latest = self.latest.borrow_mut();
         let mut view = self.view.borrow_mut();
         let live = latest.load();
-        if !Arc::ptr_eq(live, &view.live) {
+        if !Arc::ptr_eq(live, &view.engine) {
             let new = &live.config.settings;
             let old = &view.config().settings;
             let same_upstream = new.upstream == old.upstream && new.upstream_ca_file == old.upstream_ca_file;
             *view = Rc::new(View {
-                live: live.clone(),
-                last_listing: RefCell::default(),
+                engine: live.clone(),
                 pool: if same_upstream { view.pool.clone() } else { Rc::default() },
             });
         }

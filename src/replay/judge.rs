@@ -1,4 +1,4 @@
-//! Puts requests, in order, through the limiter on a virtual clock, and keeps the score.
+//! Puts requests, in order, through the engine on a virtual clock, and keeps the score.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use http::{HeaderMap, StatusCode};
 use super::demand::Demand;
 use super::report::{Chart, PolicyReport, Report};
 use super::timeline::Timeline;
-use crate::keyspace::{Clock, Keyspace};
-use crate::limiter::{Decision, Limiter, Ticket};
+use crate::engine::Snapshot;
+use crate::limiter::{Decision, Ticket};
 use crate::policy::{Charge, Policies, Policy};
 use crate::zset::Millis;
 
@@ -37,7 +37,7 @@ struct Score {
 }
 
 pub(super) struct Judge {
-    limiter: Arc<Limiter>,
+    engine: Arc<Snapshot>,
     scores: Vec<Score>,
     /// Admitted requests by when they end, and their number.
     in_flight: BTreeMap<(Millis, u64), (Ticket, Arrival)>,
@@ -50,9 +50,7 @@ pub(super) struct Judge {
 }
 
 impl Judge {
-    pub fn new(policies: &Arc<Policies>, max_memory: usize) -> Self {
-        let limiter = Limiter::new(Arc::new(Keyspace::new(Clock::virtual_at(0), max_memory)));
-        limiter.adopt(policies.clone());
+    pub fn new(engine: &Arc<Snapshot>) -> Self {
         let score = |policy: &Arc<Policy>| Score {
             requests: 0,
             admitted: 0,
@@ -61,8 +59,8 @@ impl Judge {
             refusals: Timeline::default(),
         };
         Self {
-            limiter,
-            scores: policies.all().iter().map(score).collect(),
+            engine: engine.clone(),
+            scores: engine.config.policies.all().iter().map(score).collect(),
             in_flight: BTreeMap::new(),
             first: None,
             now: 0,
@@ -80,7 +78,8 @@ impl Judge {
     /// The last `arrival.rejections` charges only name who was turned away, and by which policy.
     pub fn decide(&mut self, arrival: Arrival, charges: &[Charge<'_>]) {
         self.advance_to(arrival.time);
-        let (now, first) = (self.now, *self.first.get_or_insert(self.now));
+        let now = self.now;
+        let first = *self.first.get_or_insert(now);
         let (charges, rejections) = charges.split_at(charges.len() - usize::from(arrival.rejections));
         let mut note = |charge: &Charge<'_>, admitted: bool, refused: bool| {
             let score = &mut self.scores[charge.index];
@@ -98,16 +97,14 @@ impl Judge {
             self.refused += 1;
             return;
         }
-        let verdict = self.limiter.local().decide(charges);
+        let (verdict, ticket) = self.engine.simulate(charges);
         let admitted = verdict.decision == Decision::Admitted;
         for (charge, result) in charges.iter().zip(&verdict.results) {
             note(charge, admitted, result.objection.is_some() || verdict.decision == Decision::NoRoom);
         }
         *if admitted { &mut self.admitted } else { &mut self.refused } += 1;
         self.delayed += u64::from(verdict.delay() > 0);
-        let mut ticket = Ticket::new(&self.limiter, charges, &verdict);
         if ticket.is_open() {
-            ticket.depart();
             let end = now + verdict.delay() + Millis::from(arrival.duration);
             self.in_flight.insert((end, self.admitted), (ticket, arrival));
         }
@@ -115,7 +112,7 @@ impl Judge {
 
     fn advance_to(&mut self, time: Millis) {
         self.now = self.now.max(time);
-        let local = self.limiter.local();
+        let local = self.engine.limiter.local();
         while let Some(first) = self.in_flight.first_entry().filter(|first| first.key().0 <= self.now) {
             local.keyspace().clock().advance_to(first.key().0);
             let (mut ticket, arrival) = first.remove();
@@ -134,9 +131,12 @@ impl Judge {
     }
 
     pub fn finish(self, policies: &Policies, report: &mut Report) {
-        (report.admitted, report.refused, report.delayed) = (self.admitted, self.refused, self.delayed);
+        report.admitted = self.admitted;
+        report.refused = self.refused;
+        report.delayed = self.delayed;
         report.requests = self.admitted + self.refused;
-        (report.from, report.to) = (self.first.map(date), self.first.map(|_| date(self.now)));
+        report.from = self.first.map(date);
+        report.to = self.first.map(|_| date(self.now));
         for (policy, mut score) in policies.all().iter().zip(self.scores) {
             score.demand.catch_up();
             let (from, step, counts) = score.refusals.finish(self.first.unwrap_or(0), self.now);

@@ -24,7 +24,8 @@ pub use input::Input;
 pub use report::Report;
 
 use crate::config::Config;
-use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy, Request};
+use crate::engine::{Request, Snapshot};
+use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy};
 use crate::zset::Millis;
 use judge::{Arrival, Judge};
 use needs::{Field, Need, Purpose};
@@ -35,9 +36,10 @@ use report::Example;
 const LONGEST_EXAMPLE: usize = 200;
 const TOO_LATE: Fault = "is over five minutes older than lines before it (give files separately, not joined)";
 
-pub fn run(config: &Config, mut inputs: Vec<Input<'_>>) -> io::Result<Report> {
-    let policies = Arc::new(without_rejection_for_missing_keys(&config.policies));
-    let mut replay = Replay::new(config, &policies);
+pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>) -> io::Result<Report> {
+    config.policies = Arc::new(without_rejection_for_missing_keys(&config.policies));
+    let engine = Arc::new(Snapshot::offline(config.into()));
+    let mut replay = Replay::new(&engine);
     // Each input by how far it has been read, and the time of its last line.
     let mut reached: BinaryHeap<_> = (0..inputs.len()).map(|index| Reverse((0, index, 0))).collect();
     while let Some(mut least) = reached.peek_mut() {
@@ -74,7 +76,7 @@ struct Billed {
 }
 
 struct Replay<'p> {
-    config: &'p Config,
+    engine: &'p Snapshot,
     policies: &'p Policies,
     /// For each policy.
     needs: Vec<Vec<Need>>,
@@ -91,7 +93,9 @@ struct Replay<'p> {
 }
 
 impl<'p> Replay<'p> {
-    fn new(config: &'p Config, policies: &'p Arc<Policies>) -> Self {
+    fn new(engine: &'p Arc<Snapshot>) -> Self {
+        let config = &engine.config;
+        let policies = &config.policies;
         let all = policies.all();
         let needs: Vec<_> = all.iter().map(|policy| needs::of_policy(policy, policies.credentials())).collect();
         let mut parser = Parser::default();
@@ -100,7 +104,7 @@ impl<'p> Replay<'p> {
             parser.want(&Field::Header(config.forwarding.header.clone()));
         }
         Self {
-            config,
+            engine,
             policies,
             needs,
             named_in_log: vec![false; all.len()],
@@ -109,7 +113,7 @@ impl<'p> Replay<'p> {
             bill: Bill::default(),
             billed: None,
             queue: Queue::default(),
-            judge: Judge::new(policies, config.settings.max_memory.bytes()),
+            judge: Judge::new(engine),
             report: Report::default(),
         }
     }
@@ -145,20 +149,10 @@ impl<'p> Replay<'p> {
     }
 
     fn make_bill(&mut self, ip: IpAddr) -> Billed {
-        let headers = &self.parser.request.values;
-        let identities = &self.config.identities.current();
-        let request = Request {
-            method: &self.parser.method,
-            uri: &self.parser.uri,
-            headers,
-            ip,
-            body: Body::Whole(b""),
-            identities,
-        };
+        let parser = &self.parser;
+        let request = Request { method: &parser.method, uri: &parser.uri, headers: &parser.request.values, ip };
         let bill = &mut self.bill;
-        bill.charges.clear();
-        bill.shadow_rejections.clear();
-        let rejection = self.policies.bill(request, bill).err();
+        let rejection = self.engine.bill(request, Body::Whole(b""), bill).err();
         let (policy, client) = &self.parser.client;
         if !policy.is_empty()
             && let Some(charge) = bill.charges.iter_mut().find(|charge| charge.policy.name == *policy)
@@ -190,8 +184,7 @@ impl<'p> Replay<'p> {
     }
 
     fn enqueue(&mut self, line: &Line) {
-        let (headers, forwarding) = (&self.parser.request.values, &self.config.forwarding);
-        let ip = forwarding.client_of(line.peer, headers);
+        let ip = self.engine.identify(line.peer, false, &self.parser.request.values).ip;
         // A client's lines come in bursts, and where only the address is read they have the same bill.
         let only_address = self.parser.gave_only_an_address();
         let billed = self.billed.filter(|last| last.ip == ip && only_address).unwrap_or_else(|| self.make_bill(ip));

@@ -1,7 +1,13 @@
 use http::{Request, Response};
-use weirgate::RateLimiter;
+use weirgate::{Error, RateLimiter, TakeError};
 
 use super::*;
+
+pub fn limiter(settings: &str) -> RateLimiter {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("limits.toml"), settings).unwrap();
+    RateLimiter::from_file(folder.path().join("limits.toml")).unwrap()
+}
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
@@ -40,4 +46,71 @@ async fn a_service_of_ones_own_gets_keys_settlement_and_slots() {
     assert!(check(Some("user=b")).await.is_ok());
     assert_eq!(check(None).await.unwrap_err().status(), 400);
     assert!(RateLimiter::with_limit("fast").unwrap_err().to_string().contains("100/min"));
+}
+
+async fn takes_and_settles(store: &str) {
+    let limiter = limiter(&format!("policy.mail.limit = '100/h'\n{store}"));
+    let take = async |cost| limiter.take("mail", "a@example.com:ban", cost).await;
+    let permit = take(100).await.unwrap();
+    assert!(matches!(take(1).await, Err(TakeError::OverLimit { retry_after }) if retry_after.as_secs() > 3000));
+    permit.settle(10);
+    take(1).await.unwrap().settle(30);
+    take(5).await.unwrap().settle(0);
+    assert_eq!(take(1).await.unwrap().remaining, Some(59));
+    assert_eq!(take(0).await.unwrap().remaining, Some(59));
+    assert!(take(u64::MAX).await.is_err());
+    assert_eq!(limiter.take("mail", "another", 1).await.unwrap().remaining, Some(99));
+}
+
+#[tokio::test]
+async fn other_work_takes_and_settles() {
+    takes_and_settles("").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn other_work_takes_and_settles_in_a_store() {
+    let redis = common::Redis::start();
+    takes_and_settles(&redis.section()).await;
+}
+
+#[tokio::test]
+async fn a_take_shares_the_quota_and_slots_of_requests_with_the_same_key() {
+    let limiter = limiter(
+        "policy.no.deny = true\npolicy.no.match.path = '/no'\n[policy.api]\nkey = 'bearer'\nlimit = '2/h'\nconcurrent = 1",
+    );
+    let head = Request::get("/").header("authorization", "Bearer secret").body(()).unwrap().into_parts().0;
+    let check = async || limiter.check(&head, [192, 0, 2, 1].into(), None).await.is_ok();
+    let permit = limiter.take("api", "secret", 1).await.unwrap();
+    assert!(!check().await);
+    drop(permit);
+    assert_eq!([check().await, check().await], [true, false]);
+    assert_eq!(limiter.take("no", "a", 1).await.unwrap_err(), TakeError::Forbidden);
+    assert_eq!(limiter.take("nil", "a", 1).await.unwrap_err(), TakeError::UnknownPolicy("nil".into()));
+}
+
+#[test]
+fn the_builder_names_a_bad_setting() {
+    let error = RateLimiter::builder().limit("api", "1/s").set("policy.api.key", "nothing").build().unwrap_err();
+    assert!(matches!(&error, Error::Settings(text) if text.starts_with("policy.api.key: ")), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn two_limiters_on_one_thread_keep_their_store_connections() {
+    let redis = common::Redis::start();
+    let limiters = [(); 2].map(|()| limiter(&format!("policy.api.limit = '100/h'\n{}", redis.section())));
+    // Redis numbers connections in order, and each question here is one of its own.
+    let connections = || redis.ask::<u64>("CLIENT ID");
+    let mut before = 0;
+    for round in 0..20 {
+        for limiter in &limiters {
+            limiter.take("api", "a", 1).await.unwrap();
+        }
+        if round == 0 {
+            before = connections();
+        }
+    }
+    assert_eq!(connections(), before + 1);
+    assert_eq!(limiters[0].take("api", "a", 1).await.unwrap().remaining, Some(59));
 }

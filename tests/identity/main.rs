@@ -7,6 +7,7 @@ mod common;
 
 mod accounts;
 mod examples;
+mod layer;
 mod library;
 mod tokens;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use weirgate::config::{Config, Purpose, Settings, Sources, Watched, warnings};
 
 /// From the bottom up. A folder may import only from earlier rows.
-const LAYERS: [&[&str]; 10] = [
+const LAYERS: [&[&str]; 11] = [
     &["zset", "text_file", "address"],
     &["keyspace"],
     &["policy"],
@@ -15,7 +15,8 @@ const LAYERS: [&[&str]; 10] = [
     &["identity"],
     &["config"],
     &["http", "telemetry"],
-    &["proxy", "admin", "replay"],
+    &["engine"],
+    &["proxy", "admin", "replay", "library"],
     &["cli", "top"],
 ];
 

@@ -18,6 +18,7 @@ use tokio::time::sleep;
 use super::Error;
 use crate::admin;
 use crate::config::{self, Config, Purpose, Sources, Watched};
+use crate::engine::Engine;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::Limiter;
 use crate::net::{Address, Bound, Descriptors, TlsSlot, spawn_runtime};
@@ -69,7 +70,7 @@ async fn serve(
     let keyspace = Arc::new(Keyspace::new(Clock::system(), settings.max_memory.bytes()));
     let state_file = state::restore(&config.state, &keyspace)?;
     let limiter = start_limiter(&config, keyspace.clone())?;
-    let proxy = Proxy::new(config.clone(), limiter.clone());
+    let proxy = Proxy::new(Engine::new(config.clone(), limiter.clone()));
 
     let tls = TlsSlot::new(config.tls.as_ref());
     let admin_tls = TlsSlot::new(config.admin_tls.as_ref());
@@ -110,7 +111,7 @@ async fn serve(
 
     let may_linger = stop.next().await;
     endpoint.ready.store(false, Relaxed);
-    let shutdown = proxy.config().settings.shutdown;
+    let shutdown = proxy.engine.config().settings.shutdown;
     let delay = shutdown.delay.filter(|_| may_linger).unwrap_or_default();
     tracing::info!(delay = %*delay, "shutting down");
     let drained = async {
@@ -150,14 +151,14 @@ fn start_admin(
     limiter: &Arc<Limiter>,
     reloads: mpsc::Sender<config::ReloadRequest>,
 ) -> io::Result<()> {
-    let config = proxy.config();
+    let config = proxy.engine.config();
     let proxy = proxy.clone();
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
         read_only: written.read_only,
         account_of: Some(Arc::new(move |credential| {
-            let config = proxy.config();
+            let config = proxy.engine.config();
             config.identities.current().account(credential).map(|account| account.name.into())
         })),
     };

@@ -49,7 +49,7 @@ impl Reloader {
             .inspect_err(|error| tracing::error!("cannot reload, so the earlier settings still serve: {error}"))?;
 
         let pending = config.needs_restart(&self.started);
-        let known = config::warnings(&self.proxy.config().policies);
+        let known = config::warnings(&self.proxy.engine.config().policies);
         config::warnings(&config.policies)
             .iter()
             .filter(|new| !known.contains(new))
@@ -58,8 +58,8 @@ impl Reloader {
         self.tls.renew(config.tls.as_ref());
         self.admin_tls.renew(config.admin_tls.as_ref());
         let policies = config.policies.all().len();
-        config.identities.take_over_from(&self.proxy.config().identities);
-        self.proxy.adopt(Arc::new(config));
+        config.identities.take_over_from(&self.proxy.engine.config().identities);
+        self.proxy.engine.adopt(Arc::new(config));
         tracing::info!(policies, "reloaded the settings");
         if !pending.is_empty() {
             tracing::warn!("a restart is needed for the change to {}", pending.join(", "));

@@ -1,12 +1,12 @@
 //! Decision-only mode: another proxy describes a request, and forwards it if we answer 200.
 
+use bytes::Bytes;
 use http::header::{HOST, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
 use http::{Method, Response, Uri};
 
-use super::body::Content;
-use super::pen::Pen;
-use crate::http::forwarding::{X_FORWARDED_HOST, X_REQUEST_ID};
+use super::forwarding::{X_FORWARDED_HOST, X_REQUEST_ID};
+use super::header_buf::HeaderBuf;
 use crate::zset::EntryId;
 
 static METHOD: [HeaderName; 2] =
@@ -15,7 +15,7 @@ static TARGET: [HeaderName; 2] =
     [HeaderName::from_static("x-forwarded-uri"), HeaderName::from_static("x-original-uri")];
 
 /// Rewrites `head` as the request that it describes. Envoy describes nothing: it repeats the request itself.
-pub(super) fn restore(head: &mut Parts) -> Result<(), &'static str> {
+pub fn restore(head: &mut Parts) -> Result<(), &'static str> {
     const UNREADABLE: &str = "the forwarded method or target is malformed";
     if let Some(method) = described(&head.headers, &METHOD)? {
         head.method = Method::from_bytes(method.as_bytes()).map_err(|_| UNREADABLE)?;
@@ -40,14 +40,15 @@ fn described<'h>(headers: &'h HeaderMap, names: &[HeaderName]) -> Result<Option<
     }
 }
 
-pub(super) fn approval(mut headers: HeaderMap, id: EntryId, pen: &mut Pen<'_>) -> Response<Content> {
+/// The answer that lets the request through. It reuses the memory of the request's `headers`.
+pub fn approval(mut headers: HeaderMap, id: EntryId) -> Response<Bytes> {
     let own_id = headers.remove(&X_REQUEST_ID);
     headers.clear();
     match own_id {
         Some(id) => _ = headers.insert(&X_REQUEST_ID, id),
-        None => pen.bytes(&id.text()).append_to(&mut headers, &X_REQUEST_ID),
+        None => HeaderBuf::new().push(id.text()).append_to(&mut headers, &X_REQUEST_ID),
     }
-    let mut response = Response::new(Content::default());
+    let mut response = Response::new(Bytes::new());
     *response.headers_mut() = headers;
     response
 }

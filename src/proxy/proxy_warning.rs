@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::header::{FORWARDED, HeaderMap, HeaderName};
 
-use super::worker::Worker;
 use crate::policy::{CLOUDFRONT_VIEWER_ADDRESS, Forwarding, Sender, X_FORWARDED_FOR, addresses_from_right};
 use crate::telemetry::Throttle;
 
@@ -20,12 +19,13 @@ const SAMPLE: u64 = 256;
 const SHOWN_BYTES: usize = 100;
 
 #[derive(Default)]
-pub(super) struct Hinted {
+pub(super) struct ProxyWarnings {
     /// Advice on a missing setting is given once.
     advised: AtomicBool,
     unreadable: Throttle,
 }
 
+/// What one worker has lately seen of forwarding headers.
 #[derive(Default)]
 pub(super) struct Streak {
     requests: u64,
@@ -34,25 +34,25 @@ pub(super) struct Streak {
     changes: u32,
 }
 
-pub(super) fn look(worker: &Worker, forwarding: &Forwarding, headers: &HeaderMap, sender: Sender<'_>) {
-    let Sender { ip: counted, trusted, unreadable } = sender;
-    if let Some(entry) = unreadable {
-        return report_unreadable(&worker.proxy.hinted.unreadable, &forwarding.header, entry, counted);
-    }
-    let mut streak = worker.streak.borrow_mut();
-    streak.requests += 1;
-    if (streak.requests < SAMPLE || streak.requests.is_multiple_of(SAMPLE))
-        && !worker.proxy.hinted.advised.load(Relaxed)
-        && let Some(advice) = streak.advice(forwarding, headers, trusted, counted)
-        && !worker.proxy.hinted.advised.swap(true, Relaxed)
-    {
-        tracing::warn!(
-            "requests that name other clients are all counted as {counted}; if that is your balancer, {advice}"
-        );
+impl ProxyWarnings {
+    pub fn inspect(&self, streak: &mut Streak, forwarding: &Forwarding, headers: &HeaderMap, sender: Sender<'_>) {
+        let Sender { ip: counted, trusted, unreadable } = sender;
+        if let Some(entry) = unreadable {
+            return report_unreadable(&self.unreadable, &forwarding.header, entry, counted);
+        }
+        streak.requests += 1;
+        if (streak.requests < SAMPLE || streak.requests.is_multiple_of(SAMPLE))
+            && !self.advised.load(Relaxed)
+            && let Some(advice) = streak.advice(forwarding, headers, trusted, counted)
+            && !self.advised.swap(true, Relaxed)
+        {
+            tracing::warn!(
+                "requests that name other clients are all counted as {counted}; if that is your balancer, {advice}"
+            );
+        }
     }
 }
 
-#[cold]
 fn report_unreadable(throttle: &Throttle, header: &HeaderName, entry: &[u8], counted: IpAddr) {
     metrics::counter!("weirgate_unreadable_addresses_total").increment(1);
     if throttle.is_due() {
@@ -62,7 +62,6 @@ fn report_unreadable(throttle: &Throttle, header: &HeaderName, entry: &[u8], cou
 }
 
 impl Streak {
-    #[cold]
     fn advice(
         &mut self,
         forwarding: &Forwarding,

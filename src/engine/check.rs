@@ -1,0 +1,104 @@
+//! One request, or one piece of other work, from its charges to its answer.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Response};
+
+use super::{Request, Snapshot};
+use crate::http::failure::Failure;
+use crate::http::refusal::{Refusal, Responder};
+use crate::http::{cors, quota};
+use crate::limiter::{Outcome, Ticket, Verdict};
+use crate::policy::{Bill, Body, Charge, Problem, Rejection};
+use crate::zset::{EntryId, MAX_WEIGHT, Weight};
+
+pub struct Check<'s> {
+    snapshot: &'s Snapshot,
+    pub bill: Bill<'s>,
+    /// `None` until the limiter has been asked.
+    pub verdict: Option<Verdict>,
+    /// What is left to settle, and the `concurrent` slots.
+    pub ticket: Ticket,
+}
+
+impl<'s> Check<'s> {
+    pub fn new(snapshot: &'s Snapshot) -> Self {
+        Self { snapshot, bill: Bill::default(), verdict: None, ticket: Ticket::default() }
+    }
+
+    /// Works out the request's charges.
+    ///
+    /// `read_body` gives the whole body, or `None` if it is over `key_body_size`. It is awaited only if a policy needs
+    /// more than `body`, and only if the other policies would admit the request: a refused client holds no memory.
+    pub async fn charge(
+        &mut self,
+        request: Request<'_>,
+        body: Body<'_>,
+        read_body: Option<impl Future<Output = Result<Option<Bytes>, Failure>>>,
+    ) -> Result<(), Refusal<'s>> {
+        let Snapshot { limiter, rules, .. } = self.snapshot;
+        let mut billed = self.snapshot.bill(request, body, &mut self.bill);
+        if billed.is_err_and(|rejection| rejection.problem == Problem::BodyUnread)
+            && let Some(read_body) = read_body
+        {
+            if let Some(verdict) = Box::pin(limiter.precheck(rules, &self.bill)).await {
+                self.record(verdict)?;
+            }
+            let body = read_body.await.map_err(Refusal::Failed)?;
+            billed = self.snapshot.bill(request, body.as_deref().map_or(Body::TooLarge, Body::Whole), &mut self.bill);
+        }
+        billed.map_err(|rejection| self.reject(rejection))
+    }
+
+    /// Adds a charge without a request. `index` is the policy's place among all, and `client` the name in its log's key.
+    pub fn charge_client(&mut self, index: usize, client: &[u8], cost: Weight) -> Result<(), Refusal<'s>> {
+        let policy = &self.snapshot.rules.policies.all()[index];
+        if !policy.deny {
+            let log = policy.log_name(client);
+            let tier = policy.tier_of_name(client, None);
+            self.bill.charges.push(Charge { policy, index, log, tier, cost: cost.min(MAX_WEIGHT), ip: None });
+        } else if policy.shadow {
+            self.bill.shadow_rejections.push(index);
+        } else {
+            return Err(self.reject(Rejection {
+                problem: Problem::Denied,
+                policy: Some((index, policy)),
+                source: None,
+            }));
+        }
+        Ok(())
+    }
+
+    /// Spends all the charges or none, after as long a wait as their policies allow, and gives the request's id.
+    /// Dropping the future gives back what it had reserved.
+    pub async fn decide(&mut self) -> Result<EntryId, Refusal<'s>> {
+        let (verdict, ticket) = self.snapshot.limiter.admit(&self.snapshot.rules, &self.bill).await;
+        self.ticket = ticket;
+        self.record(verdict)
+    }
+
+    /// The response that says why. It reuses the memory of `headers`, and has yet to get [`Self::add_headers`].
+    pub fn refuse(&self, refusal: &Refusal<'_>, grpc_type: Option<HeaderValue>, headers: HeaderMap) -> Response<Bytes> {
+        Responder { headers, grpc_type }.refuse(refusal, &self.bill.charges, self.verdict.as_ref())
+    }
+
+    /// Adds the quota headers to a response, and lets the page at `origin` read them.
+    pub fn add_headers(&self, headers: &mut HeaderMap, origin: Option<&HeaderValue>, is_refusal: bool) {
+        let config = &self.snapshot.config;
+        if let Some(verdict) = &self.verdict {
+            quota::add(headers, &config.settings.quota_headers.0, &self.bill.charges, verdict);
+        }
+        cors::add(headers, config, origin, is_refusal);
+    }
+
+    fn record(&mut self, verdict: Verdict) -> Result<EntryId, Refusal<'s>> {
+        let verdict = self.verdict.insert(verdict);
+        Refusal::of(verdict.decision).map_or(Ok(verdict.id), Err)
+    }
+
+    fn reject(&self, rejection: Rejection<'s>) -> Refusal<'s> {
+        if let Some((index, _)) = rejection.policy {
+            self.snapshot.rules.count(index, Outcome::Rejected);
+        }
+        Refusal::ByPolicy(rejection)
+    }
+}

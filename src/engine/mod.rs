@@ -1,0 +1,109 @@
+//! The one way to a decision, for every caller. It needs no connection.
+//!
+//! Take a [`Snapshot`] of the settings, and with it:
+//!
+//! 1. Identify the client's address: [`Snapshot::identify`].
+//! 2. Charge: [`Check::charge`] for a request, or [`Check::charge_client`] for other work.
+//! 3. Decide: [`Check::decide`].
+//! 4. Settle: tell [`Check::ticket`] what the work came to, and drop it when the work has ended.
+
+mod check;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use http::{HeaderMap, Method, Uri};
+
+pub use check::Check;
+
+use crate::config::Config;
+use crate::keyspace::{Clock, Keyspace};
+use crate::limiter::{Limiter, Rules, Ticket, Verdict};
+use crate::policy::{self, Bill, Body, Charge, Outcome, Rejection, Sender};
+
+/// A limiter, and the settings that are in force.
+pub struct Engine {
+    pub live: Arc<ArcSwap<Snapshot>>,
+}
+
+impl Engine {
+    pub fn new(config: Arc<Config>, limiter: Arc<Limiter>) -> Self {
+        Self { live: Arc::new(ArcSwap::from_pointee(Snapshot::new(config, limiter))) }
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.live.load().config.clone()
+    }
+
+    /// Puts new settings in force for every request from now on.
+    pub fn adopt(&self, config: Arc<Config>) {
+        self.live.store(Arc::new(Snapshot::new(config, self.live.load().limiter.clone())));
+    }
+}
+
+/// The engine under one version of the settings. A request uses one from start to end.
+pub struct Snapshot {
+    pub config: Arc<Config>,
+    pub limiter: Arc<Limiter>,
+    rules: Arc<Rules>,
+}
+
+/// What policies read of a request, apart from its body.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub method: &'a Method,
+    pub uri: &'a Uri,
+    pub headers: &'a HeaderMap,
+    /// From [`Snapshot::identify`].
+    pub ip: IpAddr,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(head: &'a http::request::Parts, ip: IpAddr) -> Self {
+        Self { method: &head.method, uri: &head.uri, headers: &head.headers, ip }
+    }
+}
+
+impl Snapshot {
+    /// Puts the policies of `config` in force in `limiter`. A caller that never reloads needs no [`Engine`].
+    pub fn new(config: Arc<Config>, limiter: Arc<Limiter>) -> Self {
+        Self { rules: limiter.adopt(config.policies.clone()), config, limiter }
+    }
+
+    /// With empty logs of its own and a virtual clock, whatever store the settings name.
+    pub fn offline(config: Arc<Config>) -> Self {
+        let keyspace = Keyspace::new(Clock::virtual_at(0), config.settings.max_memory.bytes());
+        Self::new(config, Limiter::new(Arc::new(keyspace)))
+    }
+
+    /// The client behind `peer`, which may be a trusted proxy.
+    pub fn identify<'h>(&self, peer: IpAddr, over_unix_socket: bool, headers: &'h HeaderMap) -> Sender<'h> {
+        self.config.forwarding.sender(peer.to_canonical(), over_unix_socket, headers)
+    }
+
+    /// Replaces `bill` with the request's charges. It counts nothing and never waits.
+    pub fn bill<'s>(&'s self, request: Request<'_>, body: Body<'_>, bill: &mut Bill<'s>) -> Result<(), Rejection<'s>> {
+        bill.charges.clear();
+        bill.shadow_rejections.clear();
+        self.with_identities(request, body, |request| self.rules.policies.bill(request, bill))
+    }
+
+    /// What each policy makes of the request.
+    pub fn explain(&self, request: Request<'_>, body: Body<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
+        self.with_identities(request, body, |request| self.rules.policies.explain(request))
+    }
+
+    /// Decides on a virtual clock, where the caller accounts for [`Verdict::delay`] and nothing really waits.
+    pub fn simulate(&self, charges: &[Charge<'_>]) -> (Verdict, Ticket) {
+        let verdict = self.limiter.local().decide(charges);
+        let mut ticket = Ticket::new(&self.limiter, charges, &verdict);
+        ticket.depart();
+        (verdict, ticket)
+    }
+
+    fn with_identities<T>(&self, request: Request<'_>, body: Body<'_>, read: impl FnOnce(policy::Request) -> T) -> T {
+        let Request { method, uri, headers, ip } = request;
+        read(policy::Request { method, uri, headers, ip, body, identities: &self.config.identities.current() })
+    }
+}
