@@ -57,7 +57,8 @@ fn a_quiet_stream_outlasts_the_other_timeouts() {
         "timeouts = { response = '1s', body = '50ms', idle = '50ms' }\npolicy.api.concurrent = 9",
         &origin.address,
     );
-    let (mut events, mut socket) = (gate.connect(), gate.connect());
+    let mut events = gate.connect();
+    let mut socket = gate.connect();
     assert_eq!(events.send("GET /events", &[], b"").head().unwrap().status(), 200);
     assert_eq!(socket.ask("GET /socket", &["Connection: upgrade", "Upgrade: websocket"], b"").status(), 101);
     assert_eq!(gate.status("GET /never", &[]), 504);
@@ -216,7 +217,8 @@ fn silent_connections_to_the_metrics_port_make_room_for_a_health_check() {
 #[test]
 fn a_client_that_never_reads_its_short_answers_loses_its_connection() {
     let (gate, _origin) = start("timeouts.body = '100ms'\npolicy.api.deny = true");
-    let (mut wire, requests) = (gate.connect(), "GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(1000));
+    let mut wire = gate.connect();
+    let requests = "GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(1000);
     let failure = std::iter::repeat_with(|| wire.0.get_mut().write_all(requests.as_bytes())).find_map(Result::err);
     assert!(matches!(failure.unwrap().kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe));
 }

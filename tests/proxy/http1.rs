@@ -76,7 +76,8 @@ fn a_trusted_proxys_headers_and_a_requests_own_id_are_passed_on() {
 #[test]
 fn bodies_of_every_size_and_framing_arrive_whole() {
     let (gate, origin) = start(OPEN);
-    let (mut wire, mut random) = (gate.connect(), fastrand::Rng::with_seed(5));
+    let mut wire = gate.connect();
+    let mut random = fastrand::Rng::with_seed(5);
     for size in [1, 4096, 4097, 70_000, 3_000_000] {
         let body: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(size).collect();
         assert!(wire.ask("POST /", &[], &body).body == body, "{size} bytes with a length");

@@ -19,7 +19,8 @@ fn limit_in_force(gate: &Gate, count: u32) {
 #[test]
 fn a_file_is_reloaded_however_it_is_replaced() {
     let (gate, _origin) = start("policy.api.limit = '1/h'");
-    let (file, settings) = (gate.path("weirgate.toml"), |count| format!("policy.api.limit = '{count}/h'"));
+    let file = gate.path("weirgate.toml");
+    let settings = |count| format!("policy.api.limit = '{count}/h'");
     fs::write(&file, settings(2)).unwrap();
     limit_in_force(&gate, 2);
 
@@ -57,7 +58,8 @@ fn a_reload_keeps_every_log_and_a_broken_file_changes_nothing() {
 fn reloads_under_load_fail_no_request_and_refill_no_quota() {
     let settings =
         |n| format!("policy.api.limit = '1000000/h'\npolicy.once = {{ match.path = '/once', limit = '1/{n}h' }}");
-    let ((gate, _origin), done) = (start(&settings(1)), AtomicBool::new(false));
+    let (gate, _origin) = start(&settings(1));
+    let done = AtomicBool::new(false);
     assert_eq!(gate.status("GET /once", &[]), 200);
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -85,7 +87,9 @@ fn sigterm_fails_readiness_serves_on_finishes_requests_and_ignores_idle_connecti
     assert!(gate.wait().success());
 
     let mut gate = Gate::start(&format!("shutdown.timeout = '1h'{OPEN}"), &origin.address);
-    let (mut unused, mut idle, mut busy) = (gate.connect(), gate.connect(), gate.connect());
+    let mut unused = gate.connect();
+    let mut idle = gate.connect();
+    let mut busy = gate.connect();
     idle.ask("GET /", &[], b"");
     busy.send("GET /", &["X-Hold: 1"], b"");
     origin.wait_for(3);
@@ -161,7 +165,8 @@ fn quotas_survive_a_clean_stop_and_a_kill_after_a_save() {
 
 #[test]
 fn the_state_is_kept_by_default_and_an_unusable_default_place_is_only_reported() {
-    let (origin, folder) = (Origin::echo(), Arc::new(tempfile::tempdir().unwrap()));
+    let origin = Origin::echo();
+    let folder = Arc::new(tempfile::tempdir().unwrap());
     let run = |home: &str| {
         let mut command = weirgate();
         command.env("XDG_STATE_HOME", folder.path().join(home)).args([

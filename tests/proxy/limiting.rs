@@ -139,7 +139,8 @@ fn a_slot_is_held_by_a_stream_and_freed_however_the_request_ends() {
 #[test]
 fn a_request_waits_for_a_slot_in_flight_if_it_may() {
     let (gate, origin) = start("policy.one = { concurrent = 1, max_wait = '1min' }");
-    let (mut first, mut second) = (gate.connect(), gate.connect());
+    let mut first = gate.connect();
+    let mut second = gate.connect();
     first.send("GET /first", &["X-Hold: 1"], b"");
     origin.wait_for(1);
     second.send("GET /second", &[], b"");

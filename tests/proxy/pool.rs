@@ -65,7 +65,8 @@ async fn one_address_gets_a_share_of_the_streams_to_an_http2_upstream() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn by_default_a_stuck_upstream_leaves_descriptors_for_everything_else() {
-    let (origin, folder) = (Origin::echo(), tempfile::tempdir().unwrap());
+    let origin = Origin::echo();
+    let folder = tempfile::tempdir().unwrap();
     let mut command = Command::new("sh");
     command.env_clear().args(["-c", "ulimit -n 256; exec \"$@\"", "sh", env!("CARGO_BIN_EXE_weirgate")]);
     command.args(["--listen", "0", "--threads", "1", "--limit", "9999/h", "--upstream", &origin.address]);
@@ -96,7 +97,8 @@ fn bursts_of_posts_share_their_connections() {
     });
     let gate = Gate::start(&format!("threads = 1{OPEN}"), &origin.address);
     let mut wires: Vec<_> = (0..50).map(|_| gate.connect()).collect();
-    let (mut allowed, mut last_began) = (50, Instant::now());
+    let mut allowed = 50;
+    let mut last_began = Instant::now();
     for _ in 0..12 {
         let began = Instant::now();
         wires.iter_mut().for_each(|wire| _ = wire.send("POST /", &[], b"event"));

@@ -50,7 +50,9 @@ fn serve(mut wire: Wire, fate_of: impl Fn(usize) -> Fate, processed: &AtomicUsiz
     loop {
         let head = wire.bytes(9)?;
         let payload = wire.bytes(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize)?;
-        let (kind, flags, id) = (head[3], head[4], u32::from_be_bytes(head[5..].try_into().unwrap()));
+        let kind = head[3];
+        let flags = head[4];
+        let id = u32::from_be_bytes(head[5..].try_into().unwrap());
         match kind {
             SETTINGS if flags == 0 => frame(&mut wire, SETTINGS, 1, 0, &[])?,
             HEADERS if !is_leaving && !streams.contains_key(&id) => {
@@ -118,7 +120,8 @@ fn a_body_of_any_size_and_framing_is_sent_again_whole() {
     let refuses: fn(usize) -> Fate = |n| if n % 3 == 2 { Fate::Answer } else { Fate::Reset(REFUSED_STREAM) };
     for fate_of in [goes_away, refuses] {
         let (gate, _origin, processed) = start("", fate_of);
-        let (mut wire, mut random) = (gate.connect(), fastrand::Rng::with_seed(7));
+        let mut wire = gate.connect();
+        let mut random = fastrand::Rng::with_seed(7);
         assert_eq!(wire.ask("POST /", &["Content-Length: 0"], b"").status(), 200);
         for size in [1, 70_000, 5_000_000] {
             let body: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(size).collect();

@@ -46,7 +46,8 @@ fn secure(gate: &Gate, address: &str) -> Wire {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn clients_and_operators_use_tls_and_a_new_certificate_needs_no_restart() {
-    let (origin, settings) = (Origin::echo(), format!("{TLS}\nadmin.{TLS}{OPEN}"));
+    let origin = Origin::echo();
+    let settings = format!("{TLS}\nadmin.{TLS}{OPEN}");
     let gate = Gate::start_in(folder_with_certificate(), &settings, &origin.address);
     for _ in 0..2 {
         assert_eq!(secure(&gate, &gate.address).ask("POST /", &[], &[1; 200_000]).body.len(), 200_000);

@@ -85,7 +85,8 @@ fn generate(rng: &mut Rng, method: &Method) -> Vec<u8> {
             head += rng.choice(["Transfer-Encoding: chunked\r\n", "transfer-encoding:CHUNKED \r\n"]).unwrap();
             body.clear();
             for _ in 0..rng.usize(..3) {
-                let (data, extension) = (text(rng), rng.choice(["", "", ";a=b", " ;a=\"1;\""]).unwrap());
+                let data = text(rng);
+                let extension = rng.choice(["", "", ";a=b", " ;a=\"1;\""]).unwrap();
                 body += &format!("{:0width$X}{extension}\r\n{data}\r\n", data.len(), width = rng.usize(..3));
             }
             body += rng.choice(["0\r\n\r\n", "00;x\r\n\r\n", "0\r\nA: 1\r\nB: 2\r\n\r\n"]).unwrap();

@@ -68,7 +68,7 @@ impl Checkout {
 
 #[derive(Default)]
 pub struct Pool {
-    /// The most recently used last. They are boxed because each request takes one out and moves it about.
+    /// The most recently used last. They are boxed because each request takes one out and moves it around.
     #[expect(clippy::vec_box)]
     idle: RefCell<Vec<Box<Connection>>>,
     multiplexed: RefCell<Vec<Multiplexed>>,
