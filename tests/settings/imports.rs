@@ -41,7 +41,7 @@ const INHERENT: &[(&[&str], &str)] = &[
 ];
 
 /// Folders whose circles are still being untied.
-const PENDING: &[&str] = &["proxy", "replay"];
+const PENDING: &[&str] = &["replay"];
 
 /// Such as `["zset", "log", "ring"]`.
 type ItemPath = Vec<String>;
