@@ -17,14 +17,18 @@ type Command = Vec<Vec<u8>>;
 
 /// Feeds the parser `step` more bytes at a time.
 fn read(bytes: &[u8], step: usize, limits: &Limits) -> (Vec<Command>, Option<Malformed>) {
-    let (mut buffer, mut parser, mut commands) = (bytes.to_vec(), Parser::default(), Vec::new());
-    let (mut start, mut end) = (0, 0);
+    let mut buffer = bytes.to_vec();
+    let mut parser = Parser::default();
+    let mut commands = Vec::new();
+    let mut start = 0;
+    let mut end = 0;
     loop {
         match parser.parse(&mut buffer[start..end], limits) {
             Ok(Some(length)) => {
                 let command: Command = parser.arguments(&buffer[start..start + length]).map(Vec::from).collect();
                 assert!(length > 0 && command.len() <= limits.arguments);
                 assert!(command.iter().all(|argument| argument.len() <= limits.argument_bytes));
+                assert_eq!(parser.held_bytes(), command.len() * 2 * size_of::<usize>());
                 commands.push(command);
                 start += length;
                 parser.shrink();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::sample::{ScanOptions, cursor};
+use super::sample::{ScanOptions, begin_step, cursor};
 use crate::admin::protocol::{Args, Glob, Result};
 use crate::admin::state::Run::OnSession;
 use crate::admin::state::{Command, Flags, Keys, SessionCall, row};
@@ -36,18 +36,22 @@ fn scan(call: &mut SessionCall, args: Args) -> Result {
     let options = ScanOptions::read(&args[1..], true)?;
     let first_shard = if cursor == 0 { usize::MAX } else { cursor % (1 << SHARD_BITS) };
     let mut position = if cursor == 0 { END } else { cursor >> SHARD_BITS };
+    let mut next = 0;
     let mut left = options.count;
     let mut found = Vec::new();
     for shard in Shards::ALL.iter().filter(|shard| shard.index() <= first_shard) {
         let (names, covered) = names_before(&call.session.server.keyspace, shard, position, left);
-        found.extend(names);
+        found.extend(options.filter(names)?);
         if covered.start > 0 {
-            return options.reply_with_names(call.reply, (covered.start << SHARD_BITS | shard.index()) as u64, found);
+            next = covered.start << SHARD_BITS | shard.index();
+            break;
         }
         left -= covered.len();
         position = END;
     }
-    options.reply_with_names(call.reply, 0, found)
+    begin_step(call.reply, next as u64);
+    call.reply.bulks(&found);
+    Ok(())
 }
 
 fn keys(call: &mut SessionCall, args: Args) -> Result {

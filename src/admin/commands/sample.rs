@@ -101,14 +101,16 @@ impl<'a> ScanOptions<'a> {
         Ok(options)
     }
 
-    /// Replies to `SCAN` with the next cursor, and those of the names that are asked for.
-    pub fn reply_with_names(&self, reply: &mut Reply, cursor: u64, names: Vec<Vec<u8>>) -> Result {
-        let names = if self.wants_sorted_sets { self.pattern.filter(names)? } else { Vec::new() };
-        reply.array(2);
-        reply.bulk(cursor.to_string());
-        reply.bulks(&names);
-        Ok(())
+    /// Those of the keys that are asked for.
+    pub fn filter(&self, names: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        if self.wants_sorted_sets { self.pattern.filter(names) } else { Ok(Vec::new()) }
     }
+}
+
+/// Starts the reply to one step of a scan. An array of what was found must follow.
+pub fn begin_step(reply: &mut Reply, next_cursor: u64) {
+    reply.array(2);
+    reply.bulk(next_cursor.to_string());
 }
 
 pub fn cursor(argument: &[u8]) -> Result<u64> {
@@ -145,8 +147,7 @@ fn scan(call: &mut Call, args: Args) -> Result {
     matched?;
     items.check_size(0)?;
     call.reply.check_size(items.bytes().len())?;
-    call.reply.array(2);
-    call.reply.bulk(next.to_string());
+    begin_step(call.reply, next);
     call.reply.array(length);
     call.reply.append(&items);
     Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use redis::Value;
 
-use crate::admin::commands::sample::{ScanOptions, cursor};
+use crate::admin::commands::sample::{ScanOptions, begin_step, cursor};
 use crate::admin::db::is_log_key;
 use crate::admin::protocol::{Args, Error, Result, args, is, is_flush_mode};
 use crate::admin::state::{Command, Flags, Keys, Later, Run, Session, later};
@@ -102,7 +102,8 @@ fn scan(session: &Session, shared: Arc<Shared>, args: Args) -> Result<Later> {
                 next = position.checked_mul(1 << SOURCE_BITS).ok_or(ASK_THE_STORE)? + primary as u64 + 1;
             }
         }
-        options.reply_with_names(reply, next, names)
+        begin_step(reply, next);
+        options.filter(names).map(|names| reply.bulks(&names))
     })
 }
 
