@@ -37,7 +37,8 @@ impl<'a> Input<'a> {
     }
 
     fn line_across_buffers(&mut self) -> io::Result<Vec<u8>> {
-        let (mut line, mut after_return) = (Vec::new(), false);
+        let mut line = Vec::new();
+        let mut after_return = false;
         loop {
             let buffer = self.reader.fill_buf()?;
             let next = match after_return {

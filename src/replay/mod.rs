@@ -1,15 +1,15 @@
 //! Runs access logs through the real policies and limiter, on the logs' own clock.
 //!
 //! A line is parsed and billed as it is read, waits in the [`queue`] for lines that may be earlier, and then goes to
-//! the [`judge`].
+//! the [`simulator`].
 
-mod demand;
+mod client_stats;
 mod input;
-mod judge;
 mod needs;
 mod parse;
 mod queue;
 mod report;
+mod simulator;
 mod text;
 mod timeline;
 
@@ -27,14 +27,14 @@ use crate::config::Config;
 use crate::engine::{Request, Snapshot};
 use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy};
 use crate::zset::Millis;
-use judge::{Arrival, Judge};
 use needs::{Field, Need, Purpose};
-use parse::{Fault, Line, Parser};
-use queue::{DISORDER, Queue};
+use parse::{LogEntry, ParseError, Parser};
+use queue::{MAX_DISORDER, Queue};
 use report::Example;
+use simulator::{Arrival, Simulator};
 
 const LONGEST_EXAMPLE: usize = 200;
-const TOO_LATE: Fault = "is over five minutes older than lines before it (give files separately, not joined)";
+const TOO_LATE: ParseError = "is over five minutes older than lines before it (give files separately, not joined)";
 
 pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>) -> io::Result<Report> {
     config.policies = Arc::new(without_rejection_for_missing_keys(&config.policies));
@@ -44,7 +44,7 @@ pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>) -> io::Result<Report>
     let mut reached: BinaryHeap<_> = (0..inputs.len()).map(|index| Reverse((0, index, 0))).collect();
     while let Some(mut least) = reached.peek_mut() {
         let Reverse((time, index, last)) = *least;
-        replay.decide_before(Millis::saturating_sub(time, DISORDER));
+        replay.decide_before(Millis::saturating_sub(time, MAX_DISORDER));
         let input = &mut inputs[index];
         match input.next_line(|text| replay.read(text))? {
             // It takes two lines to move on, so one with a wild date holds nothing up.
@@ -88,7 +88,7 @@ struct Replay<'p> {
     bill: Bill<'p>,
     billed: Option<Billed>,
     queue: Queue<'p>,
-    judge: Judge,
+    simulator: Simulator,
     report: Report,
 }
 
@@ -113,22 +113,22 @@ impl<'p> Replay<'p> {
             bill: Bill::default(),
             billed: None,
             queue: Queue::default(),
-            judge: Judge::new(engine),
+            simulator: Simulator::new(engine),
             report: Report::default(),
         }
     }
 
     fn decide_before(&mut self, time: Millis) {
-        self.queue.release_before(time, &mut self.judge);
+        self.queue.release_before(time, &mut self.simulator);
     }
 
     /// The line's time, unless it is blank. If it is the first of its kind to be left out, why, and its text.
-    fn read(&mut self, text: &[u8]) -> Result<Option<Millis>, Option<(Fault, String)>> {
+    fn read(&mut self, text: &[u8]) -> Result<Option<Millis>, Option<(ParseError, String)>> {
         if text.is_empty() {
             return Ok(None);
         }
         let problem = match self.parser.parse(text) {
-            Ok(line) if line.time + DISORDER < self.judge.now() => TOO_LATE,
+            Ok(line) if line.time + MAX_DISORDER < self.simulator.now() => TOO_LATE,
             Ok(line) => {
                 self.enqueue(&line);
                 return Ok(Some(line.time));
@@ -137,11 +137,11 @@ impl<'p> Replay<'p> {
         };
         let (count, first) = self.left_out(problem);
         *count += 1;
-        let shown = || text[..text.len().min(LONGEST_EXAMPLE)].escape_ascii().to_string().replace("\\\"", "\"");
-        Err(first.is_none().then(|| (problem, shown())))
+        let excerpt = || text[..text.len().min(LONGEST_EXAMPLE)].escape_ascii().to_string().replace("\\\"", "\"");
+        Err(first.is_none().then(|| (problem, excerpt())))
     }
 
-    fn left_out(&mut self, problem: Fault) -> (&mut u64, &mut Option<Example>) {
+    fn left_out(&mut self, problem: ParseError) -> (&mut u64, &mut Option<Example>) {
         match problem {
             TOO_LATE => (&mut self.report.out_of_order, &mut self.report.first_out_of_order),
             _ => (&mut self.report.unreadable, &mut self.report.first_unreadable),
@@ -183,7 +183,7 @@ impl<'p> Replay<'p> {
         Billed { ip, is_rejected: rejection.is_some(), rejections }
     }
 
-    fn enqueue(&mut self, line: &Line) {
+    fn enqueue(&mut self, line: &LogEntry) {
         let ip = self.engine.identify(line.peer, false, &self.parser.request.values).ip;
         // A client's lines come in bursts, and where only the address is read they have the same bill.
         let only_address = self.parser.gave_only_an_address();
@@ -191,7 +191,7 @@ impl<'p> Replay<'p> {
         self.billed = only_address.then_some(billed);
 
         let duration = line.duration.unwrap_or(0);
-        let since_start = if self.counts_flights && !line.time_is_start { duration.min(DISORDER) } else { 0 };
+        let since_start = if self.counts_flights && !line.time_is_start { duration.min(MAX_DISORDER) } else { 0 };
         let response = &self.parser.response.values;
         let arrival = Arrival {
             time: line.time.saturating_sub(since_start),
@@ -208,7 +208,7 @@ impl<'p> Replay<'p> {
     fn finish(mut self) -> Report {
         self.decide_before(Millis::MAX);
         let mut report = self.report;
-        self.judge.finish(self.policies, &mut report);
+        self.simulator.finish(self.policies, &mut report);
         if report.requests == 0 {
             return report;
         }

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::judge::{Arrival, Judge};
+use super::simulator::{Arrival, Simulator};
 use crate::policy::{Charge, Name, Policy};
 use crate::zset::{Millis, Weight};
 
 /// How far out of order a log may be. Servers write a line when its request ends.
-pub(super) const DISORDER: Millis = 5 * 60 * 1000;
+pub(super) const MAX_DISORDER: Millis = 5 * 60 * 1000;
 const SECOND: Millis = 1000;
 
 /// A charge with its log's name kept apart, in a quarter of the room.
@@ -33,9 +33,7 @@ struct Batch<'p> {
 #[derive(Default)]
 pub(super) struct Queue<'p> {
     /// In order. The five minutes that are held bound their number, and so the cost of an insertion.
-    seconds: VecDeque<(Millis, Box<Batch<'p>>)>,
-    /// Emptied, and kept for their allocations.
-    spare: VecDeque<Box<Batch<'p>>>,
+    seconds: VecDeque<(Millis, Batch<'p>)>,
     unpacked: Vec<Charge<'p>>,
 }
 
@@ -47,12 +45,13 @@ impl<'p> Queue<'p> {
             last => self.seconds.len() - usize::from(last.is_some_and(|(last, _)| *last == second)),
         };
         if self.seconds.get(at).is_none_or(|(held, _)| *held != second) {
-            self.seconds.insert(at, (second, self.spare.pop_back().unwrap_or_default()));
+            self.seconds.insert(at, (second, Batch::default()));
         }
-        let batch = &mut *self.seconds[at].1;
+        let batch = &mut self.seconds[at].1;
         let start = batch.charges.len() as u32;
         for &Charge { policy, index, ref log, tier, cost, .. } in charges {
-            let (name_start, name_length) = (batch.names.len() as u32, log.len().try_into().unwrap_or(u16::MAX));
+            let name_start = batch.names.len() as u32;
+            let name_length = log.len().try_into().unwrap_or(u16::MAX);
             batch.names.extend_from_slice(log);
             batch.charges.push(Packed { policy, index: index as u32, cost, name_start, name_length, tier });
         }
@@ -60,24 +59,17 @@ impl<'p> Queue<'p> {
     }
 
     /// Hands over the whole seconds before `time`, in order. Requests of one millisecond keep the log's order.
-    pub fn release_before(&mut self, time: Millis, judge: &mut Judge) {
+    pub fn release_before(&mut self, time: Millis, simulator: &mut Simulator) {
         while let Some((_, mut batch)) = self.seconds.pop_front_if(|(second, _)| *second < time / SECOND) {
-            let is_roomy = batch.arrivals.capacity() > 4 * batch.arrivals.len() + 64;
             batch.arrivals.sort_by_key(|(arrival, ..)| arrival.time);
-            for (arrival, start, end) in batch.arrivals.drain(..) {
+            for (arrival, start, end) in batch.arrivals {
                 self.unpacked.clear();
                 for packed in &batch.charges[start as usize..end as usize] {
                     let Packed { policy, index, cost, name_start, name_length, tier } = *packed;
                     let log = Name::from_slice(&batch.names[name_start as usize..][..name_length.into()]);
                     self.unpacked.push(Charge { policy, index: index as usize, log, tier, cost, ip: None });
                 }
-                judge.decide(arrival, &self.unpacked);
-            }
-            // Or every batch would in the end keep the room of the busiest second.
-            if !is_roomy {
-                batch.charges.clear();
-                batch.names.clear();
-                self.spare.push_back(batch);
+                simulator.decide(arrival, &self.unpacked);
             }
         }
     }

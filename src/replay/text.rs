@@ -29,7 +29,8 @@ impl Display for Report {
 
 fn left_out(f: &mut Formatter<'_>, count: u64, why: &str, first: Option<&Example>) -> fmt::Result {
     let Some(Example { file, line, problem, text }) = first else { return Ok(()) };
-    let (lines, file) = (if count == 1 { "line" } else { "lines" }, file.escape_debug());
+    let lines = if count == 1 { "line" } else { "lines" };
+    let file = file.escape_debug();
     writeln!(f, "warning: {} {lines} left out as {why}. The first, {file}:{line}, {problem}:\n  {text}", Count(count))
 }
 
@@ -55,7 +56,8 @@ impl Display for PolicyReport {
         }
         let noun = if self.clients == 1 { "client" } else { "clients" };
         let about = if self.estimated { "about " } else { "" };
-        let (clients, hit) = (Count(self.clients), share(self.clients_refused, self.clients));
+        let clients = Count(self.clients);
+        let hit = share(self.clients_refused, self.clients);
         writeln!(f, "  {about}{clients} {noun}, of which {hit} {refused} at least once")?;
 
         let number = |number: u64| Count(number).to_string();

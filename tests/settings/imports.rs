@@ -40,9 +40,6 @@ const INHERENT: &[(&[&str], &str)] = &[
     ),
 ];
 
-/// Folders whose circles are still being untied.
-const PENDING: &[&str] = &["replay"];
-
 /// Such as `["zset", "log", "ring"]`.
 type ItemPath = Vec<String>;
 
@@ -187,7 +184,6 @@ fn no_files_import_one_another_in_a_circle() {
     let mut source = Crate::default();
     source.read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[]);
     let mut circles = source.circles();
-    circles.retain(|circle| !PENDING.iter().any(|folder| circle[0].starts_with(folder)));
     circles.retain(|circle| !INHERENT.iter().any(|(modules, _)| circle.iter().all(|it| modules.contains(&&**it))));
     assert!(circles.is_empty(), "move what these modules share into a file of its own: {circles:#?}");
 }

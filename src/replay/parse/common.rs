@@ -5,25 +5,25 @@ use std::borrow::Cow;
 use http::StatusCode;
 use memchr::memchr2;
 
-use super::{Fault, Line, Parser};
+use super::{LogEntry, ParseError, Parser};
 use crate::policy::parse_address;
 
-const FAULT: Fault = "is neither Common Log Format nor JSON";
+const ERROR: ParseError = "is neither Common Log Format nor JSON";
 const USUAL_TIME: &str = "[17/May/2015:10:05:03 +0000";
 /// The quoted fields after the size. nginx's stock configuration adds the third.
 const TRAILING_HEADERS: [&str; 3] = ["referer", "user-agent", "x-forwarded-for"];
 
-pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
+pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseError> {
     // The user's name may hold brackets and quotes of its own.
     let is_end_of_time = |at: &usize| text[at + 1..].trim_ascii_start().starts_with(b"\"");
-    let (before, rest) = text.split_at(memchr::memchr_iter(b']', text).find(is_end_of_time).ok_or(FAULT)?);
+    let (before, rest) = text.split_at(memchr::memchr_iter(b']', text).find(is_end_of_time).ok_or(ERROR)?);
     let usual = before.len().checked_sub(USUAL_TIME.len()).filter(|&at| before[at] == b'[');
-    let (who, time) = before.split_at(usual.or_else(|| memchr::memrchr(b'[', before)).ok_or(FAULT)?);
-    let (request, after) = quoted(rest).ok_or(FAULT)?;
+    let (who, time) = before.split_at(usual.or_else(|| memchr::memrchr(b'[', before)).ok_or(ERROR)?);
+    let (request, after) = quoted(rest).ok_or(ERROR)?;
     let time = parser.times.read(&time[1..])?;
 
     let mut names = words(who);
-    let mut peer = names.next().ok_or(FAULT)?;
+    let mut peer = names.next().ok_or(ERROR)?;
     // Apache's vhost_combined starts with the site.
     if let Some(second) = names.next().filter(|word| word.len() > 1)
         && parse_address(second).is_some()
@@ -45,7 +45,7 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
             rest = after;
         }
     }
-    Ok(Line { time, time_is_start: true, peer, status, duration: None })
+    Ok(LogEntry { time, time_is_start: true, peer, status, duration: None })
 }
 
 fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {

@@ -6,7 +6,7 @@ use std::fmt;
 use http::StatusCode;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Fault, Headers, Line, Parser, time};
+use super::{Headers, LogEntry, ParseError, Parser, time};
 use crate::zset::Millis;
 
 #[derive(Clone, Copy)]
@@ -77,7 +77,7 @@ impl Fields<'_, '_> {
     }
 }
 
-pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
+pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseError> {
     // nginx passes clients' invalid UTF-8 through.
     let text = std::str::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Cow::Borrowed);
     let mut fields = Fields { parser, slots: Default::default() };
@@ -91,9 +91,9 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
     let status = fields.number(Slot::Status).and_then(|(status, _)| StatusCode::from_u16(status as u16).ok());
     let duration = fields.number(Slot::Duration).map(|(length, unit)| length * MILLIS_PER_UNIT[usize::from(unit)]);
     let parser = &mut *fields.parser;
-    let (time, rank) = match fields.slots[Slot::Time as usize].as_ref().ok_or(time::FAULT)? {
+    let (time, rank) = match fields.slots[Slot::Time as usize].as_ref().ok_or(time::ERROR)? {
         (Scalar::Text(text), rank) => (parser.times.read(text.as_bytes())?, *rank),
-        (Scalar::Number(number), rank) => (time::unix(*number).ok_or(time::FAULT)?, *rank),
+        (Scalar::Number(number), rank) => (time::unix(*number).ok_or(time::ERROR)?, *rank),
     };
     let peer = parser.peer(text(Slot::Peer).unwrap_or_default())?;
     let method = text(Slot::Method).unwrap_or(b"GET");
@@ -104,7 +104,10 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
             parser.method_and_target(method, &[path, b"?", query].concat())?
         }
         (_, Some(target), _) => parser.method_and_target(method, target)?,
-        (_, None, _) => (parser.method, parser.uri) = Default::default(),
+        (_, None, _) => {
+            parser.method = Default::default();
+            parser.uri = Default::default();
+        }
     }
     parser.request.offer("host", text(Slot::Host).unwrap_or_default());
     if let [Some((Scalar::Text(policy), _)), Some((Scalar::Text(client), _))] = &fields.slots[Slot::Policy as usize..] {
@@ -112,7 +115,7 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Line, Fault> {
         (**client).clone_into(&mut parser.client.1);
     }
     let time_is_start = rank == START_RANKS;
-    Ok(Line { time, time_is_start, peer, status, duration: duration.map(|d| d.ceil() as Millis) })
+    Ok(LogEntry { time, time_is_start, peer, status, duration: duration.map(|d| d.ceil() as Millis) })
 }
 
 #[derive(Clone, Copy)]

@@ -1,124 +1,18 @@
 //! One line of an access log into one request. Each line is read on its own, so formats may be mixed.
 
 mod common;
+mod entry;
 mod json;
+mod parser;
 mod time;
 
-use std::net::{IpAddr, Ipv6Addr};
-
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
-use percent_encoding::{AsciiSet, CONTROLS};
-use sha2::{Digest, Sha256};
-
-use super::needs::Field;
-use crate::policy::parse_address;
-use crate::zset::Millis;
-
-const NOT_IN_TARGETS: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
-
-/// Completes "this line ...".
-pub(super) type Fault = &'static str;
-
-pub(super) struct Line {
-    pub time: Millis,
-    /// Whether `time` is when the request began. Most servers log when it ended.
-    pub time_is_start: bool,
-    pub peer: IpAddr,
-    pub status: Option<StatusCode>,
-    pub duration: Option<Millis>,
-}
-
-/// Keeps those of a line's headers that something reads.
-#[derive(Default)]
-pub(super) struct Headers {
-    /// Each name, and whether any line has had it.
-    wanted: Vec<(HeaderName, bool)>,
-    pub values: HeaderMap,
-}
-
-impl Headers {
-    pub fn are_wanted(&self) -> bool {
-        !self.wanted.is_empty()
-    }
-
-    fn want(&mut self, name: &HeaderName) {
-        if self.position(name.as_str()).is_none() {
-            self.wanted.push((name.clone(), false));
-        }
-    }
-
-    /// Logs write `X-Api-Key` as `x_api_key` too.
-    fn position(&self, name: &str) -> Option<usize> {
-        let plain = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
-        let is_same =
-            |wanted: &str| wanted.len() == name.len() && wanted.bytes().map(plain).eq(name.bytes().map(plain));
-        self.wanted.iter().position(|(wanted, _)| is_same(wanted.as_str()))
-    }
-
-    /// Caddy and Traefik put `REDACTED` in place of credentials, which would make all their holders one client.
-    fn offer(&mut self, name: &str, value: &[u8]) {
-        if let Some(at) = self.position(name)
-            && !matches!(value, b"" | b"-" | b"REDACTED")
-            && let Ok(value) = HeaderValue::from_bytes(value)
-        {
-            self.wanted[at].1 = true;
-            let _ = self.values.try_append(&self.wanted[at].0, value);
-        }
-    }
-
-    fn has_seen(&self, name: &HeaderName) -> bool {
-        self.position(name.as_str()).is_some_and(|at| self.wanted[at].1)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Parser {
-    /// These two stay `GET /` unless something reads them.
-    pub method: Method,
-    pub uri: Uri,
-    /// From weirgate's own log: a policy, and the client that it saw. Otherwise empty.
-    pub client: (String, String),
-    pub request: Headers,
-    pub response: Headers,
-    times: time::Times,
-    wants_target: bool,
-    seen_path: bool,
-    seen_query: bool,
-    seen_status: bool,
-    seen_duration: bool,
-    pub seen_host_names: bool,
-}
+pub(super) use entry::{LogEntry, ParseError};
+use parser::Headers;
+pub(super) use parser::Parser;
 
 impl Parser {
-    pub fn want(&mut self, field: &Field) {
-        match field {
-            Field::Header(name) => self.request.want(name),
-            Field::ResponseHeader(name) => self.response.want(name),
-            Field::Path | Field::Query => self.wants_target = true,
-            _ => {}
-        }
-    }
-
-    /// Whether the last line has nothing else that a policy reads.
-    pub fn gave_only_an_address(&self) -> bool {
-        !self.wants_target && self.request.values.is_empty() && self.client.0.is_empty()
-    }
-
-    /// Whether any line so far has had the field.
-    pub fn has_seen(&self, field: &Field) -> bool {
-        match field {
-            Field::Path => self.seen_path,
-            Field::Query => self.seen_query,
-            Field::Body => false,
-            Field::Status => self.seen_status,
-            Field::Duration => self.seen_duration,
-            Field::Header(name) => self.request.has_seen(name),
-            Field::ResponseHeader(name) => self.response.has_seen(name),
-        }
-    }
-
     /// The rest of what the line says is left in the public fields.
-    pub fn parse(&mut self, text: &[u8]) -> Result<Line, Fault> {
+    pub fn parse(&mut self, text: &[u8]) -> Result<LogEntry, ParseError> {
         for headers in [&mut self.request.values, &mut self.response.values] {
             if !headers.is_empty() {
                 headers.clear();
@@ -130,59 +24,4 @@ impl Parser {
         self.seen_duration |= line.duration.is_some();
         Ok(line)
     }
-
-    /// A host name stands for a private IPv6 network of its own, so that it is still one client.
-    fn peer(&mut self, text: &[u8]) -> Result<IpAddr, Fault> {
-        const FAULT: Fault = "has no client address";
-        if let Some(octets) = dotted_quad(text) {
-            return Ok(octets.into());
-        }
-        if let Some(address) = parse_address(text) {
-            return Ok(address);
-        }
-        let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b".-_".contains(byte);
-        if !text.iter().all(is_name) || !text.iter().any(u8::is_ascii_alphabetic) {
-            return Err(FAULT);
-        }
-        self.seen_host_names = true;
-        let digest = Sha256::digest(text.to_ascii_lowercase());
-        Ok(Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|at| if at == 0 { 0xfd } else { digest[at] })).into())
-    }
-
-    /// `GET /path HTTP/1.1`. The version may be missing, and the target may hold spaces.
-    fn request_line(&mut self, text: &[u8]) -> Result<(), Fault> {
-        let (method, rest) = text.split_at(text.iter().position(|&byte| byte == b' ').ok_or(NO_REQUEST)?);
-        let version = rest.iter().rposition(|&byte| byte == b' ').filter(|&at| rest[at..].starts_with(b" HTTP/"));
-        self.method_and_target(method, rest[..version.unwrap_or(rest.len())].trim_ascii())
-    }
-
-    fn method_and_target(&mut self, method: &[u8], target: &[u8]) -> Result<(), Fault> {
-        let method = Method::from_bytes(method).map_err(|_| NO_REQUEST)?;
-        self.seen_path = true;
-        if !self.wants_target && target.starts_with(b"/") {
-            return Ok(());
-        }
-        let encoded = || percent_encoding::percent_encode(target, NOT_IN_TARGETS).to_string();
-        let uri = Uri::try_from(target).or_else(|_| Uri::try_from(encoded())).map_err(|_| NO_REQUEST)?;
-        if self.wants_target {
-            self.seen_query |= uri.query().is_some();
-            (self.method, self.uri) = (method, uri);
-        }
-        Ok(())
-    }
-}
-
-const NO_REQUEST: Fault = "holds no HTTP request";
-
-/// The standard parser takes a twentieth of a whole replay.
-fn dotted_quad(text: &[u8]) -> Option<[u8; 4]> {
-    let (mut octets, mut at, mut digits) = ([0u8; 4], 0, 0);
-    for &byte in text {
-        match byte {
-            b'0'..=b'9' => (octets[at], digits) = (octets[at].checked_mul(10)?.checked_add(byte - b'0')?, digits + 1),
-            b'.' if at < 3 && digits > 0 => (at, digits) = (at + 1, 0),
-            _ => return None,
-        }
-    }
-    (at == 3 && digits > 0).then_some(octets)
 }

@@ -4,10 +4,10 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
 
-use super::Fault;
+use super::ParseError;
 use crate::zset::Millis;
 
-pub(super) const FAULT: Fault = "has no time that can be read";
+pub(super) const ERROR: ParseError = "has no time that can be read";
 const MONTHS: [&[u8; 3]; 12] =
     [b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec"];
 /// The years 1973 to 5138, in which seconds, milliseconds and finer units cannot be mistaken for each other.
@@ -26,13 +26,13 @@ pub(super) struct Times {
 }
 
 impl Times {
-    pub fn read(&mut self, text: &[u8]) -> Result<Millis, Fault> {
+    pub fn read(&mut self, text: &[u8]) -> Result<Millis, ParseError> {
         let is_common = text.iter().take(3).any(|&byte| byte == b'/');
-        let parse = || if is_common { common(text) } else { other(text) }.ok_or(FAULT);
+        let parse = || if is_common { common(text) } else { other(text) }.ok_or(ERROR);
         let (before, rest) = text.split_at(text.len().min(if is_common { COMMON_SECONDS } else { RFC_SECONDS }));
         let Some((millis, zone)) = seconds(rest).filter(|_| before.ends_with(b":")) else { return parse() };
         if before != self.before_seconds || zone != self.zone {
-            self.minute = parse()?.checked_sub(millis).ok_or(FAULT)?;
+            self.minute = parse()?.checked_sub(millis).ok_or(ERROR)?;
             before.clone_into(&mut self.before_seconds);
             zone.clone_into(&mut self.zone);
         }
@@ -68,9 +68,12 @@ fn other(text: &[u8]) -> Option<Millis> {
 
 fn common(text: &[u8]) -> Option<Millis> {
     let mut parts = text.splitn(7, |byte| matches!(byte, b'/' | b':' | b' '));
-    let (day, month) = (number(parts.next()?)?, parts.next()?);
+    let day = number(parts.next()?)?;
+    let month = parts.next()?;
     let month = MONTHS.iter().position(|name| name.eq_ignore_ascii_case(month))? + 1;
-    let (year, hour, minute) = (number(parts.next()?)?, number(parts.next()?)?, number(parts.next()?)?);
+    let year = number(parts.next()?)?;
+    let hour = number(parts.next()?)?;
+    let minute = number(parts.next()?)?;
     let (millis, []) = seconds(parts.next()?)? else { return None };
     let east = match parts.next() {
         None => 0,
@@ -124,9 +127,9 @@ mod tests {
     }
 
     #[test]
-    fn an_impossible_or_ambiguous_time_is_a_fault() {
+    fn an_impossible_or_ambiguous_time_is_an_error() {
         for text in ["", "31/Feb/2015:10:05:03 +0000", "01/02/2015:10:05:03 +0000", "1/May/2015:10:05:03 CET", "12"] {
-            assert_eq!(Times::default().read(text.as_bytes()), Err(FAULT), "{text}");
+            assert_eq!(Times::default().read(text.as_bytes()), Err(ERROR), "{text}");
         }
     }
 }

@@ -1,11 +1,11 @@
-//! Puts requests, in order, through the engine on a virtual clock, and keeps the score.
+//! Puts requests, in order, through the engine on a virtual clock, and counts what each policy decides.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
-use super::demand::Demand;
+use super::client_stats::ClientStats;
 use super::report::{Chart, PolicyReport, Report};
 use super::timeline::Timeline;
 use crate::engine::Snapshot;
@@ -28,17 +28,17 @@ pub(super) struct Arrival {
     pub response: Option<Box<HeaderMap>>,
 }
 
-struct Score {
+struct PolicyStats {
     requests: u64,
     admitted: u64,
     refused: u64,
-    demand: Demand,
+    clients: ClientStats,
     refusals: Timeline,
 }
 
-pub(super) struct Judge {
+pub(super) struct Simulator {
     engine: Arc<Snapshot>,
-    scores: Vec<Score>,
+    policy_stats: Vec<PolicyStats>,
     /// Admitted requests by when they end, and their number.
     in_flight: BTreeMap<(Millis, u64), (Ticket, Arrival)>,
     first: Option<Millis>,
@@ -49,18 +49,18 @@ pub(super) struct Judge {
     delayed: u64,
 }
 
-impl Judge {
+impl Simulator {
     pub fn new(engine: &Arc<Snapshot>) -> Self {
-        let score = |policy: &Arc<Policy>| Score {
+        let stats = |policy: &Arc<Policy>| PolicyStats {
             requests: 0,
             admitted: 0,
             refused: 0,
-            demand: Demand::new(policy),
+            clients: ClientStats::new(policy),
             refusals: Timeline::default(),
         };
         Self {
             engine: engine.clone(),
-            scores: engine.config.policies.all().iter().map(score).collect(),
+            policy_stats: engine.config.policies.all().iter().map(stats).collect(),
             in_flight: BTreeMap::new(),
             first: None,
             now: 0,
@@ -81,18 +81,18 @@ impl Judge {
         let now = self.now;
         let first = *self.first.get_or_insert(now);
         let (charges, rejections) = charges.split_at(charges.len() - usize::from(arrival.rejections));
-        let mut note = |charge: &Charge<'_>, admitted: bool, refused: bool| {
-            let score = &mut self.scores[charge.index];
+        let mut record = |charge: &Charge<'_>, admitted: bool, refused: bool| {
+            let stats = &mut self.policy_stats[charge.index];
             let counts = arrival.status.is_none_or(|status| charge.policy.counts(status));
-            score.demand.note(charge.client_bytes(), now, if counts { charge.cost } else { 0 }, refused);
-            score.requests += 1;
-            score.admitted += u64::from(admitted && !refused);
+            stats.clients.record(charge.client_bytes(), now, if counts { charge.cost } else { 0 }, refused);
+            stats.requests += 1;
+            stats.admitted += u64::from(admitted && !refused);
             if refused {
-                score.refused += 1;
-                score.refusals.add(first, now);
+                stats.refused += 1;
+                stats.refusals.add(first, now);
             }
         };
-        rejections.iter().for_each(|rejection| note(rejection, false, true));
+        rejections.iter().for_each(|rejection| record(rejection, false, true));
         if arrival.is_rejected {
             self.refused += 1;
             return;
@@ -100,7 +100,7 @@ impl Judge {
         let (verdict, ticket) = self.engine.simulate(charges);
         let admitted = verdict.decision == Decision::Admitted;
         for (charge, result) in charges.iter().zip(&verdict.results) {
-            note(charge, admitted, result.objection.is_some() || verdict.decision == Decision::NoRoom);
+            record(charge, admitted, result.objection.is_some() || verdict.decision == Decision::NoRoom);
         }
         *if admitted { &mut self.admitted } else { &mut self.refused } += 1;
         self.delayed += u64::from(verdict.delay() > 0);
@@ -124,8 +124,8 @@ impl Judge {
         self.until_upkeep -= 1;
         if self.until_upkeep == 0 {
             local.upkeep();
-            self.scores.iter_mut().for_each(|score| score.demand.forget_idle(self.now));
-            let clients: usize = self.scores.iter().map(|score| score.demand.len()).sum();
+            self.policy_stats.iter_mut().for_each(|stats| stats.clients.forget_idle(self.now));
+            let clients: usize = self.policy_stats.iter().map(|stats| stats.clients.len()).sum();
             self.until_upkeep = clients.max(FEWEST_BETWEEN_UPKEEPS);
         }
     }
@@ -137,22 +137,21 @@ impl Judge {
         report.requests = self.admitted + self.refused;
         report.from = self.first.map(date);
         report.to = self.first.map(|_| date(self.now));
-        for (policy, mut score) in policies.all().iter().zip(self.scores) {
-            score.demand.catch_up();
-            let (from, step, counts) = score.refusals.finish(self.first.unwrap_or(0), self.now);
+        for (policy, stats) in policies.all().iter().zip(self.policy_stats) {
+            let (from, step, counts) = stats.refusals.finish(self.first.unwrap_or(0), self.now);
             report.policies.push(PolicyReport {
                 name: policy.name.clone(),
                 limit: if policy.deny { "deny".into() } else { policy.limits.to_string() },
                 key: policy.key.describe(" and "),
                 shadow: policy.shadow,
-                requests: score.requests,
-                admitted: score.admitted,
-                refused: score.refused,
-                clients: score.demand.clients(),
-                clients_refused: score.demand.clients_refused(),
-                estimated: score.demand.is_sampled(),
-                peaks: score.demand.peaks(policy.limits.as_slice()),
-                hardest_hit: score.demand.hardest_hit(),
+                requests: stats.requests,
+                admitted: stats.admitted,
+                refused: stats.refused,
+                clients: stats.clients.count(),
+                clients_refused: stats.clients.count_refused(),
+                estimated: stats.clients.is_sampled(),
+                peaks: stats.clients.peaks(policy.limits.as_slice()),
+                hardest_hit: stats.clients.hardest_hit(),
                 refusals: Chart { from: date(from), step: step.to_string(), counts },
                 warnings: Vec::new(),
             });

@@ -4,7 +4,6 @@
 //! the percentiles, and those refused most. Until that bound is reached, every figure is exact.
 
 use std::collections::VecDeque;
-use std::hint::black_box;
 
 use hashbrown::HashTable;
 use jiff::tz::TimeZone;
@@ -14,16 +13,15 @@ use crate::policy::{Calendar, Limit, Policy, Span, Window};
 use crate::zset::{Millis, Weight};
 
 const MOST_IDLE_CLIENTS: usize = 100_000;
-const NOTES_AT_ONCE: usize = 256;
 const HARDEST_HIT: usize = 10;
 /// For a policy that has no limit yet.
-const USUAL_WINDOWS: [Span; 2] = [Span::from_secs(1), Span::from_secs(60)];
+const DEFAULT_WINDOWS: [Span; 2] = [Span::from_secs(1), Span::from_secs(60)];
 
 /// A client's place in the vectors that describe clients.
-type Seat = u32;
+type ClientIndex = u32;
 
 #[derive(Clone, Copy, Default)]
-struct Level {
+struct Usage {
     now: Weight,
     peak: Weight,
 }
@@ -36,38 +34,38 @@ struct Run {
     requests: u32,
 }
 
-/// One window over all clients. A request raises its client's level, and lowers it again on leaving.
-struct Levels {
+/// One window over all clients. A request raises its client's usage, and lowers it again on leaving.
+struct WindowUsage {
     window: Window,
-    /// By seat.
-    levels: Vec<Level>,
+    /// By client index.
+    usages: Vec<Usage>,
     highest: Weight,
     runs: VecDeque<Run>,
-    seats: VecDeque<Seat>,
+    indexes: VecDeque<ClientIndex>,
 }
 
-impl Levels {
+impl WindowUsage {
     fn slide_to(&mut self, now: Millis) {
         while let Some(run) = self.runs.pop_front_if(|run| run.leaves_at <= now) {
-            for seat in self.seats.drain(..run.requests as usize) {
-                let level = &mut self.levels[seat as usize];
-                level.now = level.now.saturating_sub(run.cost);
+            for index in self.indexes.drain(..run.requests as usize) {
+                let usage = &mut self.usages[index as usize];
+                usage.now = usage.now.saturating_sub(run.cost);
             }
         }
     }
 
-    fn ask(&mut self, seat: Seat, time: Millis, cost: Weight, calendar: Calendar<'_>) {
+    fn add(&mut self, index: ClientIndex, time: Millis, cost: Weight, calendar: Calendar<'_>) {
         self.slide_to(time);
         let leaves_at = self.window.end(time, calendar);
         match self.runs.back_mut() {
             Some(run) if (run.leaves_at, run.cost) == (leaves_at, cost) && run.requests < u32::MAX => run.requests += 1,
             _ => self.runs.push_back(Run { leaves_at, cost, requests: 1 }),
         }
-        self.seats.push_back(seat);
-        let level = &mut self.levels[seat as usize];
-        level.now = level.now.saturating_add(cost);
-        level.peak = level.peak.max(level.now);
-        self.highest = self.highest.max(level.now);
+        self.indexes.push_back(index);
+        let usage = &mut self.usages[index as usize];
+        usage.now = usage.now.saturating_add(cost);
+        usage.peak = usage.peak.max(usage.now);
+        self.highest = self.highest.max(usage.now);
     }
 }
 
@@ -81,61 +79,57 @@ struct Client {
 
 /// Clients are told apart by 64 bits of their name's hash, which saves reading the name for each request.
 #[derive(Clone, Copy)]
-struct Known {
+struct ClientKey {
     hash: u64,
-    seat: Seat,
+    index: ClientIndex,
 }
 
-impl Known {
-    /// The table reads the lowest and the highest bits.
+impl ClientKey {
+    /// By the middle bits of the hash, since the hash table uses the lowest and the highest.
     fn is_in_sample(self, halvings: u32) -> bool {
         (self.hash >> 32).trailing_zeros() >= halvings
     }
 }
 
-struct Note {
-    hash: u64,
-    time: Millis,
-    cost: Weight,
-    seat: Seat,
-}
-
-pub(super) struct Demand {
-    noted: Vec<Note>,
+pub(super) struct ClientStats {
     /// From the shortest to the longest.
-    windows: Vec<Levels>,
+    windows: Vec<WindowUsage>,
     time_zone: TimeZone,
-    known: HashTable<Known>,
+    known: HashTable<ClientKey>,
     hasher: ahash::RandomState,
-    /// By seat.
+    /// By client index.
     clients: Vec<Client>,
-    free_seats: Vec<Seat>,
+    free_indexes: Vec<ClientIndex>,
     /// The sample is one client in two to the power of this.
     halvings: u32,
     /// Idle clients outside the sample are forgotten if they were refused no more often than this.
     refusals_forgotten: u64,
 }
 
-impl Demand {
+impl ClientStats {
     pub fn new(policy: &Policy) -> Self {
         let limits = policy.all_limits().flat_map(|limits| limits.as_slice());
         let mut windows: Vec<Window> = limits.map(|limit| limit.window()).collect();
         windows.sort();
         windows.dedup();
         if windows.is_empty() && !policy.deny {
-            windows = USUAL_WINDOWS.map(Window::Sliding).into();
+            windows = DEFAULT_WINDOWS.map(Window::Sliding).into();
         }
-        let window =
-            |window| Levels { window, levels: Vec::new(), highest: 0, runs: VecDeque::new(), seats: VecDeque::new() };
+        let window = |window| WindowUsage {
+            window,
+            usages: Vec::new(),
+            highest: 0,
+            runs: VecDeque::new(),
+            indexes: VecDeque::new(),
+        };
         Self {
             windows: windows.into_iter().map(window).collect(),
             time_zone: policy.time_zone.clone(),
-            noted: Vec::new(),
             known: HashTable::new(),
             // Fixed seeds, so that a run can be repeated.
             hasher: ahash::RandomState::with_seeds(1, 2, 3, 4),
             clients: Vec::new(),
-            free_seats: Vec::new(),
+            free_indexes: Vec::new(),
             halvings: 0,
             refusals_forgotten: 0,
         }
@@ -145,65 +139,40 @@ impl Demand {
         self.known.len()
     }
 
-    pub fn note(&mut self, name: &[u8], now: Millis, cost: Weight, refused: bool) {
+    pub fn record(&mut self, name: &[u8], now: Millis, cost: Weight, refused: bool) {
         let hash = self.hasher.hash_one(name);
-        if refused {
-            let seat = self.seat(hash);
-            let client = &mut self.clients[seat as usize];
-            client.refused += 1;
-            if client.refused == 1 {
-                client.name = name.into();
-            }
+        let known = self.known.find(hash, |known| known.hash == hash).map(|known| known.index);
+        let index = known.unwrap_or_else(|| self.add_client(hash));
+        let client = &mut self.clients[index as usize];
+        client.requests += 1;
+        client.refused += u64::from(refused);
+        if refused && client.refused == 1 {
+            client.name = name.into();
         }
-        self.noted.push(Note { hash, time: now, cost, seat: 0 });
-        if self.noted.len() == NOTES_AT_ONCE {
-            self.catch_up();
+        if cost > 0 {
+            let calendar = Calendar { time_zone: &self.time_zone, offset: 0 };
+            self.windows.iter_mut().for_each(|window| window.add(index, now, cost, calendar));
         }
     }
 
-    /// Takes in what has been noted; call it before reading any figure. In short loops, cache misses overlap.
-    pub fn catch_up(&mut self) {
-        let mut notes = std::mem::take(&mut self.noted);
-        black_box(
-            notes.iter().filter_map(|note| self.known.find(note.hash, |_| true)).fold(0, |all, known| all ^ known.seat),
-        );
-        notes.iter_mut().for_each(|note| note.seat = self.seat(note.hash));
-        notes.iter().for_each(|note| self.clients[note.seat as usize].requests += 1);
-        let calendar = Calendar { time_zone: &self.time_zone, offset: 0 };
-        for window in &mut self.windows {
-            black_box(notes.iter().fold(0, |all, note| all ^ window.levels[note.seat as usize].now));
-            notes
-                .iter()
-                .filter(|note| note.cost > 0)
-                .for_each(|note| window.ask(note.seat, note.time, note.cost, calendar));
-        }
-        notes.clear();
-        self.noted = notes;
-    }
-
-    fn seat(&mut self, hash: u64) -> Seat {
-        let seat = self.known.find(hash, |known| known.hash == hash).map(|known| known.seat);
-        seat.unwrap_or_else(|| self.seat_newcomer(hash))
-    }
-
-    fn seat_newcomer(&mut self, hash: u64) -> Seat {
-        let seat = self.free_seats.pop().unwrap_or_else(|| {
+    fn add_client(&mut self, hash: u64) -> ClientIndex {
+        let index = self.free_indexes.pop().unwrap_or_else(|| {
             self.clients.push(Client::default());
-            self.windows.iter_mut().for_each(|window| window.levels.push(Level::default()));
-            self.clients.len() as Seat - 1
+            self.windows.iter_mut().for_each(|window| window.usages.push(Usage::default()));
+            self.clients.len() as ClientIndex - 1
         });
-        self.known.insert_unique(hash, Known { hash, seat }, |known| known.hash);
-        seat
+        self.known.insert_unique(hash, ClientKey { hash, index }, |known| known.hash);
+        index
     }
 
     pub fn forget_idle(&mut self, now: Millis) {
-        self.catch_up();
         self.windows.iter_mut().for_each(|window| window.slide_to(now));
         if self.known.len() <= MOST_IDLE_CLIENTS {
             return;
         }
-        let is_idle = |known: &Known| self.windows.iter().all(|window| window.levels[known.seat as usize].now == 0);
-        let mut idle: Vec<Known> = self.known.iter().copied().filter(is_idle).collect();
+        let is_idle =
+            |known: &ClientKey| self.windows.iter().all(|window| window.usages[known.index as usize].now == 0);
+        let mut idle: Vec<ClientKey> = self.known.iter().copied().filter(is_idle).collect();
         if idle.len() <= MOST_IDLE_CLIENTS {
             return;
         }
@@ -211,16 +180,16 @@ impl Demand {
             self.halvings += 1;
         }
         idle.retain(|known| !known.is_in_sample(self.halvings));
-        let refusals = |known: &Known| self.clients[known.seat as usize].refused;
+        let refusals = |known: &ClientKey| self.clients[known.index as usize].refused;
         while idle.iter().filter(|known| refusals(known) > self.refusals_forgotten).count() > MOST_IDLE_CLIENTS / 4 {
             self.refusals_forgotten = 2 * self.refusals_forgotten + 1;
         }
         idle.retain(|known| refusals(known) <= self.refusals_forgotten);
-        for Known { hash, seat } in idle {
-            let _ = self.known.find_entry(hash, |known| known.seat == seat).map(|entry| entry.remove());
-            self.clients[seat as usize] = Client::default();
-            self.windows.iter_mut().for_each(|window| window.levels[seat as usize] = Level::default());
-            self.free_seats.push(seat);
+        for ClientKey { hash, index } in idle {
+            let _ = self.known.find_entry(hash, |known| known.index == index).map(|entry| entry.remove());
+            self.clients[index as usize] = Client::default();
+            self.windows.iter_mut().for_each(|window| window.usages[index as usize] = Usage::default());
+            self.free_indexes.push(index);
         }
     }
 
@@ -229,35 +198,35 @@ impl Demand {
     }
 
     fn sample(&self) -> impl Iterator<Item = usize> {
-        self.known.iter().filter(|known| known.is_in_sample(self.halvings)).map(|known| known.seat as usize)
+        self.known.iter().filter(|known| known.is_in_sample(self.halvings)).map(|known| known.index as usize)
     }
 
-    pub fn clients(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         (self.sample().count() as u64) << self.halvings
     }
 
-    pub fn clients_refused(&self) -> u64 {
+    pub fn count_refused(&self) -> u64 {
         match self.refusals_forgotten {
             0 => self.clients.iter().filter(|client| client.refused > 0).count() as u64,
-            _ => (self.sample().filter(|&seat| self.clients[seat].refused > 0).count() as u64) << self.halvings,
+            _ => (self.sample().filter(|&index| self.clients[index].refused > 0).count() as u64) << self.halvings,
         }
     }
 
     pub fn hardest_hit(&self) -> Vec<Hit> {
         let mut refused: Vec<_> = self.clients.iter().enumerate().filter(|(_, client)| client.refused > 0).collect();
         refused.sort_unstable_by(|(_, a), (_, b)| (b.refused, &a.name).cmp(&(a.refused, &b.name)));
-        let hit = |&(seat, client): &(usize, &Client)| Hit {
+        let hit = |&(index, client): &(usize, &Client)| Hit {
             client: client.name.escape_ascii().to_string(),
             requests: client.requests,
             refused: client.refused,
-            peaks: self.windows.iter().map(|window| window.levels[seat].peak).collect(),
+            peaks: self.windows.iter().map(|window| window.usages[index].peak).collect(),
         };
         refused.iter().take(HARDEST_HIT).map(hit).collect()
     }
 
     pub fn peaks(&self, limits: &[Limit]) -> Vec<Peaks> {
-        let of_window = |window: &Levels| {
-            let mut peaks: Vec<Weight> = self.sample().map(|seat| window.levels[seat].peak).collect();
+        let of_window = |window: &WindowUsage| {
+            let mut peaks: Vec<Weight> = self.sample().map(|index| window.usages[index].peak).collect();
             peaks.sort_unstable();
             let per_mille = |share: usize| peaks.get((peaks.len() * share).div_ceil(1000).max(1) - 1).map_or(0, |p| *p);
             Peaks {
@@ -277,44 +246,44 @@ impl Demand {
 mod tests {
     use super::*;
 
-    fn demand(limits: &str) -> Demand {
-        Demand::new(&Policy::new("p", limits.parse().unwrap()))
+    fn stats(limits: &str) -> ClientStats {
+        ClientStats::new(&Policy::new("p", limits.parse().unwrap()))
     }
 
     #[test]
     fn a_peak_is_the_most_asked_for_in_any_window() {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..200 {
-            let (mut demand, mut asked, mut now) = (demand("1/20ms, 1/100ms"), Vec::new(), 1000);
+            let mut stats = stats("1/20ms, 1/100ms");
+            let mut asked = Vec::new();
+            let mut now = 1000;
             for _ in 0..60 {
                 now += [0, 1, 10, 20, 100][random.usize(..5)];
                 asked.push((now, random.u64(0..4)));
-                demand.forget_idle(now);
-                demand.note(b"c", now, asked[asked.len() - 1].1, false);
+                stats.forget_idle(now);
+                stats.record(b"c", now, asked[asked.len() - 1].1, false);
             }
-            demand.catch_up();
             let ending_at =
                 |end, span| asked.iter().filter(|a| a.0 <= end && a.0 + span > end).map(|a| a.1).sum::<Weight>();
             let expected = [20, 100].map(|span| asked.iter().map(|a| ending_at(a.0, span)).max().unwrap());
-            assert_eq!(demand.peaks(&[]).iter().map(|peaks| peaks.max).collect::<Vec<Weight>>(), expected);
+            assert_eq!(stats.peaks(&[]).iter().map(|peaks| peaks.max).collect::<Vec<Weight>>(), expected);
         }
     }
 
     #[test]
     fn endless_new_clients_are_sampled_in_bounded_memory() {
-        let mut demand = demand("5/s");
+        let mut stats = stats("5/s");
         for number in 0..400_000u32 {
             let cost = if number == 5 { 900 } else { 1 + u64::from(number) % 100 };
-            demand.note(&number.to_le_bytes(), number.into(), cost, number == 5);
+            stats.record(&number.to_le_bytes(), number.into(), cost, number == 5);
             if number % 50_000 == 0 {
-                demand.forget_idle(number.into());
-                assert!(demand.len() <= MOST_IDLE_CLIENTS + 1001);
+                stats.forget_idle(number.into());
+                assert!(stats.len() <= MOST_IDLE_CLIENTS + 1001);
             }
         }
-        demand.catch_up();
-        let peaks = &demand.peaks(&[])[0];
-        assert!(demand.is_sampled() && demand.clients().abs_diff(400_000) < 8000);
+        let peaks = &stats.peaks(&[])[0];
+        assert!(stats.is_sampled() && stats.count().abs_diff(400_000) < 8000);
         assert!(peaks.p50.abs_diff(50) <= 1 && peaks.max == 900);
-        assert_eq!((demand.clients_refused(), demand.hardest_hit()[0].peaks[0]), (1, 900));
+        assert_eq!((stats.count_refused(), stats.hardest_hit()[0].peaks[0]), (1, 900));
     }
 }
