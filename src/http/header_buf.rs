@@ -45,7 +45,7 @@ impl HeaderBuf {
     pub fn append_to(&mut self, headers: &mut HeaderMap, name: &HeaderName) {
         if let Ok(mut value) = HeaderValue::from_maybe_shared(self.split()) {
             // Keeps values that seldom repeat out of HTTP/2's compression table.
-            value.set_sensitive(name != "ratelimit-policy");
+            value.set_sensitive(name.as_str() != "ratelimit-policy");
             headers.append(name, value);
         }
     }
