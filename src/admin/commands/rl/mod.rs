@@ -1,5 +1,7 @@
 //! The `RL.` commands: the limiter's own view of policies and clients.
 
 pub mod edit;
+pub mod ranking;
 pub mod report;
+mod rows;
 mod target;

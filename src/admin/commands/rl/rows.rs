@@ -1,0 +1,21 @@
+//! The replies of `RL.` commands: rows of named fields. A field's name says its unit.
+
+use redis::Value;
+
+pub type Row = Vec<(&'static str, Value)>;
+
+pub fn text(value: impl ToString) -> Value {
+    Value::BulkString(value.to_string().into())
+}
+
+pub fn number(value: impl TryInto<i64>) -> Value {
+    Value::Int(value.try_into().unwrap_or(i64::MAX))
+}
+
+pub fn map(row: Row) -> Value {
+    Value::Map(row.into_iter().map(|(name, value)| (text(name), value)).collect())
+}
+
+pub fn list(rows: impl Iterator<Item = Row>) -> Value {
+    Value::Array(rows.map(map).collect())
+}
