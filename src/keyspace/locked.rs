@@ -1,5 +1,6 @@
 //! Reading and writing keys while their shards are held.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,7 +8,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::shard::{Observer, Record, Shard};
-use super::{Key, Keyspace, Origin, ShardId, Shards};
+use super::{Key, Keyspace, ShardId, Shards};
 use crate::zset::Millis;
 
 type Guard<'a> = (ShardId, MutexGuard<'a, Shard>);
@@ -47,17 +48,19 @@ impl<'a> Locked<'a> {
         self.edit_for(None, key, edit)
     }
 
-    /// As [`Self::edit`]. If the key is new, it counts towards the share of `origin`.
-    pub fn edit_for<R>(&mut self, origin: Option<Origin>, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
+    /// As [`Self::edit`]. If the key is new, it counts towards the share of `ip`.
+    pub fn edit_for<R>(&mut self, ip: Option<IpAddr>, key: Key<'_>, edit: impl FnOnce(&mut Record) -> R) -> R {
         let now = self.now;
+        let keyspace = self.keyspace;
+        let origin = || ip.map(|ip| keyspace.origin(ip));
         self.write(key.shard(), |shard| {
             let position = match shard.position(key) {
                 Some(position) if shard.record(position).is_live(now) => position,
                 Some(expired) => {
                     shard.remove(expired);
-                    shard.insert(key, origin)
+                    shard.insert(key, origin())
                 }
-                None => shard.insert(key, origin),
+                None => shard.insert(key, origin()),
             };
             let result = shard.edit(position, edit);
             if shard.record(position).set.is_empty() {

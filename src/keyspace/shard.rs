@@ -131,8 +131,7 @@ impl Shard {
         if key.companion.is_some() && self.companions == 0 {
             return None;
         }
-        let found = self.index.find(widen(key.hash), |&at| key.is(self.records[at as usize].name()));
-        found.map(|&at| at as usize)
+        self.index.iter_hash(widen(key.hash)).map(|&at| at as usize).find(|&at| key.is(self.records[at].name()))
     }
 
     /// Adds an empty record, which the caller must fill or remove.

@@ -1,6 +1,8 @@
 //! A client's ban and override, which are small sets beside its log.
 
-use crate::keyspace::{Companion, Key, Locked, Origin, Record};
+use std::net::IpAddr;
+
+use crate::keyspace::{Companion, Key, Locked, Record};
 use crate::limiter::fresh_id;
 use crate::policy::Limits;
 use crate::zset::{Millis, Score, ZSet};
@@ -54,9 +56,9 @@ pub fn override_in(companion: &Record, now: Millis) -> Option<(Limits, Millis)> 
 }
 
 #[cold]
-pub fn set_ban(locked: &mut Locked<'_>, log: Key<'_>, until: Option<Millis>, origin: Option<Origin>) {
+pub fn set_ban(locked: &mut Locked<'_>, log: Key<'_>, until: Option<Millis>, ip: Option<IpAddr>) {
     let key = log.companion(Companion::Ban);
-    locked.edit_for(origin, key, |ban| {
+    locked.edit_for(ip, key, |ban| {
         ban.set = ZSet::new();
         until.into_iter().for_each(|until| ban.set.record(fresh_id(until).into()));
         ban.set_expiry(until);

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::write::LogWriter;
 use super::{Local, companions, window};
-use crate::keyspace::{Companion, Key, Locked, Origin, Shards, WallOffset};
+use crate::keyspace::{Companion, Key, Locked, Record, Shards, WallOffset};
 use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict, fresh_id};
 use crate::policy::{Calendar, Charge};
 use crate::zset::{Entry, EntryId, Millis, ZSet};
@@ -35,9 +35,9 @@ impl Local {
         let mut no_room = false;
         for (charge, &key) in charges.iter().zip(&keys) {
             let mut result = PolicyResult::default();
-            let fits_at = transaction.check(key, charge, &mut result);
-            let needs_room = result.objection.is_none() && !result.limits(charge).is_unlimited();
-            let has_room = !needs_room || transaction.has_room(key, charge);
+            let (fits_at, has_log) = transaction.check(key, charge, &mut result);
+            let needs_room = !has_log && result.objection.is_none() && !result.limits(charge).is_unlimited();
+            let has_room = !needs_room || transaction.may_start_key(charge);
             result.recorded = result.objection.is_none() && has_room && intent == Intent::Spend;
             if !charge.policy.shadow {
                 release = release.max(fits_at);
@@ -59,8 +59,7 @@ impl Local {
         for ((charge, &key), result) in charges.iter().zip(&keys).zip(&mut results) {
             result.recorded &= decision == Decision::Admitted;
             transaction.take_slot(key, charge, id, result);
-            transaction.commit(key, charge, id, result);
-            result.tightest = transaction.tightest(key, charge, id.millis(), result);
+            result.tightest = transaction.commit(key, charge, id, result);
         }
         Verdict { decision, now, wall_offset: transaction.wall_offset, id, results }
     }
@@ -82,20 +81,26 @@ impl Transaction<'_> {
         charge.policy.calendar(self.wall_offset.calendar)
     }
 
-    /// When the charge fits all of these limits.
-    pub fn fits_at(&self, key: Key<'_>, charge: &Charge<'_>, result: &PolicyResult) -> Millis {
-        let log = self.locked.get(key).map(|log| &log.set);
+    pub fn log(&self, key: Key<'_>) -> Option<&ZSet> {
+        self.locked.get(key).map(|log| &log.set)
+    }
+
+    /// When the charge fits all of its limits.
+    pub fn fits_at(&self, log: Option<&ZSet>, charge: &Charge<'_>, result: &PolicyResult) -> Millis {
         let latest = self.locked.now() + charge.policy.longest_wait().millis();
         let limits = result.limits(charge).as_slice().iter();
         limits.map(|&limit| window::fits_at(log, limit, charge.cost, latest, self.calendar(charge))).max().unwrap_or(0)
     }
 
-    /// Notes the policy's objection, if it has one, and starts a ban that is due. Returns when the charge fits.
-    fn check(&mut self, key: Key<'_>, charge: &Charge<'_>, result: &mut PolicyResult) -> Millis {
+    /// Notes the policy's objection, if it has one, and starts a ban that is due. Returns when the charge fits, and
+    /// whether its log exists.
+    fn check(&mut self, key: Key<'_>, charge: &Charge<'_>, result: &mut PolicyResult) -> (Millis, bool) {
         let policy = charge.policy;
         let now = self.locked.now();
         result.overridden = companions::overridden_until(&self.locked, key).map(|(limits, _)| limits);
-        let fits_at = self.fits_at(key, charge, result);
+        let log = self.log(key);
+        let has_log = log.is_some();
+        let fits_at = self.fits_at(log, charge, result);
         let limit_allows_at = fits_at.saturating_sub(policy.longest_wait().millis());
         let over_limit = limit_allows_at > now;
         let busy =
@@ -109,8 +114,7 @@ impl Transaction<'_> {
             && self.may_start_key(charge)
         {
             banned_until = Some(now + ban.millis());
-            let origin = self.origin(charge);
-            companions::set_ban(&mut self.locked, key, banned_until, origin);
+            companions::set_ban(&mut self.locked, key, banned_until, charge.ip);
         }
 
         result.objection = match banned_until {
@@ -119,7 +123,7 @@ impl Transaction<'_> {
             None if busy => Some(Objection { cause: Cause::Busy, retry_at: now + BUSY_RETRY }),
             None => None,
         };
-        fits_at
+        (fits_at, has_log)
     }
 
     fn in_flight(&self, key: Key<'_>) -> Option<&ZSet> {
@@ -133,17 +137,8 @@ impl Transaction<'_> {
         newest.is_some_and(|time| retention.end(time, self.calendar(charge)) > self.locked.now())
     }
 
-    /// Whether the log exists, or may be started.
-    pub fn has_room(&self, key: Key<'_>, charge: &Charge<'_>) -> bool {
-        self.locked.get(key).is_some() || self.may_start_key(charge)
-    }
-
     pub fn may_start_key(&self, charge: &Charge<'_>) -> bool {
         !self.is_full && self.local.is_within_share(charge)
-    }
-
-    pub fn origin(&self, charge: &Charge<'_>) -> Option<Origin> {
-        charge.ip.map(|ip| self.local.keyspace.origin(ip))
     }
 
     pub fn take_slot(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, result: &PolicyResult) {
@@ -152,37 +147,23 @@ impl Transaction<'_> {
         }
     }
 
-    /// Trims the log, and adds the request if it is to be recorded.
-    pub fn commit(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, result: &PolicyResult) {
-        let policy = charge.policy;
-        let adds = result.recorded && result.weight(charge) > 0;
-        let exists = self.locked.get(key).is_some();
-        if result.limits(charge).is_unlimited() || !(adds || exists) {
-            return;
-        }
-        let writer = LogWriter {
-            key,
-            policy,
-            retention: result.retention(charge),
-            calendar: self.calendar(charge),
-            origin: if exists { None } else { self.origin(charge) },
-            is_full: self.is_full,
-        };
-        writer.write(&mut self.locked, |log| {
+    /// Trims the log, and adds the request if it is to be recorded. Returns the limit that then has the least left.
+    pub fn commit(&mut self, key: Key<'_>, charge: &Charge<'_>, id: EntryId, result: &PolicyResult) -> Option<Usage> {
+        let limits = Some(result.limits(charge).as_slice()).filter(|limits| !limits.is_empty())?;
+        let adds = result.recorded && charge.cost > 0;
+        let calendar = self.calendar(charge);
+        let retention = result.retention(charge);
+        let writer =
+            LogWriter { key, policy: charge.policy, retention, calendar, ip: charge.ip, is_full: self.is_full };
+        let add = |log: &mut Record| {
             log.notes.tier = Some(charge.tier);
             if adds {
                 log.set.record(Entry::new(id, charge.cost));
             }
             adds
-        });
-    }
-
-    fn tightest(&self, key: Key<'_>, charge: &Charge<'_>, time: Millis, result: &PolicyResult) -> Option<Usage> {
-        let log = self.locked.get(key);
-        let usage = |&limit| match log {
-            Some(log) => window::usage(&log.set, limit, time, self.calendar(charge)),
-            None => Usage { limit, used: 0, frees_at: time },
         };
-        result.limits(charge).as_slice().iter().map(usage).min_by_key(Usage::slack)
+        writer.write(&mut self.locked, add, |log| {
+            limits.iter().map(|&limit| window::usage(log, limit, id.millis(), calendar)).min_by_key(Usage::slack)
+        })
     }
 }

@@ -1,7 +1,9 @@
 //! With a shared store, the keyspace holds what this replica admitted, and the bans and overrides that it has met.
 
+use std::net::IpAddr;
+
 use super::{BanAndOverride, Local, companions};
-use crate::keyspace::{Key, Locked, LogName, Origin, Shards};
+use crate::keyspace::{Key, Locked, LogName, Shards};
 use crate::limiter::Verdict;
 use crate::policy::{Charge, Period, Policy, Retention};
 use crate::zset::{Millis, Weight, ZSet};
@@ -32,21 +34,20 @@ impl Local {
         for ((charge, &key), stored) in charges.iter().zip(&keys).zip(companions) {
             let known = BanAndOverride::read(&transaction.locked, key);
             if known != *stored && (stored.banned_until.is_none() || transaction.may_start_key(charge)) {
-                let origin = transaction.origin(charge);
-                self.set_companions(&mut transaction.locked, key, stored, origin);
+                self.set_companions(&mut transaction.locked, key, stored, charge.ip);
             }
         }
         let recorded = || charges.iter().zip(&keys).zip(&verdict.results).filter(|(_, result)| result.recorded);
         if recheck
             && recorded().any(|((charge, &key), result)| {
-                !charge.policy.shadow && transaction.fits_at(key, charge, result) > verdict.id.millis()
+                !charge.policy.shadow && transaction.fits_at(transaction.log(key), charge, result) > verdict.id.millis()
             })
         {
             return false;
         }
         for ((charge, &key), result) in recorded() {
             transaction.take_slot(key, charge, result.id(verdict), result);
-            if transaction.has_room(key, charge) {
+            if transaction.log(key).is_some() || transaction.may_start_key(charge) {
                 transaction.commit(key, charge, result.id(verdict), result);
             }
         }
@@ -110,8 +111,8 @@ impl Local {
         newest
     }
 
-    fn set_companions(&self, locked: &mut Locked<'_>, key: Key<'_>, stored: &BanAndOverride, origin: Option<Origin>) {
-        companions::set_ban(locked, key, stored.banned_until, origin);
+    fn set_companions(&self, locked: &mut Locked<'_>, key: Key<'_>, stored: &BanAndOverride, ip: Option<IpAddr>) {
+        companions::set_ban(locked, key, stored.banned_until, ip);
         companions::set_override(locked, key, stored.overridden_until.as_ref());
     }
 }

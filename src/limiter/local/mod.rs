@@ -86,14 +86,18 @@ impl Local {
         if spent != hold.reserved || (hold.retention.has_calendar() && hold.reserved > 0) {
             let calendar = hold.policy.calendar(self.keyspace.clock().wall_offset().calendar);
             let writer =
-                LogWriter { key, policy: &hold.policy, retention: hold.retention, calendar, origin: None, is_full };
-            writer.write(&mut locked, |log| {
-                match excess {
-                    Some(excess) => log.set.record(excess),
-                    None => log.set.lighten(Entry::new(hold.id, hold.reserved), spent),
-                }
-                true
-            });
+                LogWriter { key, policy: &hold.policy, retention: hold.retention, calendar, ip: None, is_full };
+            writer.write(
+                &mut locked,
+                |log| {
+                    match excess {
+                        Some(excess) => log.set.record(excess),
+                        None => log.set.lighten(Entry::new(hold.id, hold.reserved), spent),
+                    }
+                    true
+                },
+                |_| (),
+            );
         }
         excess
     }

@@ -1,9 +1,12 @@
 //! Writing to a log. Every write also trims the log, merges what is due, and sets its expiry.
 
+use std::net::IpAddr;
+
 use super::merge::{Grid, Resolution, merge_days};
 use super::{companions, window};
-use crate::keyspace::{Companion, Key, Locked, Origin, Record};
+use crate::keyspace::{Companion, Key, Locked, Record};
 use crate::policy::{Calendar, Policy, Retention};
+use crate::zset::ZSet;
 
 pub struct LogWriter<'a> {
     pub key: Key<'a>,
@@ -11,28 +14,33 @@ pub struct LogWriter<'a> {
     pub retention: Retention,
     pub calendar: Calendar<'a>,
     /// Whose share of the memory a new log counts towards.
-    pub origin: Option<Origin>,
+    pub ip: Option<IpAddr>,
     /// No more memory can be freed, so the log must not grow.
     pub is_full: bool,
 }
 
 impl LogWriter<'_> {
-    /// `edit` says whether it changed the entries.
-    pub fn write(&self, locked: &mut Locked<'_>, edit: impl FnOnce(&mut Record) -> bool) {
+    /// `edit` says whether it changed the entries, and `read` sees the result.
+    pub fn write<R>(
+        &self,
+        locked: &mut Locked<'_>,
+        edit: impl FnOnce(&mut Record) -> bool,
+        read: impl FnOnce(&ZSet) -> R,
+    ) -> R {
         let now = locked.now();
         let merge_through = self.retention.has_calendar().then(|| {
             let in_flight = locked.get(self.key.companion(Companion::Busy)).filter(|_| self.policy.settles_later());
             let first_unsettled = in_flight.and_then(|ids| ids.set.time_at(0)).map_or(i64::MAX, |time| time as i64);
             (now as i64 - self.retention.sliding.millis() as i64).min(first_unsettled - 1)
         });
-        let changed = locked.edit_for(self.origin, self.key, |log| {
+        let (changed, result) = locked.edit_for(self.ip, self.key, |log| {
             let trimmed = log.set.trim_through(self.retention.start(now, self.calendar)) > 0;
             let edited = edit(log);
             if let Some(through) = merge_through {
                 merge_days(log, through, self.calendar);
             }
             log.set_expiry(window::expiry(&log.set, self.retention, self.calendar));
-            trimmed || edited
+            (trimmed || edited, read(&log.set))
         });
         if changed {
             if self.is_full {
@@ -40,6 +48,7 @@ impl LogWriter<'_> {
             }
             locked.touch(self.key);
         }
+        result
     }
 
     #[cold]

@@ -1,7 +1,8 @@
 //! An HTTP/1 connection to the upstream, and its buffers.
 
+use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -43,17 +44,26 @@ impl Connection {
 
     /// Reads more into `received`; false at the end of the stream. `expected` is how much is known to be coming.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, expected: u64) -> Poll<std::io::Result<bool>> {
-        let wanted = (expected.min(LARGE_READ as u64) as usize).max(SMALL_READ);
+        let wanted = expected.min(LARGE_READ as u64) as usize;
+        if wanted <= SMALL_READ {
+            return self.poll_fill_exactly(cx);
+        }
         if !self.received.try_reclaim(wanted) && self.received.capacity() - self.received.len() < wanted / 4 {
             let mut fresh = BytesMut::with_capacity(self.received.len() + wanted);
             fresh.extend_from_slice(&self.received);
             self.received = fresh;
         }
-        let result = std::pin::pin!(self.stream.read_buf(&mut self.received)).poll(cx).map_ok(|read| read > 0);
-        if expected == 0 {
-            self.release_buffer();
-        }
-        result
+        std::pin::pin!(self.stream.read_buf(&mut self.received)).poll(cx).map_ok(|read| read > 0)
+    }
+
+    /// Reads through the stack, so that a short response or event takes only its own size of the heap.
+    fn poll_fill_exactly(&mut self, cx: &mut Context<'_>) -> Poll<std::io::Result<bool>> {
+        let mut stack = [MaybeUninit::uninit(); SMALL_READ];
+        let mut buffer = ReadBuf::uninit(&mut stack);
+        self.release_buffer();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
+        self.received.extend_from_slice(buffer.filled());
+        Poll::Ready(Ok(!buffer.filled().is_empty()))
     }
 
     /// A connection that is idle, or waiting for a slow upstream, holds no buffer.
