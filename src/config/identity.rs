@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::error::require;
 use super::value::{List, Secret, Text};
 use super::watch::{Stamp, stamp};
 use super::{ConfigError, Files, Mode, Settings};
@@ -18,9 +19,9 @@ use crate::policy::{Credentials, Policies, Source, Span};
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AccountsSettings {
-    /// Where a request carries its credential.
-    #[serde(default = "bearer")]
-    from: Text<Source>,
+    /// Where a request carries its credential: one source, or several.
+    #[serde(default = "only_bearer")]
+    from: List<Text<Source>>,
     /// A CSV file with the columns key (raw, or its SHA-256), account and plan.
     file: Text<PathBuf>,
 }
@@ -67,17 +68,23 @@ fn bearer() -> Text<Source> {
     Text(Source::Bearer)
 }
 
+fn only_bearer() -> List<Text<Source>> {
+    List(vec![bearer()])
+}
+
 pub(super) fn credentials(settings: &Settings) -> Result<Credentials, ConfigError> {
-    let account_from = settings.accounts.as_ref().map(|accounts| accounts.from.0.clone());
+    let account_from = settings.accounts.as_ref().map_or_else(Vec::new, |accounts| accounts.from.values());
+    require(settings.accounts.is_none() || !account_from.is_empty(), "accounts.from", "expected at least one source")?;
     let token_from = settings.jwt.as_ref().map(|jwt| jwt.from.0.clone());
-    for (key, source) in [("accounts.from", &account_from), ("jwt.from", &token_from)] {
+    let of_accounts = account_from.iter().map(|source| ("accounts.from", source));
+    for (key, source) in of_accounts.chain(token_from.iter().map(|source| ("jwt.from", source))) {
         let problem = match source {
-            Some(source) if source.reads_body() && *settings.mode == Mode::Decide => {
+            source if source.reads_body() && *settings.mode == Mode::Decide => {
                 "it needs the body, which mode \"decide\" never sees"
             }
-            Some(Source::Jwt(_)) if token_from.is_none() => "\"jwt:\" needs a [jwt] section",
-            Some(Source::Jwt(_) | Source::Host) if key == "accounts.from" => continue,
-            Some(source) if !source.is_credential() => {
+            Source::Jwt(_) if token_from.is_none() => "\"jwt:\" needs a [jwt] section",
+            Source::Jwt(_) | Source::Host if key == "accounts.from" => continue,
+            source if !source.is_credential() => {
                 "expected where a request carries its credential, such as \"bearer\" or \"header:X-Api-Key\""
             }
             _ => continue,

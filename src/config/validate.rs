@@ -135,13 +135,13 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
                 )?;
             }
             Source::Account => {
-                require(credentials.account_from.is_some(), "key", "\"account\" needs an [accounts] section")?
+                require(!credentials.account_from.is_empty(), "key", "\"account\" needs an [accounts] section")?
             }
             Source::Jwt(_) => require(credentials.token_from.is_some(), "key", "\"jwt:\" needs a [jwt] section")?,
             _ => {}
         }
     }
-    let has_plans = credentials.account_from.is_some() || credentials.plan_claim.is_some();
+    let has_plans = !credentials.account_from.is_empty() || credentials.plan_claim.is_some();
     require(policy.tiers.len() < usize::from(u16::MAX), "tier", "there are too many; list clients together in one")?;
     require(
         has_plans || policy.tiers.iter().all(|tier| tier.plans.is_empty()),

@@ -122,27 +122,39 @@ impl<'f, 'a> Reader<'f, 'a> {
     }
 
     /// Every value that the application may take for the credential. It is the same for all items of a batch.
-    fn credentials_in(self, source: &'f Option<Source>) -> Result<Values<'f>, Problem> {
+    fn credentials_in(self, source: &'f Source) -> Result<Values<'f>, Problem> {
         let in_body = |field| -> Result<Values<'f>, Problem> {
             let found = self.facts.field(field)?;
             let value = sole(found.items.iter().filter_map(|item| item.0.as_ref()))?;
             Ok(value.into_iter().chain(&found.unexpanded.0).map(|value| value.clone().into()).collect())
         };
         let mut values = match source {
-            None => Values::new(),
-            Some(Source::Cookie(name)) => self.cookies(name)?,
-            Some(Source::BasicUser) => self.basic_users()?,
-            Some(Source::Form(name)) => in_body(Field::of_form(name))?,
-            Some(Source::Json(pointer)) => in_body(Field::of_pointer(pointer))?,
-            Some(Source::Jwt(name)) => self
+            Source::Cookie(name) => self.cookies(name)?,
+            Source::BasicUser => self.basic_users()?,
+            Source::Form(name) => in_body(Field::of_form(name))?,
+            Source::Json(pointer) => in_body(Field::of_pointer(pointer))?,
+            Source::Jwt(name) => self
                 .tokens()?
                 .iter()
                 .filter_map(|claims| claim_in(claims, name))
                 .map(|claim| claim.as_bytes().into())
                 .collect(),
-            Some(source) => self.value(source)?.into_iter().collect(),
+            source => self.value(source)?.into_iter().collect(),
         };
         values.retain(|value| !value.is_empty());
+        Ok(values)
+    }
+
+    /// The different credentials in all of `sources`.
+    fn credentials_among(self, sources: &'f [Source]) -> Result<Values<'f>, Problem> {
+        let mut values = Values::new();
+        for source in sources {
+            for value in self.credentials_in(source)? {
+                if !values.contains(&value) {
+                    values.push(value);
+                }
+            }
+        }
         Ok(values)
     }
 
@@ -151,7 +163,7 @@ impl<'f, 'a> Reader<'f, 'a> {
         let accounts = match self.facts.accounts.get() {
             Some(accounts) => accounts,
             None => {
-                let credentials = self.credentials_in(&self.credentials.account_from)?;
+                let credentials = self.credentials_among(&self.credentials.account_from)?;
                 let identities = self.facts.request.identities;
                 self.facts
                     .accounts
@@ -166,7 +178,7 @@ impl<'f, 'a> Reader<'f, 'a> {
         if let Some(claims) = self.facts.claims.get() {
             return Ok(claims);
         }
-        let tokens = self.credentials_in(&self.credentials.token_from)?;
+        let tokens = self.credentials_among(self.credentials.token_from.as_slice())?;
         let identities = self.facts.request.identities;
         Ok(self.facts.claims.get_or_init(|| tokens.iter().filter_map(|token| identities.claims(token)).collect()))
     }

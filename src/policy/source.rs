@@ -100,8 +100,8 @@ impl fmt::Display for Source {
 /// Where requests carry the credentials that [`super::Identities`] looks up.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Credentials {
-    /// Never `account` itself.
-    pub account_from: Option<Source>,
+    /// Empty without `[accounts]`. Never `account` itself.
+    pub account_from: Vec<Source>,
     /// Never `account` or `jwt:`.
     pub token_from: Option<Source>,
     pub plan_claim: Option<String>,

@@ -51,7 +51,7 @@ pub(super) fn of_policy(policy: &Policy, credentials: &Credentials) -> Vec<Need>
     let costs = policy.costs.iter().flat_map(|cost| &cost.matchers);
     needs.extend(of_matchers(policy.matchers.iter().chain(&policy.unless).chain(tiers).chain(costs)));
     if policy.tiers.iter().any(|tier| !tier.plans.is_empty()) {
-        let sources = [&credentials.account_from, &credentials.token_from].into_iter().flatten();
+        let sources = credentials.account_from.iter().chain(&credentials.token_from);
         needs.extend(sources.filter_map(|source| Some((field_of(source, credentials)?, Purpose::Plan))));
     }
     needs.extend(policy.count_status.as_ref().map(|_| (Field::Status, Purpose::CountStatus)));
@@ -75,7 +75,7 @@ pub(super) fn of_matchers<'a>(matchers: impl IntoIterator<Item = &'a Matcher>) -
 fn field_of(source: &Source, credentials: &Credentials) -> Option<Field> {
     Some(match source {
         Source::Ip | Source::Global => return None,
-        Source::Account => return field_of(credentials.account_from.as_ref()?, credentials),
+        Source::Account => return field_of(credentials.account_from.first()?, credentials),
         Source::Jwt(_) => return field_of(credentials.token_from.as_ref()?, credentials),
         Source::Host => Field::Header(HOST),
         Source::Bearer | Source::BasicUser => Field::Header(AUTHORIZATION),

@@ -68,3 +68,16 @@ fn a_request_in_flight_across_a_reload_has_no_table_of_its_own() {
     assert_eq!(wire.write("key=k").read().unwrap().status(), 200);
     assert_eq!(gate.keys(), ["rate:api:new"]);
 }
+
+#[test]
+fn a_key_counts_once_in_whichever_sources_it_comes() {
+    let settings = SETTINGS.replace("'header:X-Api-Key'", "['bearer', 'header:X-Api-Key']").replace("2/h", "4/h");
+    let (gate, _origin) = start_with(&settings, &[("keys.csv", "key,account,plan\nk1,acme,\nk2,acme,\nk3,other,\n")]);
+    let bearer = bearer("k1");
+    assert_eq!(gate.status("GET /", &[&bearer]), 200);
+    assert_eq!(gate.status("GET /", &["X-Api-Key: k1", "Authorization: Bearer stale"]), 200);
+    assert_eq!(gate.status("GET /", &["X-Api-Key: k2", &bearer]), 200);
+    assert_eq!(gate.passes(3, "GET /", &["X-Api-Key: k3", &bearer]), 1, "each of two accounts is charged");
+    assert_eq!(gate.keys(), ["rate:api:acme", "rate:api:other"]);
+    assert!(complaint(&SETTINGS.replace("'header:X-Api-Key'", "[]"), &[]).contains("at least one source"));
+}
