@@ -100,6 +100,10 @@ impl Layers {
         folder.map_or_else(|| path.into(), |folder| folder.join(path))
     }
 
+    pub fn is_given(&self, key: &str) -> bool {
+        self.figment.contains(key)
+    }
+
     fn origin(&self, key: &str) -> Option<&str> {
         self.figment.find_metadata(key).filter(|_| !key.is_empty()).map(|source| &*source.name)
     }

@@ -10,7 +10,8 @@ pub fn warnings(policies: &Policies) -> Vec<String> {
     let mut warnings = Vec::new();
     for policy in policies.all() {
         let name = &policy.name;
-        let denied_by = denials.iter().find(|denial| !policy.deny && covers(&denial.matchers, policy));
+        let mut alike = denials.iter().filter(|denial| denial.is_for_descriptors() == policy.is_for_descriptors());
+        let denied_by = alike.find(|denial| !policy.deny && covers(&denial.matchers, policy));
         if covers(policies.exempt(), policy) {
             warnings.push(format!("policy.{name} can never apply: `exempt` covers all that it matches"));
         } else if covers(&policy.unless, policy) {
@@ -46,5 +47,5 @@ fn binds_an_address(policy: &Policy) -> bool {
     let key = &policy.key;
     let always_keyed = key.on_missing != crate::policy::OnMissingKey::Skip || key.sources == [Source::Ip];
     let per_client = !key.sources.iter().any(can_be_invented) && key.sources != [Source::Global];
-    !policy.shadow && !policy.limits.is_unlimited() && always_keyed && per_client
+    !policy.shadow && !policy.is_for_descriptors() && !policy.limits.is_unlimited() && always_keyed && per_client
 }

@@ -29,6 +29,11 @@ pub struct MatchSettings {
     /// As for `header`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     query: BTreeMap<String, List<Wanted>>,
+    /// The domain of a call to Envoy's rate limit service; `*` is any text.
+    domain: Option<List<Text<String>>>,
+    /// The entries of one of that call's descriptors, as for `header`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    descriptor: BTreeMap<String, List<Wanted>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -59,7 +64,10 @@ impl MatchSettings {
             Ok((name, value_rule(&key, wanted)?))
         };
         let query = |(name, wanted): (&String, _)| Ok((name.clone(), value_rule(&format!("query.{name}"), wanted)?));
+        let entry = |(key, wanted): (&String, _)| Ok((key.clone(), value_rule(&format!("descriptor.{key}"), wanted)?));
         Ok(Matcher {
+            domains: given("domain", &self.domain)?.iter().map(|domain| Glob::new(domain.as_bytes())).collect(),
+            descriptor: self.descriptor.iter().map(entry).collect::<Result<_, ConfigError>>()?,
             paths: given("path", &self.path)?,
             methods: given("method", &self.method)?,
             hosts: given("host", &self.host)?.iter().map(host).collect::<Result<_, _>>()?,

@@ -1,6 +1,7 @@
 //! Turns the file, the environment and the flags into validated types.
 
 mod admin_access;
+mod descriptors;
 mod error;
 mod files;
 mod formats;
@@ -11,6 +12,7 @@ mod kinds;
 mod layers;
 mod lint;
 mod matcher;
+mod outbound;
 mod policy;
 mod settings;
 mod state;
@@ -86,6 +88,13 @@ impl Config {
         let admin = &mut settings.admin;
         files.secret("admin.password", &mut admin.password, &mut admin.password_file)?;
         validate::settings(&settings, purpose)?;
+        if settings.is_outbound() {
+            let host = settings.upstream.as_deref().and_then(outbound::host).map(Text);
+            settings.upstream_host = settings.upstream_host.or(host);
+            for (name, policy) in &mut settings.policy {
+                policy.use_outbound_defaults(files.layers.is_given(&format!("policy.{name}.key")));
+            }
+        }
 
         let credentials = identity::credentials(&settings)?;
         let policies = settings.policy.iter().map(|(name, written)| {
@@ -95,7 +104,10 @@ impl Config {
                 .and_then(checked)
                 .map_err(|error| error.under(&format!("policy.{name}")))
         });
-        let policies = policies.collect::<Result<_, _>>()?;
+        let mut policies = policies.collect::<Result<Vec<_>, _>>()?;
+        if settings.is_outbound() {
+            policies.iter_mut().for_each(|policy| outbound::add_margin(policy, settings.margin.map(|margin| margin.0)));
+        }
         let policies = Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials);
         let policies = Arc::new(policies.expanding_bodies_to(settings.bounds.key_body_size.bytes()));
         let identities = identity::directory(&mut settings, &policies, files)?;

@@ -46,6 +46,8 @@ pub struct PolicySettings {
     max_wait: Option<Text<Span>>,
     /// Count and report, but never refuse.
     shadow: bool,
+    /// Record the hits of Envoy's descriptors even past the limit.
+    overdraw: bool,
     /// Whether the policy shows in the quota headers.
     advertise: bool,
     /// CORS preflights from one address. The default is four times the limit, and at least 10.
@@ -87,6 +89,7 @@ impl Default for PolicySettings {
             concurrent: None,
             max_wait: None,
             shadow: false,
+            overdraw: false,
             advertise: true,
             preflight_limit: None,
             status: None,
@@ -212,6 +215,7 @@ impl PolicySettings {
             concurrent: self.concurrent,
             max_wait: self.max_wait.unwrap_or_default().0,
             shadow: self.shadow,
+            overdraw: self.overdraw,
             advertise: self.advertise,
             preflight_limits: self.preflight_limit.as_ref().map(|list| joined("preflight_limit", list)).transpose()?,
             refusal: RefusalStyle {
@@ -221,6 +225,14 @@ impl PolicySettings {
             },
             key,
         })
+    }
+
+    /// A vendor counts all callers together, and they would rather wait than be refused.
+    pub(super) fn use_outbound_defaults(&mut self, has_key: bool) {
+        self.max_wait.get_or_insert(Text(super::outbound::MAX_WAIT));
+        if !has_key {
+            self.key = List(vec![Text(Source::Global)]);
+        }
     }
 
     fn key_spec(&self) -> KeySpec {

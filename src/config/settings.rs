@@ -20,7 +20,7 @@ use super::value::{List, Secret, Text};
 use crate::address::{Address, Upstream};
 use crate::policy::{Span, X_FORWARDED_FOR};
 
-words!(new Mode { Proxy = "proxy", Decide = "decide" });
+words!(new Mode { Proxy = "proxy", Decide = "decide", Outbound = "outbound" });
 words!(new QuotaHeaders { Ietf = "ietf", XRateLimit = "x-ratelimit" });
 words!(new LogFormat { Text = "text", Json = "json" });
 words!(new LogLevel { Info = "info", Error = "error", Warn = "warn", Debug = "debug" });
@@ -33,7 +33,7 @@ fn loopback(port: u16) -> Address {
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// "proxy" forwards requests; "decide" only answers another proxy's forward-auth requests.
+    /// "proxy" forwards requests; "decide" only answers another proxy; "outbound" paces calls to a vendor.
     pub mode: Text<Mode>,
     /// Where clients connect.
     pub listen: Text<Address>,
@@ -45,6 +45,8 @@ pub struct Settings {
     pub upstream_host: Option<Text<http::HeaderValue>>,
     /// Whether an https:// upstream is offered HTTP/2. False holds it to HTTP/1.1.
     pub upstream_http2: bool,
+    /// In mode "outbound", how much longer each sliding window is kept. The default is 8% of it, at most 1s.
+    pub margin: Option<Text<Span>>,
     /// Peers whose forwarding headers are believed.
     pub trusted_proxies: List<Text<IpNet>>,
     /// Further forwarded addresses to skip, for balancers that append their own public address.
@@ -91,6 +93,7 @@ impl Default for Settings {
             upstream_ca_file: None,
             upstream_host: None,
             upstream_http2: true,
+            margin: None,
             trusted_proxies: List::default(),
             trusted_hops: 0,
             client_ip_header: Text(X_FORWARDED_FOR.clone()),
@@ -123,6 +126,10 @@ impl Settings {
         let mut schema = schemars::schema_for!(Self).to_value();
         schema["properties"]["$schema"] = serde_json::json!({ "type": "string" });
         schema
+    }
+
+    pub fn is_outbound(&self) -> bool {
+        *self.mode == Mode::Outbound
     }
 
     pub(super) fn has_key(key: &str) -> bool {

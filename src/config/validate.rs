@@ -29,6 +29,7 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
         "policy",
         "at least one is required: add a [policy.NAME], or pass `--limit 100/min`",
     )?;
+    require(settings.margin.is_none() || settings.is_outbound(), "margin", "it needs mode = \"outbound\"")?;
     require(!deciding || settings.upstream.is_none(), "upstream", "mode \"decide\" forwards nothing: remove it")?;
     require(
         !deciding || has_trusted_peers,
@@ -119,6 +120,7 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
     {
         return Err(ConfigError::of_all("a policy's name may hold only a-z, 0-9, `_` and `-`"));
     }
+    super::descriptors::validate(policy, mode == Mode::Decide)?;
     let key = &policy.key;
     require(!key.sources.is_empty(), "key", "expected at least one source, such as \"ip\"")?;
     require((1..=128).contains(&key.ipv6_prefix), "ipv6_prefix", "expected 1 to 128")?;

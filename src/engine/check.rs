@@ -71,7 +71,11 @@ impl<'s> Check<'s> {
     /// Spends all the charges or none, after as long a wait as their policies allow, and gives the request's id.
     /// Dropping the future gives back what it had reserved.
     pub async fn decide(&mut self) -> Result<EntryId, Refusal<'s>> {
-        let (verdict, ticket) = self.snapshot.limiter.admit(&self.snapshot.rules, &self.bill).await;
+        let Snapshot { config, limiter, rules, .. } = self.snapshot;
+        let (verdict, ticket) = match config.settings.is_outbound() {
+            true => Box::pin(limiter.admit_after_pauses(rules, &self.bill)).await,
+            false => limiter.admit(rules, &self.bill).await,
+        };
         self.ticket = ticket;
         self.record(verdict)
     }

@@ -8,6 +8,8 @@
 //! 4. Settle: tell [`Check::ticket`] what the work came to, and drop it when the work has ended.
 
 mod check;
+#[cfg(feature = "server")]
+mod descriptors;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,6 +18,8 @@ use arc_swap::ArcSwap;
 use http::{HeaderMap, Method, Uri};
 
 pub use check::Check;
+#[cfg(feature = "server")]
+pub use descriptors::DescriptorStatus;
 
 use crate::config::Config;
 use crate::keyspace::{Clock, Keyspace};

@@ -21,6 +21,8 @@ pub fn clean_head(head: &mut Parts, config: &Config, trusted: bool) -> Option<He
     if head.version == Version::HTTP_2 {
         join_cookies(&mut head.headers);
     }
+    // A vendor is told nothing of the network that a call comes from.
+    let trusted = trusted && !config.settings.is_outbound();
     policy::clean_headers(&mut head.headers, &config.forwarding, trusted, head.version == Version::HTTP_11)
 }
 
@@ -86,6 +88,9 @@ impl Outbound<'_> {
                 _ => {}
             }
             emit(name, value);
+        }
+        if self.config.settings.is_outbound() {
+            return;
         }
         chain.extend_from_slice(self.peer_text.as_bytes());
         emit(&X_FORWARDED_FOR, &chain);

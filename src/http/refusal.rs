@@ -14,7 +14,7 @@ use crate::zset::Millis;
 
 const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
 pub static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 static GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
 /// Why a request gets no answer from the application.

@@ -1,9 +1,11 @@
 //! Turns charges into a verdict: no client has more than N requests admitted in any window of length W.
 
+mod adjust;
 mod footprint;
 mod ids;
 mod local;
 mod operate;
+mod pause;
 mod refused;
 mod reservations;
 mod rules;

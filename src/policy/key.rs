@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
 use super::authorization::canonical_authorization;
+use super::descriptor::{REMOTE_ADDRESS, address_in};
 use super::forwarding::client_network;
 use super::reader::Reader;
 use super::text::{Case, fold_case, normalized_name, trimmed};
@@ -148,6 +149,7 @@ impl KeySpec {
         let fits = |(source, part): (&Source, &[u8])| match (source, part) {
             (Source::Ip, address) | (_, [b'@', address @ ..]) => is_address(address),
             (Source::Global, _) => part == b"all",
+            _ if self.is_address_entry(source) && is_address(part) => true,
             _ if self.hashes(source) => is_digest(part),
             (_, [b'~', digest @ ..]) => is_digest(digest),
             _ => part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-%".contains(byte)),
@@ -165,7 +167,17 @@ impl KeySpec {
         self.hash.unwrap_or(source.is_credential())
     }
 
+    /// Such a value is spelled as `ip` is, so that an IPv6 client is its network.
+    fn is_address_entry(&self, source: &Source) -> bool {
+        matches!(source, Source::Descriptor(key) if key == REMOTE_ADDRESS) && !self.hashes(source)
+    }
+
     fn write_value(&self, source: &Source, value: &[u8], out: &mut Name) {
+        if self.is_address_entry(source)
+            && let Some(ip) = address_in(value)
+        {
+            return self.write_address(ip, out);
+        }
         let value = match (self.fold_case, source.is_typed_name()) {
             (Some(true), _) | (None, true) => normalized_name(value, Case::Folded),
             (Some(false), true) => normalized_name(value, Case::Kept),

@@ -44,11 +44,16 @@ pub struct Matcher {
     pub ips: Vec<IpNet>,
     pub headers: Vec<(HeaderName, ValueRule)>,
     pub query: Vec<(String, ValueRule)>,
+    pub domains: Vec<Glob>,
+    pub descriptor: Vec<(String, ValueRule)>,
 }
 
 impl Matcher {
     pub(super) fn fits(&self, facts: &Facts<'_>, reading: Reading) -> bool {
         let request = &facts.request;
+        if facts.descriptor.is_some() || self.reads_descriptor() {
+            return self.fits_descriptor(facts, reading);
+        }
         (self.paths.is_empty()
             || reading.holds(facts.paths(reading), |path| self.paths.iter().any(|pattern| pattern.fits(path, reading))))
             && (self.ips.is_empty() || self.ip_fits(request.ip, reading))
@@ -62,6 +67,26 @@ impl Matcher {
                 rule.holds(request.header_values(name), reading) && !(reading == Reading::All && look_alike_only())
             })
             && (self.methods.is_empty() || method::fits(&self.methods, facts, reading))
+    }
+
+    fn fits_descriptor(&self, facts: &Facts<'_>, reading: Reading) -> bool {
+        let Some(descriptor) = facts.descriptor.filter(|_| !self.reads_http()) else { return false };
+        (self.domains.is_empty() || self.domains.iter().any(|glob| glob.fits(descriptor.domain, reading)))
+            && (self.ips.is_empty() || self.ip_fits(facts.request.ip, reading))
+            && self.descriptor.iter().all(|(key, rule)| rule.holds(descriptor.values(key), reading))
+    }
+
+    pub fn reads_descriptor(&self) -> bool {
+        !(self.domains.is_empty() && self.descriptor.is_empty())
+    }
+
+    /// Whether it has a field that only an HTTP request can fit.
+    pub fn reads_http(&self) -> bool {
+        !(self.paths.is_empty()
+            && self.methods.is_empty()
+            && self.hosts.is_empty()
+            && self.headers.is_empty()
+            && self.query.is_empty())
     }
 
     /// The IPv4 address inside a NAT64 or tunnel address restricts its client too.
@@ -86,6 +111,8 @@ impl Matcher {
         covered(&self.paths, &other.paths, PathPattern::covers)
             && covered(&self.methods, &other.methods, Method::eq)
             && covered(&self.hosts, &other.hosts, Glob::eq)
+            && covered(&self.domains, &other.domains, Glob::eq)
+            && self.descriptor.iter().all(|rule| other.descriptor.contains(rule))
             && covered(&self.ips, &other.ips, |a, b| a.contains(b))
             && self.headers.iter().all(|rule| other.headers.contains(rule))
             && self.query.iter().all(|rule| other.query.contains(rule))

@@ -4,7 +4,10 @@ mod authorization;
 mod body;
 mod charge;
 mod choices;
+mod claims;
 mod count;
+mod descriptor;
+mod descriptor_index;
 mod forwarding;
 mod glob;
 mod headers;
@@ -13,6 +16,7 @@ mod key;
 mod limit;
 mod matcher;
 mod method;
+mod own_limit;
 mod path;
 mod problem;
 mod reader;
@@ -31,7 +35,9 @@ use http::{HeaderName, Method};
 use jiff::tz::TimeZone;
 
 pub use charge::{Bill, Charge, Rejection};
+pub use claims::{CallClaims, Claim};
 pub use count::parse_count;
+pub use descriptor::Descriptor;
 pub use forwarding::{
     CLOUDFRONT_VIEWER_ADDRESS, Forwarding, Sender, X_FORWARDED_FOR, addresses_from_right, client_network, parse_address,
 };
@@ -40,6 +46,7 @@ pub use headers::{clean_headers, clean_trailers};
 pub use key::{KeySpec, Name, OnMissingKey};
 pub use limit::{Limit, Limits};
 pub use matcher::{Matcher, ValueRule};
+pub use own_limit::{OWN_TIER, window_in_name};
 pub use path::PathPattern;
 pub use problem::Problem;
 pub use request::{Account, Body, Claims, Identities, Request};
@@ -50,6 +57,7 @@ pub use text::tokens;
 pub use window::{Calendar, Period, Retention, Window};
 
 use choices::Choices;
+use descriptor_index::DescriptorIndex;
 use glob::Reading;
 use index::PathIndex;
 use matcher::first_fit;
@@ -78,6 +86,7 @@ pub struct Policies {
     all: Vec<Arc<Policy>>,
     for_preflights: Vec<Arc<Policy>>,
     index: PathIndex,
+    descriptor_index: DescriptorIndex,
     exempt: Vec<Matcher>,
     credentials: Credentials,
     headers_read: Vec<HeaderName>,
@@ -89,11 +98,17 @@ impl Policies {
     pub fn new(mut policies: Vec<Policy>, exempt: Vec<Matcher>, credentials: Credentials) -> Self {
         policies.sort_by(|a, b| a.name.cmp(&b.name));
         let mut index = PathIndex::default();
-        policies.iter().enumerate().for_each(|(at, policy)| index.insert(at, &policy.matchers));
+        let mut descriptor_index = DescriptorIndex::default();
+        for (at, policy) in policies.iter().enumerate() {
+            match policy.is_for_descriptors() {
+                true => descriptor_index.insert(at, &policy.matchers),
+                false => index.insert(at, &policy.matchers),
+            }
+        }
         let for_preflights = policies.iter().map(|policy| Arc::new(policy.for_preflights())).collect();
         let headers_read = headers_read(&policies, &exempt, &credentials);
         let all = policies.into_iter().map(Arc::new).collect();
-        Self { all, for_preflights, index, exempt, credentials, headers_read, most_body_bytes: 0 }
+        Self { all, for_preflights, index, descriptor_index, exempt, credentials, headers_read, most_body_bytes: 0 }
     }
 
     /// Lets keys read compressed bodies that expand to at most this size.
@@ -156,7 +171,11 @@ impl Policies {
     pub fn explain(&self, request: Request<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
         let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
         let exempt = first_fit(&self.exempt, &facts, Reading::All);
-        Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| self.apply(index, &facts), Outcome::Exempt)).collect())
+        let apply = |index: usize| match self.all[index].is_for_descriptors() {
+            true => Outcome::NoMatch,
+            false => self.apply(index, &facts),
+        };
+        Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| apply(index), Outcome::Exempt)).collect())
     }
 
     fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Outcome<'p> {
@@ -245,11 +264,7 @@ impl Policies {
 }
 
 fn headers_read(policies: &[Policy], exempt: &[Matcher], credentials: &Credentials) -> Vec<HeaderName> {
-    let matchers = policies.iter().flat_map(|policy| {
-        let tiers = policy.tiers.iter().flat_map(|tier| &tier.matchers);
-        let costs = policy.costs.iter().flat_map(|cost| &cost.matchers);
-        policy.matchers.iter().chain(&policy.unless).chain(tiers).chain(costs)
-    });
+    let matchers = policies.iter().flat_map(Policy::all_matchers);
     let matched = matchers.chain(exempt).flat_map(|matcher| &matcher.headers).map(|(name, _)| name);
     let keys = policies.iter().flat_map(|policy| &policy.key.sources);
     let sources = keys.chain(&credentials.account_from).chain(&credentials.token_from);

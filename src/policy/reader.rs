@@ -51,6 +51,7 @@ impl<'f, 'a> Reader<'f, 'a> {
             Source::Jwt(name) => self.claim(name)?.map(|claim| claim.as_bytes().into()),
             Source::Form(name) => self.field(Field::of_form(name))?,
             Source::Json(pointer) => self.field(Field::of_pointer(pointer))?,
+            Source::Descriptor(key) => self.facts.descriptor.and_then(|descriptor| descriptor.value(key)),
         };
         Ok(value.filter(|value| !value.is_empty()))
     }

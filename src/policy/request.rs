@@ -11,6 +11,7 @@ use http::{Method, Uri};
 use smallvec::SmallVec;
 
 use super::body::{Content, Field, Found};
+use super::descriptor::Descriptor;
 use super::glob::Reading;
 use super::headers::header_values;
 use super::method::Overrides;
@@ -109,6 +110,8 @@ impl<'a> Request<'a> {
 /// A request, with what is worked out at most once for all policies.
 pub(super) struct Facts<'a> {
     pub request: Request<'a>,
+    /// With one, `request` has only the address.
+    pub descriptor: Option<&'a Descriptor<'a>>,
     paths: Spellings<'a>,
     /// Several if the credential is a repeated cookie.
     pub accounts: OnceCell<SmallVec<[Account<'a>; 1]>>,
@@ -126,6 +129,7 @@ impl<'a> Facts<'a> {
     pub fn new(request: Request<'a>, most_body_bytes: usize) -> Option<Self> {
         Some(Self {
             request,
+            descriptor: None,
             paths: Spellings::of(request.uri.path().as_bytes())?,
             accounts: OnceCell::new(),
             claims: OnceCell::new(),

@@ -11,7 +11,7 @@ use super::glob::Reading;
 use super::matcher::first_fit;
 use super::reader::Reader;
 use super::request::Facts;
-use super::{Calendar, KeySpec, Limits, Matcher, Name, Problem, Retention, Span};
+use super::{Calendar, KeySpec, Limits, Matcher, Name, Problem, Retention, Source, Span};
 use crate::keyspace::LOG_PREFIX;
 use crate::zset::Weight;
 
@@ -41,6 +41,8 @@ pub struct Policy {
     pub concurrent: Option<NonZeroU32>,
     pub max_wait: Span,
     pub shadow: bool,
+    /// Whether a descriptor's hits are recorded even if its call is refused.
+    pub overdraw: bool,
     pub advertise: bool,
     pub preflight_limits: Option<Limits>,
     pub refusal: RefusalStyle,
@@ -98,6 +100,7 @@ impl Policy {
             concurrent: None,
             max_wait: Span::ZERO,
             shadow: false,
+            overdraw: false,
             advertise: true,
             preflight_limits: None,
             refusal: RefusalStyle::default(),
@@ -115,6 +118,18 @@ impl Policy {
 
     pub fn all_limits(&self) -> impl Iterator<Item = &Limits> {
         [&self.limits].into_iter().chain(self.tiers.iter().map(|tier| &tier.limits))
+    }
+
+    pub fn all_matchers(&self) -> impl Iterator<Item = &Matcher> {
+        let tiers = self.tiers.iter().flat_map(|tier| &tier.matchers);
+        let costs = self.costs.iter().flat_map(|cost| &cost.matchers);
+        self.matchers.iter().chain(&self.unless).chain(tiers).chain(costs)
+    }
+
+    /// Such a policy applies to Envoy's descriptors and to no HTTP request. For any other it is the reverse.
+    pub fn is_for_descriptors(&self) -> bool {
+        self.all_matchers().any(Matcher::reads_descriptor)
+            || self.key.sources.iter().any(|source| matches!(source, Source::Descriptor(_)))
     }
 
     /// Entries are kept for the windows of every tier, so that changing tier erases no history.

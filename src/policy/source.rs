@@ -19,6 +19,8 @@ pub enum Source {
     Jwt(String),
     Form(String),
     Json(String),
+    /// An entry of one of Envoy's descriptors.
+    Descriptor(String),
 }
 
 type Make = fn(&str) -> Result<Source, String>;
@@ -39,6 +41,7 @@ impl Source {
         ("jwt:CLAIM", |claim| Ok(Self::Jwt(claim.into()))),
         ("form:NAME", |name| Ok(Self::Form(name.into()))),
         ("json:/POINTER", Self::json),
+        ("descriptor:KEY", |key| Ok(Self::Descriptor(key.into()))),
     ];
 
     pub fn forms() -> impl Iterator<Item = &'static str> {
@@ -93,6 +96,7 @@ impl fmt::Display for Source {
             Self::Jwt(claim) => write!(f, "jwt:{claim}"),
             Self::Form(name) => write!(f, "form:{name}"),
             Self::Json(pointer) => write!(f, "json:{pointer}"),
+            Self::Descriptor(key) => write!(f, "descriptor:{key}"),
         }
     }
 }

@@ -10,15 +10,19 @@ mod burst;
 mod client;
 mod connection_state;
 mod drain;
+mod envoy;
 mod http2;
 mod meters;
 mod proxy_warning;
 mod server;
 mod service;
+mod shutdown;
 mod upstream;
+mod vendor;
 mod worker;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use server::Workers;
 
@@ -27,6 +31,9 @@ use crate::engine::Engine;
 /// What all workers share.
 pub struct Proxy {
     pub engine: Engine,
+    /// What gRPC's health check answers.
+    pub ready: AtomicBool,
+    late_calls: vendor::LateCalls,
     connections: Arc<bounds::Connections>,
     buffered: Arc<bounds::BufferedBodies>,
     warnings: proxy_warning::ProxyWarnings,
@@ -34,6 +41,13 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(engine: Engine) -> Arc<Self> {
-        Arc::new(Self { engine, connections: Arc::default(), buffered: Arc::default(), warnings: Default::default() })
+        Arc::new(Self {
+            engine,
+            ready: true.into(),
+            late_calls: Default::default(),
+            connections: Arc::default(),
+            buffered: Arc::default(),
+            warnings: Default::default(),
+        })
     }
 }

@@ -5,19 +5,19 @@ use std::mem::take;
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::time::Duration;
 
 use http::header::{CONNECTION, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, Version};
 use hyper::body::Incoming;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::body::{Content, RequestBody, ResponseBody};
 use super::client::{Client, Upgrade};
 use super::connection_state::{InFlight, Part};
+use super::shutdown::unless_shutting_down;
 use super::worker::View;
-use super::{access_log, http2, meters, upstream};
+use super::{access_log, envoy, http2, meters, upstream, vendor};
 use crate::engine::{self, Check};
 use crate::http::failure::Failure;
 use crate::http::forward_auth;
@@ -27,9 +27,6 @@ use crate::http::request_info::RequestInfo;
 use crate::net::Dialer;
 use crate::policy::{Body, Sender};
 use crate::zset::EntryId;
-
-/// At shutdown, lets a request that waits only for the shared store have its answer.
-const STORE_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) fn handle(
     client: &Rc<Client>,
@@ -44,6 +41,10 @@ async fn answer(
     request: Request<Incoming>,
 ) -> Result<Response<ResponseBody>, Infallible> {
     let view = client.worker.view();
+    if view.config().dialer.is_none() && envoy::is_call(&request) {
+        let response = Box::pin(envoy::answer(&view, &client, request)).await;
+        return Ok(response.map(|content| ResponseBody::new(content, Default::default(), in_flight)));
+    }
     let arrived = view.config().settings.log.access.is_some().then(Instant::now);
     let mut call = Call::new(&view, &client, request);
     let (mut response, refusal) = match call.serve().await {
@@ -103,7 +104,7 @@ impl<'v> Call<'v> {
             }
         };
         self.charge(body).await?;
-        let id = self.decide().await?;
+        let id = unless_shutting_down(&self.client.worker.drain, config, self.check.decide()).await?;
         let Some(dialer) = &config.dialer else {
             return Ok(forward_auth::approval(take(&mut self.head.headers), id).map(Content::Whole));
         };
@@ -132,22 +133,6 @@ impl<'v> Call<'v> {
         self.check.charge(engine::Request::new(&self.head, self.ip), body, Some(read_body)).await
     }
 
-    /// A request that is still waiting its turn at shutdown gives its quota back, and can try another replica.
-    async fn decide(&mut self) -> Result<EntryId, Refusal<'v>> {
-        let shutting_down = async {
-            self.client.worker.drain.begun().await;
-            let config = self.view.config();
-            if config.store.is_some() {
-                Box::pin(sleep(STORE_GRACE.min(config.settings.shutdown.timeout.duration() / 2))).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            decided = self.check.decide() => decided,
-            () = shutting_down => Err(Refusal::Unavailable("the rate limiter is shutting down")),
-        }
-    }
-
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {
         let client = self.client;
         let config = self.view.config();
@@ -164,9 +149,16 @@ impl<'v> Call<'v> {
         let is_proxied = self.trusted || self.info.names_a_proxy;
         let requester = upstream::Requester { address: self.ip, is_proxied, logins: &client.logins };
         let prepared = upstream::prepare(&request, requester, &mut self.body, dialer, pool, started).await?;
+        let limiter = &self.view.engine.limiter;
+        if config.settings.is_outbound() {
+            Box::pin(vendor::keep_distance(&client.worker.proxy.late_calls, limiter, &self.check)).await;
+        }
         let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
         let response = answer.response;
         client.worker.meters.answered(response.status(), answer.at - started);
+        if config.settings.is_outbound() {
+            Box::pin(vendor::obey(limiter, &self.check, response.status(), response.headers())).await;
+        }
         self.check.ticket.on_response(response.status(), response.headers());
         if let Some(upstream) = answer.tunnel {
             client.upgrade.set(Some(Box::new(Upgrade { upstream, _ticket: take(&mut self.check.ticket) })));

@@ -74,7 +74,7 @@ pub(super) fn of_matchers<'a>(matchers: impl IntoIterator<Item = &'a Matcher>) -
 
 fn field_of(source: &Source, credentials: &Credentials) -> Option<Field> {
     Some(match source {
-        Source::Ip | Source::Global => return None,
+        Source::Ip | Source::Global | Source::Descriptor(_) => return None,
         Source::Account => return field_of(credentials.account_from.first()?, credentials),
         Source::Jwt(_) => return field_of(credentials.token_from.as_ref()?, credentials),
         Source::Host => Field::Header(HOST),

@@ -41,6 +41,26 @@ impl ZSet {
         }
     }
 
+    /// Takes up to `most` weight from the entries later than `after` and up to `through`, the oldest first. Returns how
+    /// much it took.
+    pub fn take_oldest(&mut self, after: i64, through: i64, most: Weight) -> Weight {
+        let first = self.count_through(after);
+        let mut end = first;
+        let mut left = most;
+        let mut lighter = None;
+        for entry in (first..self.count_through(through)).map_while(|rank| self.entry_at(rank)) {
+            if left == 0 {
+                break;
+            }
+            lighter = (entry.weight() > left).then(|| Entry::new(entry.id(), entry.weight() - left));
+            left = left.saturating_sub(entry.weight());
+            end += 1;
+        }
+        self.remove_ranks(first..end);
+        lighter.into_iter().for_each(|entry| self.record(entry));
+        most - left
+    }
+
     /// `ZREMRANGEBYSCORE -inf time`
     pub fn trim_through(&mut self, time: i64) -> usize {
         match self.count_through(time) {

@@ -111,6 +111,7 @@ async fn serve(
 
     let may_linger = stop.next().await;
     endpoint.ready.store(false, Relaxed);
+    proxy.ready.store(false, Relaxed);
     let shutdown = proxy.engine.config().settings.shutdown;
     let delay = shutdown.delay.filter(|_| may_linger).unwrap_or_default();
     tracing::info!(delay = %*delay, "shutting down");

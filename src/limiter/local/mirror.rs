@@ -120,14 +120,5 @@ impl Local {
 /// Takes weight from the oldest entries since `since` until they weigh no more than `most`. Says whether it took any.
 fn lighten_to(log: &mut ZSet, since: Millis, most: Weight) -> bool {
     let after = since as i64 - 1;
-    let first = log.count_through(after);
-    let mut excess = log.weight_after(after).saturating_sub(most);
-    let had_excess = excess > 0;
-    while let Some(entry) =
-        log.log_entries(first..first + 1).and_then(|mut entries| entries.next()).filter(|_| excess > 0)
-    {
-        log.lighten(entry, entry.weight().saturating_sub(excess));
-        excess = excess.saturating_sub(entry.weight());
-    }
-    had_excess
+    log.take_oldest(after, i64::MAX, log.weight_after(after).saturating_sub(most)) > 0
 }

@@ -1,5 +1,6 @@
 //! The limiter on this process's own keyspace.
 
+mod adjust;
 mod companions;
 mod decide;
 mod merge;

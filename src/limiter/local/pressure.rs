@@ -13,7 +13,7 @@ use super::merge::{Grid, Resolution};
 use super::{Local, companions, window};
 use crate::keyspace::{Companion, LOW_WATER, LogName, Record, Shards};
 use crate::limiter::throttle::Throttle;
-use crate::policy::{Calendar, Charge, Limits, Policies, Policy};
+use crate::policy::{Calendar, Charge, Limits, Policies, Policy, window_in_name};
 use crate::zset::{Millis, ZSet};
 
 /// The percentage of `max_memory` from which room is made.
@@ -112,7 +112,7 @@ impl Local {
                 dropped += u64::from(is_dropped);
                 return !is_dropped;
             };
-            let overridden = survey.overrides.get(log);
+            let overridden = survey.other_limits(log);
             let retention = overridden.map_or(policy.retention(), |limits| limits.retention(policy.retention()));
             if !retention.is_none() {
                 record.set.trim_through(retention.start(now, survey.calendar(policy)));
@@ -226,10 +226,15 @@ impl Survey {
         policy.calendar(self.calendar_offset)
     }
 
+    /// Those that the log is kept for, beside its policy's.
+    fn other_limits(&self, log: &[u8]) -> Option<Limits> {
+        self.overrides.get(log).cloned().or_else(|| window_in_name(log))
+    }
+
     fn merge(&self, record: &mut Record, resolution: Resolution) -> usize {
         let Some(LogName { policy, log, companion: None, .. }) = LogName::parse(record.name()) else { return 0 };
         let Some(policy) = self.policies.named(policy) else { return 0 };
-        let grid = Grid::new(policy, self.overrides.get(log), self.calendar(policy), resolution, self.started);
+        let grid = Grid::new(policy, self.other_limits(log).as_ref(), self.calendar(policy), resolution, self.started);
         let in_flight = self.in_flight.get(log);
         grid.merge(&mut record.set, in_flight)
     }

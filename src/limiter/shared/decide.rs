@@ -126,6 +126,20 @@ impl<'a> PendingDecision<'a> {
     }
 }
 
+impl Shared {
+    /// What the store does not answer stays spent: sending it again could give it back twice.
+    pub(in crate::limiter) async fn refund(self: &Arc<Self>, charge: &Charge<'_>) {
+        let mut left = charge.cost;
+        while left > 0
+            && let Some(answer) = Batcher::with(self, |batcher| batcher.ask(Op::refund(charge, left)))
+            && let Ok(Ok(Value::Int(rest))) = answer.await
+        {
+            left = rest.try_into().unwrap_or(0);
+        }
+        self.recheck(&charge.log);
+    }
+}
+
 fn give_back_op(charge: &Charge<'_>, result: &PolicyResult, id: EntryId) -> Op {
     let terms = Terms { policy: charge.policy, retention: result.retention(charge) };
     Op::settle(&charge.log, terms, id, [result.weight(charge), 0], holds_slot(charge.policy))

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::keyspace::Companion;
 use crate::limiter::Intent;
-use crate::policy::{Charge, Limit, Limits, Name, Policy, Retention, Span, Window};
+use crate::policy::{Charge, Limit, Limits, Name, Policy, Retention, Span, Window, window_in_name};
 use crate::zset::{Entry, EntryId, Millis, Weight};
 
 /// Where an id's text goes on after the millisecond.
@@ -80,6 +80,13 @@ pub(super) struct Terms<'a> {
 impl<'a> Terms<'a> {
     pub fn of(policy: &'a Policy) -> Self {
         Self { policy, retention: policy.retention() }
+    }
+
+    fn for_log(self, log: &[u8]) -> Self {
+        Self {
+            retention: window_in_name(log).map_or(self.retention, |limits| limits.retention(self.retention)),
+            ..self
+        }
     }
 }
 
@@ -232,7 +239,7 @@ impl Op {
             entry.id().text().into_iter().chain(doubles([entry.weight(), *day_total]))
         });
         let kind = additions.first().map_or(Kind::Other, |first| Kind::Adds(first.entry.id().millis()));
-        Self { kind, ..Self::on(log, data, json!({ "op": "add", "terms": terms })) }
+        Self { kind, ..Self::on(log, data, json!({ "op": "add", "terms": terms.for_log(log) })) }
     }
 
     /// Lowers the weight of `id` from `reserved` to `spent`, and may take it from the requests in flight.
@@ -246,6 +253,17 @@ impl Op {
         let data = id.text().into_iter().chain(doubles([reserved, spent]));
         let op = json!({ "op": "settle", "terms": terms, "releases_slot": releases_slot });
         Self { kind: Kind::GivesBack, ..Self::on(log, data, op) }
+    }
+
+    /// Gives back `weight` or a step's worth of it, and answers how much is left to do. It must not be sent twice.
+    pub fn refund(charge: &Charge<'_>, weight: Weight) -> Self {
+        let terms = Rule::new(Terms::of(charge.policy), charge.limits().as_slice());
+        Self::on(&charge.log, doubles([weight]), json!({ "op": "refund", "terms": terms }))
+    }
+
+    /// Starts a ban, unless the client's lasts longer.
+    pub fn extend_ban(log: &[u8], length: Span) -> Self {
+        Self::on(log, [], json!({ "op": "extend_ban", "length": length.millis() }))
     }
 
     /// Removes what an unanswered [`Self::decide`] may have recorded between two times.
@@ -285,7 +303,7 @@ impl Op {
 
     /// Removes some of the entries that no longer count, and answers how many the log still has.
     pub fn trim(log: &[u8], terms: Terms<'_>) -> Self {
-        Self::on(log, [], json!({ "op": "trim", "terms": terms }))
+        Self::on(log, [], json!({ "op": "trim", "terms": terms.for_log(log) }))
     }
 
     /// Answers about how much the log has used, and never less.

@@ -54,6 +54,10 @@ impl Shared {
         self.edit(Op::set_companion(log, Companion::Ban, &member, length)).await.map(drop)
     }
 
+    pub(in crate::limiter) async fn extend_ban(&self, log: &[u8], length: Span) -> Result<()> {
+        self.edit(Op::extend_ban(log, length)).await.map(drop)
+    }
+
     pub(in crate::limiter) async fn reset(&self, log: &[u8]) -> Result<usize> {
         self.edit(Op::delete(log, &[None, Some(Companion::Ban)])).await
     }

@@ -6,7 +6,7 @@ use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use crate::limiter::{Cause, Decision, Verdict, fresh_id};
-use crate::policy::{Charge, Name};
+use crate::policy::{Charge, Name, OWN_TIER};
 use crate::zset::{Millis, Weight};
 
 /// By then a reset, or quota that another replica gave back, takes effect.
@@ -101,7 +101,8 @@ impl RefusalCache {
             self.next_sweep = now + 2 * RECHECK;
         }
         let is_full = self.by_hash.len() >= self.capacity && !self.by_hash.contains_key(&cache_key.hash);
-        if is_full || !matches!(verdict.decision, Decision::Refused { .. }) {
+        let has_own_limits = charges.iter().any(|charge| charge.tier == OWN_TIER);
+        if is_full || has_own_limits || !matches!(verdict.decision, Decision::Refused { .. }) {
             return;
         }
         let enforcing = charges.iter().zip(&verdict.results).filter(|(charge, _)| !charge.policy.shadow);

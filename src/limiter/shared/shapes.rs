@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::op::Shape;
 use crate::limiter::Intent;
-use crate::policy::{Charge, Policy};
+use crate::policy::{Charge, OWN_TIER, Policy};
 
 const MOST_SHAPES: usize = 16;
 
@@ -33,6 +33,10 @@ impl ShapeCache {
             return known.shape.clone();
         }
         let shape = Shape::of_decision(intent, charges, is_whole);
+        // Such a policy is made for one call.
+        if charges.iter().any(|charge| charge.tier == OWN_TIER) {
+            return shape;
+        }
         let tiers = charges.iter().map(|charge| (charge.policy.clone(), charge.tier)).collect();
         self.0.truncate(MOST_SHAPES - 1);
         self.0.insert(0, Known { tiers, intent, is_whole, shape: shape.clone() });

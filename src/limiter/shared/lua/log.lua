@@ -261,6 +261,22 @@ local function lighten_entry(log, id, reserved, spent)
   add_to_share(log, time, spent - reserved)
 end
 
+-- Takes up to `left` weight from the entries later than `after` and up to now, the oldest first. Returns what it did not
+-- take, and whether it stopped at the end of a step.
+local function take_oldest(log, after, left)
+  local most = min(left, floor(step_size() / 4))
+  local found = call('ZRANGEBYSCORE', log.key, '(' .. digits[after], digits[now], 'WITHSCORES', 'LIMIT', '0', digits[most])
+  for i = 1, #found, 2 do
+    local member, time, weight = found[i], time_of_score(found[i + 1]), weight_of(found[i])
+    if weight > left then add_member(log, member_of(member:sub(1, 36), weight - left), time, weight - left) end
+    remove_member(log, member, time, weight)
+    add_to_share(log, time, -min(weight, left))
+    left, budget = max(left - weight, 0), budget - 4
+    if left == 0 then break end
+  end
+  return left, #found == 2 * most
+end
+
 local function merge_entries(log, entries)
   if #entries < 2 then return end
   local newest, weight = entries[#entries], 0

@@ -26,6 +26,11 @@ end
 
 local any_ban_or_override
 
+local function set_ban(k, ends)
+  any_ban_or_override = true
+  set_companion(KEYS[k + BAN], id_head[ends] .. NO_ID_TAIL, ends)
+end
+
 -- The ban and the override that are in force, and the limits and the retention that follow. A time of 0 means none.
 local function read_client(k, terms)
   local client = { limits = terms.limits, retention = terms.retention, banned_until = 0, overridden_until = 0, override = '',
@@ -101,8 +106,8 @@ local function check(k, rule, cost)
   end
   local over_limit = fits_at > now + max_wait
   if over_limit and rule.ban and client.banned_until == 0 and not (rule.settles_later and has_unsettled(k, limits)) then
-    client.banned_until, any_ban_or_override = now + rule.ban, true
-    set_companion(KEYS[k + BAN], id_head[client.banned_until] .. NO_ID_TAIL, client.banned_until)
+    client.banned_until = now + rule.ban
+    set_ban(k, client.banned_until)
   end
   client.cost, client.fits_at, client.retry_at = cost, fits_at, max(fits_at - max_wait, client.banned_until)
   client.cause = client.banned_until > 0 and BANNED or over_limit and OVER_LIMIT
@@ -153,4 +158,23 @@ function ops.decide(k, op, data)
   local answer = pack('<dd', now, time)
   for i, rule in ipairs(op.rules) do answer = answer .. commit(k + i - 1, rule, clients[i], id, time, op.merge_age or 0) end
   return answer
+end
+
+function ops.extend_ban(k, op)
+  if (time_at(KEYS[k + BAN], '-1') or 0) < now + op.length then set_ban(k, now + op.length) end
+end
+
+-- As `local/adjust.rs` has it. Answers how much is left to give back, if a step was not enough.
+function ops.refund(k, op, data)
+  local client, left, starts = read_client(k, op.terms), unpack_bytes('<d', data), {}
+  for i, limit in ipairs(client.limits) do starts[i] = window_start(limit.window, now) end
+  if not starts[1] then return 0 end
+  table.sort(starts)
+  local log, is_unfinished = open_log(k, op.terms, client.retention), false
+  for i = #starts, 1, -1 do
+    left, is_unfinished = take_oldest(log, starts[i], left)
+    if left == 0 or is_unfinished then break end
+  end
+  expire(log)
+  return is_unfinished and left or 0
 end
