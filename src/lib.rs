@@ -67,3 +67,5 @@ pub mod net;
 pub mod policy;
 #[doc(hidden)]
 pub mod zset;
+#[doc(hidden)]
+pub use engine::take;

@@ -44,6 +44,8 @@ pub struct PolicySettings {
     concurrent: Option<NonZeroU32>,
     /// How long to hold a request for a slot rather than refuse it.
     max_wait: Option<Text<Span>>,
+    /// How long a take that is not settled holds its slot. The default is 5min.
+    lease: Option<Text<Span>>,
     /// Count and report, but never refuse.
     shadow: bool,
     /// Record the hits of Envoy's descriptors even past the limit.
@@ -88,6 +90,7 @@ impl Default for PolicySettings {
             ban: None,
             concurrent: None,
             max_wait: None,
+            lease: None,
             shadow: false,
             overdraw: false,
             advertise: true,
@@ -214,6 +217,8 @@ impl PolicySettings {
             ban: self.ban.map(|ban| ban.0).filter(|ban| !ban.is_zero()),
             concurrent: self.concurrent,
             max_wait: self.max_wait.unwrap_or_default().0,
+            lease: self.lease.map_or(Policy::DEFAULT_LEASE, |lease| lease.0),
+            awaits_settlement: false,
             shadow: self.shadow,
             overdraw: self.overdraw,
             advertise: self.advertise,

@@ -6,10 +6,13 @@
 //! 2. Charge: [`Check::charge`] for a request, or [`Check::charge_client`] for other work.
 //! 3. Decide: [`Check::decide`].
 //! 4. Settle: tell [`Check::ticket`] what the work came to, and drop it when the work has ended.
+//!
+//! Work in another process cannot hold a ticket, and goes through [`take::Takes`].
 
 mod check;
 #[cfg(feature = "server")]
 mod descriptors;
+pub mod take;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! Turns charges into a verdict: no client has more than N requests admitted in any window of length W.
 
 mod adjust;
+mod correct;
 mod footprint;
 mod ids;
 mod local;
@@ -31,7 +32,7 @@ pub use ids::fresh_id;
 pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
-pub use settlement::{Hold, Settlement};
+pub use settlement::{Correction, Hold, Settlement};
 #[cfg(feature = "store")]
 pub use shared::{ScanCursor, Shared};
 pub use store_error::StoreError;

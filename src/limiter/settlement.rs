@@ -29,3 +29,15 @@ pub struct Settlement<'a> {
     /// Whether its id leaves the requests in flight.
     pub releases_slot: bool,
 }
+
+/// A settlement without a [`Hold`]: the entry is found by its id.
+#[derive(Clone, Copy, Debug)]
+pub struct Correction<'a> {
+    pub policy: &'a Policy,
+    pub log: &'a Name,
+    pub id: EntryId,
+    /// What the work reserved, if that is known. It counts only where the entry is gone.
+    pub reserved: Option<Weight>,
+    /// What the work spends in the end.
+    pub cost: Weight,
+}

@@ -1,10 +1,11 @@
-//! The bound on requests that `max_wait` holds, and each address's share of it.
+//! The bound on requests and takes that wait, and each address's share of it. All takes count as one address.
 
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 
 use ahash::AHashMap;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::throttle::Throttle;
 use crate::keyspace::{Keyspace, Origin};
@@ -27,9 +28,14 @@ struct Counts {
 pub(super) struct WaitPermit<'a> {
     waiters: &'a Waiters,
     origin: Option<Origin>,
+    since: Instant,
 }
 
 impl Waiters {
+    pub fn is_empty(&self) -> bool {
+        self.counts.lock().total == 0
+    }
+
     pub fn permit(&self, keyspace: &Keyspace, ip: Option<IpAddr>) -> Option<WaitPermit<'_>> {
         let origin = ip.map(|ip| keyspace.origin(ip));
         let mut counts = self.counts.lock();
@@ -37,7 +43,7 @@ impl Waiters {
             counts.total += 1;
             *counts.by_origin.entry(origin).or_default() += 1;
             metrics::gauge!("weirgate_waiting").set(counts.total as f64);
-            return Some(WaitPermit { waiters: self, origin });
+            return Some(WaitPermit { waiters: self, origin, since: Instant::now() });
         }
         metrics::counter!("weirgate_waiters_refused_total").increment(1);
         if self.reports.is_due(keyspace.clock().now()) {
@@ -50,6 +56,7 @@ impl Waiters {
 
 impl Drop for WaitPermit<'_> {
     fn drop(&mut self) {
+        metrics::histogram!("weirgate_wait_duration_seconds").record(self.since.elapsed());
         let mut counts = self.waiters.counts.lock();
         counts.total -= 1;
         metrics::gauge!("weirgate_waiting").set(counts.total as f64);

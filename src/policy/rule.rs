@@ -40,6 +40,10 @@ pub struct Policy {
     pub ban: Option<Span>,
     pub concurrent: Option<NonZeroU32>,
     pub max_wait: Span,
+    /// How long a take that is not settled stays in flight.
+    pub lease: Span,
+    /// Set for takes under a calendar limit: their entries are not merged while they are in flight.
+    pub awaits_settlement: bool,
     pub shadow: bool,
     /// Whether a descriptor's hits are recorded even if its call is refused.
     pub overdraw: bool,
@@ -82,6 +86,8 @@ pub struct RefusalStyle {
 }
 
 impl Policy {
+    pub const DEFAULT_LEASE: Span = Span::from_secs(300);
+
     /// Limits every request by its address.
     pub fn new(name: &str, limits: Limits) -> Self {
         Self {
@@ -99,6 +105,8 @@ impl Policy {
             ban: None,
             concurrent: None,
             max_wait: Span::ZERO,
+            lease: Self::DEFAULT_LEASE,
+            awaits_settlement: false,
             shadow: false,
             overdraw: false,
             advertise: true,
@@ -176,7 +184,7 @@ impl Policy {
 
     /// Whether requests in flight are kept in the `:busy` set: to count them, or because they are not settled yet.
     pub fn tracks_flight(&self) -> bool {
-        self.concurrent.is_some() || self.settles_later()
+        self.concurrent.is_some() || self.awaits_settlement || self.settles_later()
     }
 
     /// How long this policy may hold a request. A shadow policy never does.

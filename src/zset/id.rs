@@ -12,6 +12,8 @@ const LOW_MASK: u128 = (1 << LOW_BITS) - 1;
 const HIGH_MASK: u128 = 0xfff;
 const MARKER_MASK: u128 = (0xf << 76) | (0b11 << 62);
 const MARKERS: u128 = (7 << 76) | (0b10 << 62);
+/// The first free hex digit. It is below 8 in a request's id.
+const FIRST_DIGIT: u32 = 72;
 
 /// A UUIDv7. Numeric order equals the order of (millisecond, canonical text), which is a sorted set's order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -55,6 +57,25 @@ impl EntryId {
     /// The id with the same free bits at another millisecond.
     pub fn at(self, millis: Millis) -> Self {
         Self::new(millis, self.sequence())
+    }
+
+    /// The id of an entry that stands for this one and older ones. It must differ, or settling this one would reach them all.
+    pub fn merged(self) -> Self {
+        self.with_first_digit(0xf)
+    }
+
+    /// The id that an entry takes once its excess has been charged, so that it is not charged again.
+    pub fn raised(self) -> Self {
+        self.with_first_digit(0xe)
+    }
+
+    /// Whether it is [`Self::merged`] or [`Self::raised`], and so cannot be settled.
+    pub fn is_final(self) -> bool {
+        (self.0 >> FIRST_DIGIT) & 0xf >= 0xe
+    }
+
+    fn with_first_digit(self, digit: u128) -> Self {
+        Self((self.0 & !(0xf << FIRST_DIGIT)) | (digit << FIRST_DIGIT))
     }
 
     pub(super) fn words(self) -> [u64; 2] {

@@ -120,7 +120,7 @@ impl ZSet {
         let ranks = self.count_through(after)..self.count_through(through);
         let Some(newest) = self.entry_at(ranks.end.wrapping_sub(1)).filter(|_| ranks.len() > 1) else { return 0 };
         let weight = self.exact_weight_after(after) - self.exact_weight_after(through);
-        let merged = Entry::new(newest.id(), weight.try_into().unwrap_or(Weight::MAX));
+        let merged = Entry::new(newest.id().merged(), weight.try_into().unwrap_or(Weight::MAX));
         if let Encoding::Log(log) = &mut self.0 {
             log.splice(ranks.clone(), Some(merged));
         } else {

@@ -2,6 +2,7 @@
 
 mod adjust;
 mod companions;
+mod correct;
 mod decide;
 mod merge;
 mod mirror;

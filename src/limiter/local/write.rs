@@ -29,7 +29,7 @@ impl LogWriter<'_> {
     ) -> R {
         let now = locked.now();
         let merge_through = self.retention.has_calendar().then(|| {
-            let in_flight = locked.get(self.key.companion(Companion::Busy)).filter(|_| self.policy.settles_later());
+            let in_flight = locked.get(self.key.companion(Companion::Busy));
             let first_unsettled = in_flight.and_then(|ids| ids.set.time_at(0)).map_or(i64::MAX, |time| time as i64);
             (now as i64 - self.retention.sliding.millis() as i64).min(first_unsettled - 1)
         });

@@ -14,6 +14,7 @@ mod backlog;
 mod batcher;
 mod call;
 mod clock;
+mod correct;
 mod decide;
 mod discovery;
 mod link;

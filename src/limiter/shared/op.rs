@@ -7,7 +7,7 @@ use serde_json::json;
 use smallvec::{SmallVec, smallvec};
 
 use crate::keyspace::Companion;
-use crate::limiter::Intent;
+use crate::limiter::{Correction, Intent};
 use crate::policy::{Charge, Limit, Limits, Name, Policy, Retention, Span, Window, window_in_name};
 use crate::zset::{Entry, EntryId, Millis, Weight};
 
@@ -93,6 +93,7 @@ impl<'a> Terms<'a> {
 /// Whether the store keeps the policy's requests in flight: to count them, or because a ban or a merge waits for them.
 pub(super) fn holds_slot(policy: &Policy) -> bool {
     policy.concurrent.is_some()
+        || policy.awaits_settlement
         || (policy.settles_later() && (policy.ban.is_some() || policy.retention().has_calendar()))
 }
 
@@ -106,6 +107,9 @@ struct Rule {
     concurrent: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ban: Option<Millis>,
+    /// For work whose lease no replica renews.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease: Option<Millis>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     has_weights: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -149,6 +153,7 @@ impl Rule {
             max_wait: Some(policy.longest_wait().millis()).filter(|wait| *wait > 0),
             concurrent: policy.concurrent.map(u32::from),
             ban: policy.ban.map(Span::millis),
+            lease: policy.awaits_settlement.then(|| policy.lease.millis()),
             has_weights: policy.has_weights(),
             settles_later: policy.settles_later(),
             holds_slot: holds_slot(policy),
@@ -264,6 +269,13 @@ impl Op {
     /// Starts a ban, unless the client's lasts longer.
     pub fn extend_ban(log: &[u8], length: Span) -> Self {
         Self::on(log, [], json!({ "op": "extend_ban", "length": length.millis() }))
+    }
+
+    /// Settles an entry by its id, and answers 1 if the work was found. Sending it again changes nothing.
+    pub fn correct(Correction { policy, log, id, reserved, cost }: Correction<'_>, excess_id: EntryId) -> Self {
+        let ids = [id, id.raised(), excess_id].into_iter().flat_map(EntryId::text);
+        let data = ids.chain(doubles([reserved.unwrap_or(0), cost]));
+        Self { kind: Kind::GivesBack, ..Self::on(log, data, json!({ "op": "correct", "terms": Terms::of(policy) })) }
     }
 
     /// Removes what an unanswered [`Self::decide`] may have recorded between two times.

@@ -49,7 +49,7 @@ impl Changes {
         charges.iter().fold(CacheKey { hash: 0, changes: 0 }, |cache_key, charge| {
             let hash = self.hasher.hash_one(&charge.log[..]);
             CacheKey {
-                hash: self.hasher.hash_one((cache_key.hash, hash, charge.tier, charge.cost)),
+                hash: self.hasher.hash_one((cache_key.hash, hash, charge.tier, charge.cost, charge.policy.max_wait)),
                 changes: cache_key.changes + self.counters[hash as usize % COUNTERS].load(Relaxed),
             }
         })

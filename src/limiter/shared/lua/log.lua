@@ -282,7 +282,8 @@ local function merge_entries(log, entries)
   local newest, weight = entries[#entries], 0
   for _, entry in ipairs(entries) do weight = min(weight + entry.weight, MAX_WEIGHT) end
   local id_tail = newest.member:find(ID) and newest.member:sub(14, 36) or NO_ID_TAIL
-  local merged = member_of(id_head[newest.time] .. id_tail, weight)
+  -- As `EntryId::merged`.
+  local merged = member_of(id_head[newest.time] .. '-7f' .. id_tail:sub(4), weight)
   add_member(log, merged, newest.time, weight)
   for _, entry in ipairs(entries) do
     if entry.member ~= merged then remove_member(log, entry.member, entry.time, entry.weight) end
@@ -298,9 +299,10 @@ local function merge_days(log, age)
   local found = call('ZRANGEBYSCORE', log.key, digits[log.merged_through], digits[through], 'WITHSCORES',
     'LIMIT', '0', digits[floor(step_size() / 2)])
   local same_day = {}
+  local any_in_flight = terms.settles_later or (#found > 2 and call('EXISTS', KEYS[log.k + BUSY]) == 1)
   for i = 1, #found, 2 do
     local entry = { member = found[i], time = time_of_score(found[i + 1]), weight = weight_of(found[i]) }
-    local lease_end = terms.settles_later and call('ZSCORE', KEYS[log.k + BUSY], entry.member:sub(1, 36))
+    local lease_end = any_in_flight and call('ZSCORE', KEYS[log.k + BUSY], entry.member:sub(1, 36))
     if lease_end and tonumber(lease_end) > now then break end
     if same_day[1] and days[entry.time] ~= days[same_day[1].time] then
       merge_entries(log, same_day)

@@ -7,13 +7,13 @@ local function expire_no_sooner(log)
   if not log.expiry then expire(log, 'NX') end
 end
 
--- Whether the log has a member with this id, at whatever weight. Such a member sorts just after the bare id.
-local function has_id(log, id, time)
-  if call('ZADD', log.key, digits[time], id) == 0 then return true end
+-- The weight of the member with this id, if the log has one. Such a member sorts just after the bare id.
+local function weight_of_id(log, id, time)
+  if call('ZADD', log.key, digits[time], id) == 0 then return 1 end
   local next_rank = digits[call('ZRANK', log.key, id) + 1]
   local following = call('ZRANGE', log.key, next_rank, next_rank)[1]
   call('ZREM', log.key, id)
-  return following and following:sub(1, 37) == id .. ':'
+  return following and following:sub(1, 37) == id .. ':' and weight_of(following)
 end
 
 function ops.add(k, op, data)
@@ -25,8 +25,8 @@ function ops.add(k, op, data)
     if log.has_calendar and day_total > 0 then
       local share = tonumber(call('ZSCORE', KEYS[k + SUMS], share_of(time))) or 0
       weight = time >= log.shares_since and min(weight, day_total - share) or 0
-      while weight > 0 and has_id(log, id, time) do id = id:sub(1, 28) .. format('%08x', math.random(2 ^ 31 - 1)) end
-    elseif (weight > 1 or log.sums) and has_id(log, id, time) then
+      while weight > 0 and weight_of_id(log, id, time) do id = id:sub(1, 28) .. format('%08x', math.random(2 ^ 31 - 1)) end
+    elseif (weight > 1 or log.sums) and weight_of_id(log, id, time) then
       weight = 0
     end
     if weight > 0 then add_entry(log, id, time, weight) end
@@ -45,6 +45,29 @@ function ops.settle(k, op, data)
     expire(log)
   end
   merge_days(log, op.merge_age or 0)
+end
+
+-- As `local/correct.rs` has it.
+function ops.correct(k, op, data)
+  local id, raised_id, excess_id, known, cost = unpack_bytes('<c36c36c36dd', data)
+  local log, time = open_log(k, op.terms, read_client(k, op.terms).retention), time_of_id(id)
+  local was_in_flight = call('ZREM', KEYS[k + BUSY], id)
+  local still_counts = time > log.start
+  local present = still_counts and weight_of_id(log, id, time)
+  local reserved = present or (known > 0 and not (still_counts and weight_of_id(log, raised_id, time)) and known)
+  if not reserved then return was_in_flight end
+  if cost > reserved then
+    if present then
+      add_member(log, member_of(raised_id, reserved), time, reserved)
+      remove_member(log, member_of(id, reserved), time, reserved)
+    end
+    add_entry(log, excess_id, time_of_id(excess_id), cost - reserved)
+  elseif cost < reserved and present then
+    lighten_entry(log, id, reserved, cost)
+  end
+  expire(log)
+  merge_days(log, 0)
+  return 1
 end
 
 local members_by_id_tail = memo(function(range)

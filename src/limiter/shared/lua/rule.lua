@@ -118,7 +118,7 @@ end
 -- `id` is nothing unless the request is to be recorded.
 local function commit(k, rule, client, id, time, merge_age)
   local log, is_recorded = client.log, id and client.cause == ADMITTED
-  if is_recorded and rule.holds_slot then take_slot(KEYS[k + BUSY], id, time) end
+  if is_recorded and rule.holds_slot then take_slot(KEYS[k + BUSY], id, time + (rule.lease or lease) - lease) end
   local tightest, least, its_used, its_frees_at = 1, math.huge, 0, 0
   if log then
     if is_recorded and client.cost > 0 then
