@@ -21,6 +21,6 @@ mod server;
 mod state;
 
 pub use protocol::format;
-pub use registry::command_list;
+pub use registry::{command_list, limiter_help};
 pub use server::serve;
 pub use state::{AccountOf, Reload, Settings};

@@ -10,7 +10,7 @@ use super::state::{Command, Group, Run, Table};
 
 const GROUPS: &[Group] = &[
     ("sorted-set", &[members::COMMANDS, range::COMMANDS, pop::COMMANDS, algebra::COMMANDS, sample::COMMANDS]),
-    ("limiter", &[rl::report::COMMANDS, rl::ranking::COMMANDS, rl::edit::COMMANDS]),
+    ("limiter", &[rl::report::COMMANDS, rl::ranking::COMMANDS, rl::bans::COMMANDS, rl::edit::COMMANDS]),
     ("generic", &[keys::COMMANDS, keyspace::COMMANDS, expiry::COMMANDS]),
     ("transactions", &[transaction::COMMANDS]),
     ("scripting", &[scripting::COMMANDS]),
@@ -28,4 +28,12 @@ pub fn command_list() -> String {
         .filter(is_listed)
         .map(|command| format!("| `{}` | {} |\n", command.usage().replace('|', "\\|"), command.summary));
     ["| Command | What it does |\n|---|---|\n".to_owned()].into_iter().chain(rows).collect()
+}
+
+/// The `RL.` commands with their syntax, for `weirgate admin help`.
+pub fn limiter_help() -> String {
+    let commands = TABLE.commands().filter(|command| command.name.starts_with("rl."));
+    let mut help: String = commands.map(|command| format!("{}\n    {}\n", command.usage(), command.summary)).collect();
+    help.push_str("\nRedis's commands for sorted sets and keys work too: COMMAND LIST names them all.\n");
+    help
 }

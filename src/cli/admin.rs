@@ -10,7 +10,7 @@ use redis::Value;
 use super::Error;
 use super::flags::PolicyFlags;
 use crate::admin::client::Client;
-use crate::admin::format;
+use crate::admin::{format, limiter_help};
 use crate::config::AdminAccess;
 
 /// Where a running weirgate's admin port is. Its password comes from the file or the environment, never from a flag
@@ -50,7 +50,7 @@ pub(super) struct Args {
     /// Print the reply with types and quotes, as on a terminal
     #[arg(long)]
     no_raw: bool,
-    /// The command and its arguments, such as ZCARD rate:api:203.0.113.7
+    /// The command and its arguments, such as ZCARD rate:api:203.0.113.7; `help` lists the RL. commands
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<OsString>,
 }
@@ -62,6 +62,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         |word: &&&[u8]| matches!(word.split(|&byte| byte == b'=').next(), Some(b"--admin" | b"--config" | b"-c"));
     if let Some(flag) = words.iter().find(is_flag) {
         return Err(Error::Usage(format!("{} must come before the command", flag.escape_ascii())));
+    }
+    if words[0].eq_ignore_ascii_case(b"help") {
+        return Ok(write!(io::stdout(), "{}", limiter_help())?);
     }
     let mut client = connect(&args.port.access()?, None).map_err(Error::Failed)?;
     let reply = client.call(&words).map_err(|error| Error::Failed(format!("no reply: {error}")))?;

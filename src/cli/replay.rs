@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::Error;
 use super::flags::PolicyFlags;
+use crate::policy::Prefixes;
 use crate::replay::{self, Input};
 
 #[derive(clap::Args)]
@@ -17,6 +18,9 @@ pub(super) struct Args {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// Also list the networks that sent most, at these prefix lengths for IPv4 and IPv6 [default: 24,48]
+    #[arg(long, value_name = "PREFIXES", require_equals = true)]
+    by_network: Option<Option<Prefixes>>,
     /// Access logs, plain or gzip, in any order; none, or "-", reads standard input
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
@@ -36,7 +40,8 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         true => Err(Error::Usage(format!("{} is named twice", path.display()))),
         false => open(path, &progress).map_err(|error| Error::Usage(error.to_string())),
     });
-    let report = replay::run(config, inputs.collect::<Result<_, _>>()?)?;
+    let report =
+        replay::run(config, inputs.collect::<Result<_, _>>()?, args.by_network.map(Option::unwrap_or_default))?;
     drop(progress);
 
     let mut out = io::stdout().lock();

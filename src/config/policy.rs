@@ -34,6 +34,8 @@ pub struct PolicySettings {
     fold_case: Option<bool>,
     /// For a request without the key: limit it by its address, skip the policy, or answer 401.
     on_missing_key: Text<OnMissingKey>,
+    /// How many leading bits of an IPv4 address name a client.
+    ipv4_prefix: u8,
     /// How many leading bits of an IPv6 address name a client.
     ipv6_prefix: u8,
     /// Only these upstream statuses spend quota.
@@ -85,6 +87,7 @@ impl Default for PolicySettings {
             hash_key: None,
             fold_case: None,
             on_missing_key: Text::default(),
+            ipv4_prefix: key.ipv4_prefix,
             ipv6_prefix: key.ipv6_prefix,
             count_status: None,
             ban: None,
@@ -246,6 +249,7 @@ impl PolicySettings {
             hash: self.hash_key,
             fold_case: self.fold_case,
             on_missing: *self.on_missing_key,
+            ipv4_prefix: self.ipv4_prefix,
             ipv6_prefix: self.ipv6_prefix,
         }
     }

@@ -123,6 +123,7 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
     super::descriptors::validate(policy, mode == Mode::Decide)?;
     let key = &policy.key;
     require(!key.sources.is_empty(), "key", "expected at least one source, such as \"ip\"")?;
+    require((1..=32).contains(&key.ipv4_prefix), "ipv4_prefix", "expected 1 to 32")?;
     require((1..=128).contains(&key.ipv6_prefix), "ipv6_prefix", "expected 1 to 128")?;
     for source in &key.sources {
         match source {

@@ -7,7 +7,7 @@ use super::{Request, Snapshot};
 use crate::http::failure::Failure;
 use crate::http::refusal::{Refusal, Responder};
 use crate::http::{cors, quota};
-use crate::limiter::{Outcome, Ticket, Verdict};
+use crate::limiter::{Decision, Outcome, Ticket, Verdict};
 use crate::policy::{Bill, Body, Charge, Problem, Rejection};
 use crate::zset::{EntryId, MAX_WEIGHT, Weight};
 
@@ -36,6 +36,7 @@ impl<'s> Check<'s> {
         read_body: Option<impl Future<Output = Result<Option<Bytes>, Failure>>>,
     ) -> Result<(), Refusal<'s>> {
         let Snapshot { limiter, rules, .. } = self.snapshot;
+        self.refuse_if_blocked(request, body)?;
         let mut billed = self.snapshot.bill(request, body, &mut self.bill);
         if billed.is_err_and(|rejection| rejection.problem == Problem::BodyUnread)
             && let Some(read_body) = read_body
@@ -44,7 +45,9 @@ impl<'s> Check<'s> {
                 self.record(verdict)?;
             }
             let body = read_body.await.map_err(Refusal::Failed)?;
-            billed = self.snapshot.bill(request, body.as_deref().map_or(Body::TooLarge, Body::Whole), &mut self.bill);
+            let body = body.as_deref().map_or(Body::TooLarge, Body::Whole);
+            self.refuse_if_blocked(request, body)?;
+            billed = self.snapshot.bill(request, body, &mut self.bill);
         }
         billed.map_err(|rejection| self.reject(rejection))
     }
@@ -94,7 +97,22 @@ impl<'s> Check<'s> {
         cors::add(headers, config, origin, is_refusal);
     }
 
+    /// It comes before all else, so that a blocked network causes no further work.
+    fn refuse_if_blocked(&self, request: Request<'_>, body: Body<'_>) -> Result<(), Refusal<'s>> {
+        let Snapshot { limiter, rules, .. } = self.snapshot;
+        if limiter.local().blocks().covers(request.ip)
+            && !self.snapshot.with_identities(request, body, |request| rules.policies.exempts(request))
+        {
+            rules.count_blocked();
+            return Err(Refusal::ByPolicy(Rejection::BLOCKED));
+        }
+        Ok(())
+    }
+
     fn record(&mut self, verdict: Verdict) -> Result<EntryId, Refusal<'s>> {
+        if verdict.decision == Decision::Blocked {
+            self.snapshot.rules.count_blocked();
+        }
         let verdict = self.verdict.insert(verdict);
         Refusal::of(verdict.decision).map_or(Ok(verdict.id), Err)
     }

@@ -3,7 +3,7 @@
 use super::{Check, Snapshot};
 use crate::http::refusal::Refusal;
 use crate::limiter::{Cause, Decision, Outcome, PolicyResult, Usage, Verdict};
-use crate::policy::{CallClaims, Charge, Claim};
+use crate::policy::{CallClaims, Charge, Claim, Rejection};
 
 /// What became of one descriptor.
 #[derive(Clone, Copy, Default)]
@@ -62,6 +62,11 @@ impl Snapshot {
         check: &mut Check<'s>,
         statuses: &mut [DescriptorStatus<'s>],
     ) -> Result<(), Refusal<'s>> {
+        if let Some(&(place, _)) = claims.addresses.iter().find(|(_, ip)| self.limiter.local().blocks().covers(*ip)) {
+            statuses[place].is_refused = true;
+            self.rules.count_blocked();
+            return Err(Refusal::ByPolicy(Rejection::BLOCKED));
+        }
         let mut outcome = Ok(());
         for &(place, rejection) in &claims.rejections {
             let Some((index, policy)) = rejection.policy else { continue };

@@ -23,7 +23,7 @@ pub enum Refusal<'p> {
     OverLimit {
         retry_at: Millis,
     },
-    /// A policy forbids the request, or cannot read its key. The limiter was not asked.
+    /// A policy or a block forbids the request, or its key cannot be read. The limiter was not asked.
     ByPolicy(Rejection<'p>),
     /// It is not fit to be passed on.
     BadRequest(&'static str),
@@ -40,6 +40,7 @@ impl Refusal<'_> {
         match decision {
             Decision::Admitted => None,
             Decision::Refused { retry_at } => Some(Self::OverLimit { retry_at }),
+            Decision::Blocked => Some(Self::ByPolicy(Rejection::BLOCKED)),
             Decision::Unavailable => Some(Self::Unavailable("the rate limiter cannot reach its store")),
             Decision::NoRoom => Some(Self::Unavailable("the rate limiter has no room for a new client")),
         }

@@ -1,12 +1,15 @@
 //! Turns charges into a verdict: no client has more than N requests admitted in any window of length W.
 
 mod adjust;
+mod bans;
+mod blocks;
 mod correct;
 mod footprint;
 mod ids;
 mod local;
 mod operate;
 mod pause;
+mod ranking;
 mod refused;
 mod reservations;
 mod rules;
@@ -27,9 +30,12 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tokio::time::{Instant, timeout_at};
 
+pub use bans::Ban;
+pub use blocks::{BLOCKS_KEY, Block, Blocks};
 pub use footprint::most_bytes_per_client;
 pub use ids::fresh_id;
 pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
+pub use ranking::{NetworkTotal, NetworkTotals};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
 pub use settlement::{Correction, Hold, Settlement};
@@ -140,7 +146,13 @@ impl Limiter {
         let refusal = match self.wait_permit(charges) {
             Some(_permit) => {
                 let ticket = self.issue(rules, bill, &verdict);
-                match self.reservations.wait(charges, verdict, ticket, || self.ban_refusal(charges)).await {
+                match self
+                    .reservations
+                    .wait(charges, verdict, ticket, || {
+                        self.block_refusal(charges).or_else(|| self.ban_refusal(charges))
+                    })
+                    .await
+                {
                     Ok(admission) => return admission,
                     Err(refusal) => refusal,
                 }
@@ -156,6 +168,12 @@ impl Limiter {
 
     fn wait_permit(&self, charges: &[Charge<'_>]) -> Option<WaitPermit<'_>> {
         self.waiters.permit(self.local.keyspace(), charges.first().and_then(|charge| charge.ip))
+    }
+
+    /// Refuses a waiting request whose network has been blocked meanwhile.
+    fn block_refusal(&self, charges: &[Charge<'_>]) -> Option<Verdict> {
+        let is_blocked = self.local.blocks().covers(charges.first()?.ip?);
+        is_blocked.then(|| Verdict { decision: Decision::Blocked, ..self.local.decide(&[]) })
     }
 
     /// Refuses a waiting request whose client has been banned meanwhile. Bans in a shared store are mirrored here.
@@ -233,6 +251,9 @@ impl Limiter {
             && let Ok(_first) = timeout_at(deadline, place.reach_front()).await
         {
             loop {
+                if let Some(refusal) = self.block_refusal(charges) {
+                    return refusal;
+                }
                 let verdict = self.decide(charges).await;
                 if waits_for(charges, &verdict).is_none()
                     || timeout_at(deadline, place.slot_may_be_free()).await.is_err()
@@ -241,7 +262,10 @@ impl Limiter {
                 }
             }
         }
-        self.decide(charges).await
+        match self.block_refusal(charges) {
+            Some(refusal) => refusal,
+            None => self.decide(charges).await,
+        }
     }
 
     /// Counts the outcome, and gives the ticket for what the request has yet to settle.
@@ -249,14 +273,18 @@ impl Limiter {
         bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
         for (charge, result) in bill.charges.iter().zip(&verdict.results) {
             let outcome = match (result.objection, verdict.decision) {
-                (Some(_), _) => {
+                (Some(objection), _) => {
                     self.refused.note(&charge.log, verdict.now);
-                    if charge.policy.shadow { Outcome::ShadowRefused } else { Outcome::Refused }
+                    if !charge.policy.shadow {
+                        rules.count_refusal(charge.index, objection.cause);
+                        continue;
+                    }
+                    Outcome::ShadowRefused
                 }
                 (None, Decision::Admitted) => Outcome::Admitted,
                 (None, Decision::NoRoom | Decision::Unavailable) => Outcome::Unavailable,
                 // Another policy refused it.
-                (None, Decision::Refused { .. }) => continue,
+                (None, Decision::Refused { .. } | Decision::Blocked) => continue,
             };
             rules.count(charge.index, outcome);
         }

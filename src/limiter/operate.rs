@@ -12,11 +12,11 @@ impl Limiter {
         }
     }
 
-    pub async fn ban(&self, policy: &Policy, client: &[u8], length: Span) -> Result<(), StoreError> {
+    pub async fn ban(&self, policy: &Policy, client: &[u8], length: Span, reason: &str) -> Result<(), StoreError> {
         match &self.shared {
             #[cfg(feature = "store")]
-            Some(shared) => shared.ban(&policy.log_name(client), length).await?,
-            _ => self.local.ban(policy, client, length),
+            Some(shared) => shared.ban(&policy.log_name(client), length, reason).await?,
+            _ => self.local.ban(policy, client, length, reason),
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::{Cause, Decision, Limiter, Outcome, Rules, Ticket, Verdict};
+use super::{Cause, Decision, Limiter, Rules, Ticket, Verdict};
 use crate::policy::{Bill, Charge, Span};
 
 /// How soon those who wait learn that an operator has ended a pause.
@@ -40,11 +40,7 @@ impl Limiter {
                 self.wait_for_pause(charge, end).await;
                 continue;
             }
-            for policy in 0..rules.policies.all().len() {
-                for outcome in Outcome::ALL {
-                    (0..attempt.total(policy, outcome)).for_each(|_| rules.count(policy, outcome));
-                }
-            }
+            rules.add(&attempt);
             return (verdict, ticket);
         }
     }

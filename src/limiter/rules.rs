@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::Cause;
 use crate::policy::Policies;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +33,32 @@ impl Outcome {
     }
 }
 
-type Counts = [AtomicU64; Outcome::ALL.len()];
+impl Cause {
+    pub const ALL: [Self; 3] = [Self::Limit, Self::Ban, Self::Busy];
+
+    /// As metrics and the access log give it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Limit => "limit",
+            Self::Ban => "ban",
+            Self::Busy => "concurrency",
+        }
+    }
+}
+
+#[derive(Default)]
+struct Counts {
+    outcomes: [AtomicU64; Outcome::ALL.len()],
+    /// [`Outcome::Refused`], by its cause.
+    refusals: [AtomicU64; Cause::ALL.len()],
+}
 
 #[derive(Default)]
 pub struct Rules {
     pub policies: Arc<Policies>,
     counts: Vec<Arc<Counts>>,
+    /// Requests from blocked networks, which no policy sees.
+    blocked: Arc<AtomicU64>,
 }
 
 impl Rules {
@@ -47,15 +68,45 @@ impl Rules {
             let at = self.policies.all().binary_search_by(|old| old.name.as_str().cmp(name));
             at.map_or_else(|_| Arc::default(), |at| self.counts[at].clone())
         };
-        Self { counts: policies.all().iter().map(|policy| inherited(&policy.name)).collect(), policies }
+        let counts = policies.all().iter().map(|policy| inherited(&policy.name)).collect();
+        Self { counts, policies, blocked: self.blocked.clone() }
     }
 
     /// `policy` is a place in [`Policies::all`].
     pub fn count(&self, policy: usize, outcome: Outcome) {
-        self.counts[policy][outcome as usize].fetch_add(1, Relaxed);
+        self.counts[policy].outcomes[outcome as usize].fetch_add(1, Relaxed);
+    }
+
+    /// It counts as [`Outcome::Refused`] too.
+    pub fn count_refusal(&self, policy: usize, cause: Cause) {
+        self.counts[policy].refusals[cause as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn count_blocked(&self) {
+        self.blocked.fetch_add(1, Relaxed);
+    }
+
+    /// Adds the counts of `other`, which has the same policies.
+    pub(super) fn add(&self, other: &Self) {
+        for (own, other) in self.counts.iter().zip(&other.counts) {
+            let pairs = own.outcomes.iter().zip(&other.outcomes).chain(own.refusals.iter().zip(&other.refusals));
+            pairs.for_each(|(own, other)| _ = own.fetch_add(other.load(Relaxed), Relaxed));
+        }
     }
 
     pub fn total(&self, policy: usize, outcome: Outcome) -> u64 {
-        self.counts[policy][outcome as usize].load(Relaxed)
+        let own = self.counts[policy].outcomes[outcome as usize].load(Relaxed);
+        match outcome {
+            Outcome::Refused => own + Cause::ALL.map(|cause| self.refusals(policy, cause)).iter().sum::<u64>(),
+            _ => own,
+        }
+    }
+
+    pub fn refusals(&self, policy: usize, cause: Cause) -> u64 {
+        self.counts[policy].refusals[cause as usize].load(Relaxed)
+    }
+
+    pub fn blocked(&self) -> u64 {
+        self.blocked.load(Relaxed)
     }
 }

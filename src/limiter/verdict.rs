@@ -22,6 +22,8 @@ pub enum Decision {
     Admitted,
     /// A retry passes from this time on, unless others spend the quota first.
     Refused { retry_at: Millis },
+    /// Its network was blocked while it waited. No log has a say, so there are no results.
+    Blocked,
     /// A new client, and memory is full, or its address has taken its share of it.
     NoRoom,
     /// The shared store is away, and the settings say to admit nothing without it.

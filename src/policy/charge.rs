@@ -51,3 +51,7 @@ pub struct Rejection<'p> {
     pub policy: Option<(usize, &'p Policy)>,
     pub source: Option<&'p Source>,
 }
+
+impl Rejection<'_> {
+    pub const BLOCKED: Self = Self { problem: Problem::Blocked, policy: None, source: None };
+}

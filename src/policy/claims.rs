@@ -37,6 +37,8 @@ pub struct CallClaims<'p> {
     pub all: Vec<Claim<'p>>,
     /// Each with the place of its descriptor.
     pub rejections: Vec<(usize, Rejection<'p>)>,
+    /// The `remote_address` of each descriptor that has one and is not exempt, with its place.
+    pub addresses: SmallVec<[(usize, IpAddr); 2]>,
 }
 
 impl<'p> Claim<'p> {
@@ -99,6 +101,7 @@ impl Policies {
             if first_fit(&self.exempt, &facts, Reading::All).is_some() {
                 continue;
             }
+            claims.addresses.extend(address.map(|address| (place, address)));
             for index in self.descriptor_index.candidates(descriptor) {
                 let policy = &self.all[index];
                 let lacks =

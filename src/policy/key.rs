@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::IpAddr;
 
 use http::header::AUTHORIZATION;
-use ipnet::{IpNet, Ipv6Net};
+use ipnet::{IpNet, Ipv4Net};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::authorization::canonical_authorization;
 use super::descriptor::{REMOTE_ADDRESS, address_in};
 use super::forwarding::client_network;
+use super::network::parse_network;
 use super::reader::Reader;
 use super::text::{Case, fold_case, normalized_name, trimmed};
 use super::{Problem, Source};
@@ -39,6 +40,7 @@ pub struct KeySpec {
     /// `None`: only user names and values from the body are case-folded.
     pub fold_case: Option<bool>,
     pub on_missing: OnMissingKey,
+    pub ipv4_prefix: u8,
     pub ipv6_prefix: u8,
 }
 
@@ -49,6 +51,7 @@ impl Default for KeySpec {
             hash: None,
             fold_case: None,
             on_missing: OnMissingKey::Address,
+            ipv4_prefix: 32,
             ipv6_prefix: 64,
         }
     }
@@ -103,8 +106,9 @@ impl KeySpec {
             match source {
                 Source::Ip => {
                     let text = String::from_utf8_lossy(value);
-                    let net = text.parse::<Ipv6Net>().ok().filter(|net| net.prefix_len() == self.ipv6_prefix);
-                    let ip = text.parse::<IpAddr>().ok().or(net.map(|net| net.addr().into()));
+                    let prefix = |net: &IpNet| if net.addr().is_ipv4() { self.ipv4_prefix } else { self.ipv6_prefix };
+                    let net = text.parse::<IpNet>().ok().filter(|net| net.prefix_len() == prefix(net));
+                    let ip = text.parse::<IpAddr>().ok().or(net.map(|net| net.addr()));
                     self.write_address(
                         ip.ok_or_else(|| format!("{text:?} is not an address"))?.to_canonical(),
                         &mut out,
@@ -142,7 +146,7 @@ impl KeySpec {
 
     /// Whether some request could have a client of this name.
     pub fn can_spell(&self, client: &[u8]) -> bool {
-        let by_address = Self { ipv6_prefix: self.ipv6_prefix, ..Self::default() };
+        let by_address = Self { ipv4_prefix: self.ipv4_prefix, ipv6_prefix: self.ipv6_prefix, ..Self::default() };
         let is_address = |text: &[u8]| by_address.client_of(&[text]).is_ok_and(|name| name.as_bytes() == text);
         let is_digest =
             |text: &[u8]| text.len() == DIGEST_LEN && text.iter().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
@@ -157,6 +161,17 @@ impl KeySpec {
         let parts = || client.split(|byte| *byte == b'|');
         client.strip_prefix(b"preflight@").is_some_and(is_address)
             || (parts().count() == self.sources.len() && self.sources.iter().zip(parts()).all(fits))
+    }
+
+    /// The address or network in a client's name. A value that merely looks like one is the client's own choice, and
+    /// does not count.
+    pub fn network_in(&self, client: &[u8]) -> Option<IpNet> {
+        self.sources.iter().zip(client.split(|byte| *byte == b'|')).find_map(|(source, part)| {
+            match memchr::memchr(b'@', part) {
+                Some(at) => parse_network(&part[at + 1..]),
+                None => (*source == Source::Ip || self.is_address_entry(source)).then(|| parse_network(part)).flatten(),
+            }
+        })
     }
 
     pub fn describe(&self, separator: &str) -> String {
@@ -195,6 +210,10 @@ impl KeySpec {
 
     pub(super) fn write_address(&self, ip: IpAddr, out: &mut Name) {
         match client_network(ip, self.ipv6_prefix) {
+            IpNet::V4(one) if self.ipv4_prefix < 32 => {
+                let net = Ipv4Net::new(one.addr(), self.ipv4_prefix).map_or(one, |net| net.trunc());
+                out.extend_from_slice(net.to_string().as_bytes());
+            }
             IpNet::V4(net) => {
                 // Without a branch on an octet's length, which no predictor can guess.
                 let mut text = [0; 16];

@@ -16,6 +16,7 @@ mod key;
 mod limit;
 mod matcher;
 mod method;
+mod network;
 mod own_limit;
 mod path;
 mod problem;
@@ -46,6 +47,7 @@ pub use headers::{clean_headers, clean_trailers};
 pub use key::{KeySpec, Name, OnMissingKey};
 pub use limit::{Limit, Limits};
 pub use matcher::{Matcher, ValueRule};
+pub use network::{Prefixes, parse_network};
 pub use own_limit::{OWN_TIER, window_in_name};
 pub use path::PathPattern;
 pub use problem::Problem;
@@ -165,6 +167,11 @@ impl Policies {
             }
         }
         lacks_body.or(facts.wants_body().then_some(BODY_UNREAD)).map_or(Ok(()), Err)
+    }
+
+    pub fn exempts(&self, request: Request<'_>) -> bool {
+        let facts = Facts::new(request, self.most_body_bytes);
+        facts.is_some_and(|facts| first_fit(&self.exempt, &facts, Reading::All).is_some())
     }
 
     /// The outcome for each of [`Self::all`].

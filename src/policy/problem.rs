@@ -6,6 +6,8 @@ use http::StatusCode;
 pub enum Problem {
     #[error("the request is not allowed")]
     Denied,
+    #[error("requests from this network are blocked")]
+    Blocked,
     #[error("the request lacks a valid credential")]
     MissingKey,
     #[error("the request has different values where one is expected")]
@@ -30,7 +32,7 @@ pub enum Problem {
 impl Problem {
     pub fn status(self) -> StatusCode {
         match self {
-            Self::Denied => StatusCode::FORBIDDEN,
+            Self::Denied | Self::Blocked => StatusCode::FORBIDDEN,
             Self::MissingKey => StatusCode::UNAUTHORIZED,
             Self::BodyTooLarge | Self::TooManyFields | Self::BatchTooLong => StatusCode::PAYLOAD_TOO_LARGE,
             Self::BodyType => StatusCode::UNSUPPORTED_MEDIA_TYPE,

@@ -1,16 +1,21 @@
-//! The access log's line for a request. It has no query and no header but the host, since those carry credentials.
+//! The access log's line for a request. It has no query and no header but the host and the user agent, since the
+//! others carry credentials.
 
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use tokio::time::Instant;
 
 use crate::engine::{Check, Request};
 use crate::http::refusal::Refusal;
 use crate::http::request_info::RequestInfo;
+use crate::policy::{Problem, Rejection};
 use crate::telemetry::ACCESS_TARGET;
+
+const LONGEST_USER_AGENT: usize = 256;
 
 pub(super) fn write(
     request: Request<'_>,
     info: &RequestInfo,
+    user_agent: Option<&HeaderValue>,
     check: &Check<'_>,
     refusal: Option<&Refusal<'_>>,
     status: StatusCode,
@@ -37,6 +42,11 @@ pub(super) fn write(
         (_, Some(_)) => "admitted",
         (_, None) => "unlimited",
     };
+    let reason = match refusal {
+        Some(Refusal::ByPolicy(Rejection { problem: Problem::Blocked, .. })) => Some("block"),
+        Some(Refusal::ByPolicy(_)) => None,
+        _ => deciding.and_then(|(_, result)| Some(result.objection?.cause.name())),
+    };
     tracing::info!(
         target: ACCESS_TARGET,
         id = check.verdict.as_ref().map(|verdict| tracing::field::display(verdict.id)),
@@ -47,7 +57,15 @@ pub(super) fn write(
         status = status.as_u16(),
         duration_ms = arrived.elapsed().as_micros() as f64 / 1000.0,
         outcome,
+        reason,
         policy,
         client = deciding.map(|(charge, _)| charge.client()),
+        user_agent = user_agent.map(printable).as_deref(),
     );
+}
+
+/// A client chooses it, so it is cut short, and only printable ASCII reaches whoever reads the log.
+fn printable(value: &HeaderValue) -> String {
+    let bytes = value.as_bytes().iter().take(LONGEST_USER_AGENT);
+    bytes.map(|&byte| if byte.is_ascii_graphic() || byte == b' ' { char::from(byte) } else { '?' }).collect()
 }

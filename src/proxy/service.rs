@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 
-use http::header::{CONNECTION, HeaderValue};
+use http::header::{CONNECTION, HeaderValue, USER_AGENT};
 use http::request::Parts;
 use http::{Request, Response, Version};
 use hyper::body::Incoming;
@@ -47,6 +47,7 @@ async fn answer(
     }
     let arrived = view.config().settings.log.access.is_some().then(Instant::now);
     let mut call = Call::new(&view, &client, request);
+    let user_agent = arrived.and_then(|_| call.head.headers.get(USER_AGENT).cloned());
     let (mut response, refusal) = match call.serve().await {
         Ok(response) => (response, None),
         Err(refusal) => (call.refuse(&refusal), Some(refusal)),
@@ -54,7 +55,15 @@ async fn answer(
     call.finish(&mut response, refusal.as_ref()).await;
     if let Some(arrived) = arrived {
         let request = engine::Request::new(&call.head, call.ip);
-        access_log::write(request, &call.info, &call.check, refusal.as_ref(), response.status(), arrived);
+        access_log::write(
+            request,
+            &call.info,
+            user_agent.as_ref(),
+            &call.check,
+            refusal.as_ref(),
+            response.status(),
+            arrived,
+        );
     }
     let ticket = take(&mut call.check.ticket);
     drop(call);

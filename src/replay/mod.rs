@@ -6,6 +6,7 @@
 mod client_stats;
 mod input;
 mod needs;
+mod networks;
 mod parse;
 mod queue;
 mod report;
@@ -25,7 +26,7 @@ pub use report::Report;
 
 use crate::config::Config;
 use crate::engine::{Request, Snapshot};
-use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy};
+use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy, Prefixes};
 use crate::zset::Millis;
 use needs::{Field, Need, Purpose};
 use parse::{LogEntry, ParseError, Parser};
@@ -36,10 +37,10 @@ use simulator::{Arrival, Simulator};
 const LONGEST_EXAMPLE: usize = 200;
 const TOO_LATE: ParseError = "is over five minutes older than lines before it (give files separately, not joined)";
 
-pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>) -> io::Result<Report> {
+pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>, by_network: Option<Prefixes>) -> io::Result<Report> {
     config.policies = Arc::new(without_rejection_for_missing_keys(&config.policies));
     let engine = Arc::new(Snapshot::offline(config.into()));
-    let mut replay = Replay::new(&engine);
+    let mut replay = Replay::new(&engine, by_network);
     // Each input by how far it has been read, and the time of its last line.
     let mut reached: BinaryHeap<_> = (0..inputs.len()).map(|index| Reverse((0, index, 0))).collect();
     while let Some(mut least) = reached.peek_mut() {
@@ -93,7 +94,7 @@ struct Replay<'p> {
 }
 
 impl<'p> Replay<'p> {
-    fn new(engine: &'p Arc<Snapshot>) -> Self {
+    fn new(engine: &'p Arc<Snapshot>, by_network: Option<Prefixes>) -> Self {
         let config = &engine.config;
         let policies = &config.policies;
         let all = policies.all();
@@ -113,7 +114,7 @@ impl<'p> Replay<'p> {
             bill: Bill::default(),
             billed: None,
             queue: Queue::default(),
-            simulator: Simulator::new(engine),
+            simulator: Simulator::new(engine, by_network),
             report: Report::default(),
         }
     }
@@ -195,6 +196,7 @@ impl<'p> Replay<'p> {
         let response = &self.parser.response.values;
         let arrival = Arrival {
             time: line.time.saturating_sub(since_start),
+            ip,
             duration: if line.time_is_start { duration } else { since_start }.try_into().unwrap_or(u32::MAX),
             // With these, the application's own answer is unknown, and a request without one counts.
             status: line.status.filter(|status| !matches!(status.as_u16(), 429 | 499)),

@@ -18,7 +18,24 @@ pub struct Report {
     pub from: Option<String>,
     pub to: Option<String>,
     pub warnings: Vec<String>,
+    /// Only with `--by-network`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub networks: Option<Networks>,
     pub policies: Vec<PolicyReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Networks {
+    /// Whether there were too many to count them all, so that a figure can be low.
+    pub estimated: bool,
+    pub busiest: Vec<NetworkReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct NetworkReport {
+    pub network: String,
+    pub requests: u64,
+    pub refused: u64,
 }
 
 #[derive(Debug, Serialize)]

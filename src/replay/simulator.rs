@@ -1,16 +1,18 @@
 //! Puts requests, in order, through the engine on a virtual clock, and counts what each policy decides.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
 use super::client_stats::ClientStats;
+use super::networks::NetworkStats;
 use super::report::{Chart, PolicyReport, Report};
 use super::timeline::Timeline;
 use crate::engine::Snapshot;
 use crate::limiter::{Decision, Ticket};
-use crate::policy::{Charge, Policies, Policy};
+use crate::policy::{Charge, Policies, Policy, Prefixes};
 use crate::zset::Millis;
 
 /// Upkeep visits every client, so it waits for at least as many requests.
@@ -18,6 +20,7 @@ const FEWEST_BETWEEN_UPKEEPS: usize = 250_000;
 
 pub(super) struct Arrival {
     pub time: Millis,
+    pub ip: IpAddr,
     /// In milliseconds.
     pub duration: u32,
     pub status: Option<StatusCode>,
@@ -39,6 +42,7 @@ struct PolicyStats {
 pub(super) struct Simulator {
     engine: Arc<Snapshot>,
     policy_stats: Vec<PolicyStats>,
+    networks: Option<NetworkStats>,
     /// Admitted requests by when they end, and their number.
     in_flight: BTreeMap<(Millis, u64), (Ticket, Arrival)>,
     first: Option<Millis>,
@@ -50,7 +54,7 @@ pub(super) struct Simulator {
 }
 
 impl Simulator {
-    pub fn new(engine: &Arc<Snapshot>) -> Self {
+    pub fn new(engine: &Arc<Snapshot>, by_network: Option<Prefixes>) -> Self {
         let stats = |policy: &Arc<Policy>| PolicyStats {
             requests: 0,
             admitted: 0,
@@ -61,6 +65,7 @@ impl Simulator {
         Self {
             engine: engine.clone(),
             policy_stats: engine.config.policies.all().iter().map(stats).collect(),
+            networks: by_network.map(NetworkStats::new),
             in_flight: BTreeMap::new(),
             first: None,
             now: 0,
@@ -94,20 +99,24 @@ impl Simulator {
         };
         rejections.iter().for_each(|rejection| record(rejection, false, true));
         if arrival.is_rejected {
-            self.refused += 1;
-            return;
+            return self.count(arrival.ip, false);
         }
         let (verdict, ticket) = self.engine.simulate(charges);
         let admitted = verdict.decision == Decision::Admitted;
         for (charge, result) in charges.iter().zip(&verdict.results) {
             record(charge, admitted, result.objection.is_some() || verdict.decision == Decision::NoRoom);
         }
-        *if admitted { &mut self.admitted } else { &mut self.refused } += 1;
+        self.count(arrival.ip, admitted);
         self.delayed += u64::from(verdict.delay() > 0);
         if ticket.is_open() {
             let end = now + verdict.delay() + Millis::from(arrival.duration);
             self.in_flight.insert((end, self.admitted), (ticket, arrival));
         }
+    }
+
+    fn count(&mut self, ip: IpAddr, admitted: bool) {
+        *if admitted { &mut self.admitted } else { &mut self.refused } += 1;
+        self.networks.iter_mut().for_each(|networks| networks.record(ip, !admitted));
     }
 
     fn advance_to(&mut self, time: Millis) {
@@ -134,6 +143,7 @@ impl Simulator {
         report.admitted = self.admitted;
         report.refused = self.refused;
         report.delayed = self.delayed;
+        report.networks = self.networks.map(NetworkStats::finish);
         report.requests = self.admitted + self.refused;
         report.from = self.first.map(date);
         report.to = self.first.map(|_| date(self.now));

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use indicatif::HumanCount as Count;
 
-use super::report::{Chart, Example, PolicyReport, Report};
+use super::report::{Chart, Example, Networks, PolicyReport, Report};
 
 const CHART_ROWS: u64 = 4;
 const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -23,6 +23,13 @@ impl Display for Report {
         left_out(f, self.unreadable, "unreadable", self.first_unreadable.as_ref())?;
         left_out(f, self.out_of_order, "out of order", self.first_out_of_order.as_ref())?;
         self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
+        if let Some(Networks { estimated, busiest }) = &self.networks {
+            let title = if *estimated { "busiest networks (at least)" } else { "busiest networks" };
+            let rows = busiest
+                .iter()
+                .map(|it| vec![it.network.clone(), share(it.requests, self.requests), share(it.refused, it.requests)]);
+            table(f, [title, "requests", "refused"].map(String::from).into(), rows)?;
+        }
         self.policies.iter().try_for_each(|policy| write!(f, "\n{policy}"))
     }
 }

@@ -6,7 +6,7 @@ use tracing_appender::non_blocking::ErrorCounter;
 
 use super::Logs;
 use crate::keyspace::Shards;
-use crate::limiter::{Limiter, Outcome};
+use crate::limiter::{Cause, Limiter, Outcome};
 
 const LATENCY_BUCKETS: [f64; 16] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
@@ -36,7 +36,13 @@ impl Metrics {
                 counter!("weirgate_decisions_total", "policy" => policy.name.clone(), "outcome" => outcome.name())
                     .absolute(rules.total(index, outcome));
             }
+            for cause in Cause::ALL {
+                counter!("weirgate_refusals_total", "policy" => policy.name.clone(), "reason" => cause.name())
+                    .absolute(rules.refusals(index, cause));
+            }
         }
+        counter!("weirgate_refusals_total", "policy" => "", "reason" => "block").absolute(rules.blocked());
+        gauge!("weirgate_blocks").set(limiter.local().blocks().count() as f64);
         // Operators' sets are left out of the counts, since a long command could keep us from their lock.
         let keyspace = limiter.local().keyspace();
         let totals = keyspace.totals(Shards::LOGS);
@@ -52,6 +58,8 @@ impl Metrics {
 
 fn describe() {
     describe_counter!("weirgate_decisions_total", "Requests by policy and outcome");
+    describe_counter!("weirgate_refusals_total", "Refused requests by policy and reason");
+    describe_gauge!("weirgate_blocks", "Blocks of networks that are in force");
     describe_counter!("weirgate_upstream_responses_total", "The upstream's responses by status");
     describe_counter!("weirgate_upstream_errors_total", "Exchanges with the upstream that failed, by kind");
     describe_gauge!("weirgate_upstream_connections", "Connections to the upstream, in use or idle");

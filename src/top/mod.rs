@@ -56,7 +56,7 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
         if stale && screen.error.is_none() && !event::poll(Duration::ZERO)? {
             let size = terminal.size()?;
             let started = Instant::now();
-            screen.error = fetch_clients(port, screen, size.height.into(), size.width.saturating_sub(2).into()).err();
+            screen.error = fetch_rows(port, screen, size.height.into(), size.width.saturating_sub(2).into()).err();
             stale = false;
             next_fetch = started + started.elapsed().min(REFRESH * 3) * FETCH_BACKOFF;
         }
@@ -81,8 +81,9 @@ fn watch(terminal: &mut DefaultTerminal, port: &mut Port, screen: &mut Screen) -
     }
 }
 
-fn fetch_clients(port: &mut Port, screen: &mut Screen, rows: usize, columns: usize) -> Result<(), String> {
-    screen.clients = port.clients(screen.only.as_deref(), screen.chosen.as_ref(), rows)?;
-    screen.timeline = screen.selected().map(|at| port.timeline(&screen.clients[at], columns)).transpose()?;
+fn fetch_rows(port: &mut Port, screen: &mut Screen, rows: usize, columns: usize) -> Result<(), String> {
+    screen.rows = port.rows(screen.page, screen.only.as_deref(), screen.chosen.as_ref(), rows)?;
+    screen.timeline =
+        screen.selected_client().map(|at| port.timeline(&screen.rows.clients[at], columns)).transpose()?;
     Ok(())
 }

@@ -2,16 +2,18 @@
 
 use std::collections::HashMap;
 
+use ipnet::IpNet;
 use redis::{FromRedisValue, Value};
 
-use super::screen::{Action, ClientId, ClientRow, Quota, Timeline, Totals};
+use super::screen::{Action, BanRow, ClientId, ClientRow, NetworkRow, Page, Quota, Rows, Subject, Timeline, Totals};
 use crate::admin::client::Client;
 use crate::admin::format::as_text;
 use crate::keyspace::LOG_PREFIX;
 use crate::net::Address;
 use crate::policy::Span;
 
-const MOST_REFUSED: &[u8] = b"1000";
+const MOST_ROWS: usize = 1000;
+const MOST_NETWORKS_ABOVE_CLIENTS: usize = 3;
 /// A wider terminal draws each step several columns wide.
 const MOST_STEPS: usize = 120;
 
@@ -44,6 +46,10 @@ impl Fields {
 
     fn text(&self, name: &str) -> String {
         self.get(name).unwrap_or_default()
+    }
+
+    fn network(&self) -> Option<IpNet> {
+        self.text("network").parse().ok()
     }
 
     fn id(&self) -> ClientId {
@@ -87,21 +93,76 @@ impl Port {
         Ok(self.ask::<Vec<Fields>>(&[b"RL.POLICIES"])?.into_iter().map(totals).collect())
     }
 
+    pub(super) fn rows(
+        &mut self,
+        page: Page,
+        only: Option<&str>,
+        chosen: Option<&Subject>,
+        count: usize,
+    ) -> Result<Rows, String> {
+        let mut rows = Rows::default();
+        match page {
+            Page::Clients => {
+                let networks = self.networks(only)?.into_iter().filter(NetworkRow::stands_out);
+                rows.networks = networks.take(MOST_NETWORKS_ABOVE_CLIENTS).collect();
+                let chosen = if let Some(Subject::Client(id)) = chosen { Some(id) } else { None };
+                rows.clients = self.clients(only, chosen, count)?;
+            }
+            Page::Networks => rows.networks = self.networks(only)?,
+            Page::Bans => rows.bans = self.bans()?,
+        }
+        Ok(rows)
+    }
+
+    /// `RL.TOP` or `RL.REFUSED`.
+    fn ranking(&mut self, command: &str, only: Option<&str>, count: usize, by: &[&str]) -> Result<Vec<Fields>, String> {
+        let count = count.max(1).to_string();
+        let words = [Some(command), only, Some(&count)].into_iter().flatten().chain(by.iter().copied());
+        self.ask(&words.map(str::as_bytes).collect::<Vec<_>>())
+    }
+
+    /// Each network once, under the policy of which it has used most.
+    fn networks(&mut self, only: Option<&str>) -> Result<Vec<NetworkRow>, String> {
+        let busiest = self.ranking("RL.TOP", only, MOST_ROWS / 10, &["BY", "NETWORK"])?;
+        let refused = self.ranking("RL.REFUSED", only, MOST_ROWS, &["BY", "NETWORK"])?;
+        let mut rows = Vec::<NetworkRow>::new();
+        for row in &busiest {
+            let Some(network) = row.network().filter(|new| rows.iter().all(|row| row.network != *new)) else {
+                continue;
+            };
+            let refusals = refused.iter().filter(|other| other.0.get("network") == row.0.get("network"));
+            rows.push(NetworkRow {
+                network,
+                policy: row.text("policy"),
+                clients: row.number("clients"),
+                used: row.number("used"),
+                percent: row.number("percent"),
+                refused: refusals.map(|other| other.number("refused")).sum(),
+                blocked_for: row.get("block_left_ms"),
+            });
+        }
+        Ok(rows)
+    }
+
+    fn bans(&mut self) -> Result<Vec<BanRow>, String> {
+        let row = |row: Fields| BanRow {
+            subject: row.network().map_or_else(|| Subject::Client(row.id()), Subject::Network),
+            left: row.number("left_ms"),
+            reason: row.text("reason"),
+        };
+        Ok(self.ask::<Vec<Fields>>(&[b"RL.BANS", MOST_ROWS.to_string().as_bytes()])?.into_iter().map(row).collect())
+    }
+
     /// Those with the longest logs and the most refusals, and the chosen one wherever it stands. Fullest quota first.
-    pub(super) fn clients(
+    fn clients(
         &mut self,
         only: Option<&str>,
         chosen: Option<&ClientId>,
         count: usize,
     ) -> Result<Vec<ClientRow>, String> {
-        let mut list = |command: &[u8], count: &[u8]| {
-            let args: Vec<&[u8]> =
-                [Some(command), only.map(str::as_bytes), Some(count)].into_iter().flatten().collect();
-            self.ask::<Vec<Fields>>(&args)
-        };
-        let busiest = list(b"RL.TOP", count.max(1).to_string().as_bytes())?;
-        let refused: Vec<_> =
-            list(b"RL.REFUSED", MOST_REFUSED)?.iter().map(|row| (row.id(), row.number("refused"))).collect();
+        let busiest = self.ranking("RL.TOP", only, count, &[])?;
+        let refused = self.ranking("RL.REFUSED", only, MOST_ROWS, &[])?;
+        let refused: Vec<_> = refused.iter().map(|row| (row.id(), row.number("refused"))).collect();
         let most_refused = refused.iter().take(count).map(|(id, _)| id.clone());
         let mut rows = Vec::<ClientRow>::new();
         for id in busiest.iter().map(Fields::id).chain(most_refused).chain(chosen.cloned()) {
@@ -151,9 +212,23 @@ impl Port {
                 self.ask::<Value>(&[b"RL.RESET", id.policy.as_bytes(), &id.client])?;
                 Ok(format!("reset {} in {}", id.printable(), id.policy))
             }
-            Action::Ban(id, length) => {
+            Action::Ban(Subject::Client(id), length) => {
                 self.ask::<Value>(&[b"RL.BAN", id.policy.as_bytes(), &id.client, length.as_bytes()])?;
                 Ok(format!("banned {} from {} for {length}", id.printable(), id.policy))
+            }
+            Action::Ban(Subject::Network(network), length) => {
+                self.ask::<Value>(&[b"RL.BLOCK", network.to_string().as_bytes(), length.as_bytes(), b"from top"])?;
+                Ok(format!("blocked {network} for {length}"))
+            }
+            Action::Unban(Subject::Client(id)) => match self.ask(&[b"RL.UNBAN", id.policy.as_bytes(), &id.client])? {
+                true => Ok(format!("unbanned {} in {}", id.printable(), id.policy)),
+                false => Ok(format!("{} has no ban in {}", id.printable(), id.policy)),
+            },
+            Action::Unban(Subject::Network(network)) => {
+                match self.ask(&[b"RL.UNBLOCK", network.to_string().as_bytes()])? {
+                    true => Ok(format!("unblocked {network}")),
+                    false => Ok(format!("{network} has no block of its own")),
+                }
             }
         }
     }

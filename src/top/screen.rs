@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use ipnet::IpNet;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::policy::{Limit, Span};
@@ -9,7 +10,9 @@ use crate::zset::Millis;
 
 /// Enough for the widest terminal.
 const RATES_KEPT: usize = 400;
+const LENGTHS: [&str; 4] = ["1min", "10min", "1h", "1d"];
 const DEFAULT_BAN: &str = "10min";
+const DEFAULT_BLOCK: &str = "1h";
 
 /// A policy's running totals.
 pub struct Totals {
@@ -66,6 +69,64 @@ impl ClientRow {
     }
 }
 
+/// The clients of one policy in one network.
+pub struct NetworkRow {
+    pub network: IpNet,
+    pub policy: String,
+    pub clients: u64,
+    pub used: u64,
+    /// Of all that the policy's clients have used.
+    pub percent: u64,
+    pub refused: u64,
+    pub blocked_for: Option<Millis>,
+}
+
+impl NetworkRow {
+    /// Whether it uses much, spread over clients that may each look modest.
+    pub fn stands_out(&self) -> bool {
+        self.clients >= 4 && self.percent >= 10
+    }
+}
+
+/// What a row is about.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Client(ClientId),
+    Network(IpNet),
+}
+
+/// A client's ban, or a network's block.
+pub struct BanRow {
+    pub subject: Subject,
+    pub left: Millis,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Page {
+    /// Below any networks that stand out.
+    #[default]
+    Clients,
+    Networks,
+    Bans,
+}
+
+/// The rows of a page, in the order in which they are drawn.
+#[derive(Default)]
+pub struct Rows {
+    pub networks: Vec<NetworkRow>,
+    pub clients: Vec<ClientRow>,
+    pub bans: Vec<BanRow>,
+}
+
+impl Rows {
+    fn subjects(&self) -> impl Iterator<Item = Subject> {
+        let networks = self.networks.iter().map(|row| Subject::Network(row.network));
+        let clients = self.clients.iter().map(|row| Subject::Client(row.id.clone()));
+        networks.chain(clients).chain(self.bans.iter().map(|row| row.subject.clone()))
+    }
+}
+
 /// One log's entries, counted in equal steps up to the present.
 pub struct Timeline {
     pub id: ClientId,
@@ -76,7 +137,9 @@ pub struct Timeline {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
     Reset(ClientId),
-    Ban(ClientId, String),
+    /// For a network, that is a block.
+    Ban(Subject, &'static str),
+    Unban(Subject),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -92,12 +155,13 @@ pub enum Step {
 pub struct Screen {
     pub address: String,
     pub policies: Vec<PolicyRow>,
-    pub clients: Vec<ClientRow>,
+    pub page: Page,
+    pub rows: Rows,
     pub timeline: Option<Timeline>,
     /// The one policy whose clients are listed.
     pub only: Option<String>,
-    /// By name, so that it stays on its client while rows change places.
-    pub chosen: Option<ClientId>,
+    /// By name, so that it stays on its subject while rows change places.
+    pub chosen: Option<Subject>,
     /// Waits for a yes.
     pub unconfirmed: Option<Action>,
     /// How the last action went.
@@ -123,10 +187,15 @@ impl Screen {
         self.only.take_if(|only| !self.policies.iter().any(|row| row.totals.name == *only));
     }
 
-    /// The chosen client's row, or else the first.
+    /// The chosen row's place among all rows, or else the first's.
     pub fn selected(&self) -> Option<usize> {
-        let chosen = self.clients.iter().position(|row| Some(&row.id) == self.chosen.as_ref());
-        chosen.or((!self.clients.is_empty()).then_some(0))
+        let chosen = self.rows.subjects().position(|subject| Some(subject) == self.chosen);
+        chosen.or(self.rows.subjects().next().map(|_| 0))
+    }
+
+    /// Its place among the clients, if a client is selected.
+    pub fn selected_client(&self) -> Option<usize> {
+        self.selected()?.checked_sub(self.rows.networks.len()).filter(|at| *at < self.rows.clients.len())
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Step {
@@ -137,36 +206,46 @@ impl Screen {
         if let Some(action) = self.unconfirmed.take() {
             return self.answer(action, key.code);
         }
-        let selected = self.selected().map(|at| self.clients[at].id.clone());
+        let selected = self.selected().and_then(|at| self.rows.subjects().nth(at));
         match key.code {
+            KeyCode::Esc if self.page != Page::Clients => self.turn_to(Page::Clients),
             KeyCode::Char('q') | KeyCode::Esc => return Step::Quit,
             KeyCode::Down | KeyCode::Char('j') => self.move_by(1),
             KeyCode::Up | KeyCode::Char('k') => self.move_by(-1),
             KeyCode::Tab | KeyCode::Right => self.cycle_policy(1),
             KeyCode::BackTab | KeyCode::Left => self.cycle_policy(self.policies.len()),
-            KeyCode::Char('r') => self.unconfirmed = selected.map(Action::Reset),
-            KeyCode::Char('b') => self.unconfirmed = selected.map(|id| Action::Ban(id, DEFAULT_BAN.into())),
+            KeyCode::Char('n') => self.turn_to(Page::Networks),
+            KeyCode::Char('l') => self.turn_to(Page::Bans),
+            KeyCode::Char(letter @ ('r' | 'b' | 'u')) => {
+                self.unconfirmed = selected.and_then(|subject| action_for(letter, subject));
+            }
             _ => return Step::Stay,
         }
         Step::Refresh
     }
 
     fn answer(&mut self, action: Action, key: KeyCode) -> Step {
-        const BANS: [&str; 4] = ["1min", DEFAULT_BAN, "1h", "1d"];
         match (action, key) {
             (action, KeyCode::Char('y' | 'Y')) => return Step::Run(action),
-            (Action::Ban(id, length), KeyCode::Char('b') | KeyCode::Tab) => {
-                let next = BANS.iter().cycle().skip_while(|ban| **ban != length).nth(1).unwrap_or(&DEFAULT_BAN);
-                self.unconfirmed = Some(Action::Ban(id, next.to_string()));
+            (Action::Ban(subject, length), KeyCode::Char('b') | KeyCode::Tab) => {
+                let next = LENGTHS.into_iter().skip_while(|other| *other != length).nth(1);
+                self.unconfirmed = Some(Action::Ban(subject, next.unwrap_or(LENGTHS[0])));
             }
             _ => {}
         }
         Step::Stay
     }
 
+    /// The key that opened a page also leaves it.
+    fn turn_to(&mut self, page: Page) {
+        self.page = if self.page == page { Page::Clients } else { page };
+        self.rows = Rows::default();
+        self.chosen = None;
+    }
+
     fn move_by(&mut self, rows: isize) {
-        let to = self.selected().map(|at| at.saturating_add_signed(rows).min(self.clients.len() - 1));
-        self.chosen = to.map(|at| self.clients[at].id.clone());
+        let to = self.selected().map(|at| at.saturating_add_signed(rows));
+        self.chosen = to.and_then(|to| self.rows.subjects().take(to + 1).last());
     }
 
     /// Through all policies together, and then each alone.
@@ -176,4 +255,14 @@ impl Screen {
         self.only = names().nth((at + by) % (self.policies.len() + 1)).cloned();
         self.chosen = None;
     }
+}
+
+fn action_for(letter: char, subject: Subject) -> Option<Action> {
+    Some(match (letter, subject) {
+        ('u', subject) => Action::Unban(subject),
+        ('r', Subject::Client(id)) => Action::Reset(id),
+        ('r', Subject::Network(_)) => return None,
+        (_, client @ Subject::Client(_)) => Action::Ban(client, DEFAULT_BAN),
+        (_, network) => Action::Ban(network, DEFAULT_BLOCK),
+    })
 }

@@ -45,7 +45,7 @@ async fn what_refuses_a_client_is_never_forgotten() {
     for (client, requests) in [("full", 10), ("banned", 1), ("overridden", 1)] {
         passes(&bench, requests, 0, client);
     }
-    bench.limiter.ban(api, b"banned", span("1h")).await.unwrap();
+    bench.limiter.ban(api, b"banned", span("1h"), "abuse").await.unwrap();
     passes(&bench, 1, 1, "busy");
     let own = bench.keyspace().key(b"leaderboard");
     bench

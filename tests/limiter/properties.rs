@@ -175,7 +175,7 @@ async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Mo
     bench.flush().await;
     match rng.u8(..8) {
         0 => {
-            bench.limiter.ban(policy, name, length).await.unwrap();
+            bench.limiter.ban(policy, name, length, "abuse").await.unwrap();
             client.banned_until = now + length.millis();
         }
         1 => {

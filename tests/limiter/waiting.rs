@@ -80,7 +80,7 @@ async fn a_ban_refuses_those_who_wait(store: &Store) {
         waiting.push(Box::pin(bench.admit("a")));
         assert!(is_held(&bench, waiting.last_mut().unwrap().as_mut()).await);
     }
-    bench.limiter.ban(bench.policy("api"), b"a", span("1h")).await.unwrap();
+    bench.limiter.ban(bench.policy("api"), b"a", span("1h"), "abuse").await.unwrap();
     for request in waiting {
         assert_eq!(request.await.0.results[0].objection.unwrap().cause, Cause::Ban);
     }

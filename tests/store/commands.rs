@@ -42,6 +42,7 @@ macro_rules! on_both_stores {
         )*}
     };
 }
+pub(crate) use on_both_stores;
 
 on_both_stores!(
     reports_show_who_used_and_who_was_refused,
@@ -55,7 +56,7 @@ fn start(store: &str) -> Gate {
 }
 
 /// Times, which vary, become whether they are above zero.
-fn ask(gate: &Gate, command: &str) -> Json {
+pub fn ask(gate: &Gate, command: &str) -> Json {
     fn convert(value: Value) -> Json {
         match value {
             Value::Map(fields) => Json::from_iter(fields.into_iter().map(|(name, value)| {
@@ -136,7 +137,7 @@ fn mistakes_are_named(store: &str) {
         ("RL.BAN api a-raw-secret 1h", "RL.CLIENT"),
         ("RL.BAN export 2001:db8::1 1h", "RL.CLIENT"),
         ("RL.RESET export 10.0.0.1:override", "RL.CLIENT"),
-        ("RL.BAN export 10.0.0.0/8 1h", "deny = true"),
+        ("RL.BAN export 10.0.0.0/8 1h", "RL.BLOCK"),
         ("RL.BAN export 10.0.0.1 60", "needs a unit"),
         ("RL.BAN export 10.0.0.1 0", "above zero"),
         ("RL.OVERRIDE export 10.0.0.1 9/h 1h", "can cost 10"),

@@ -1,12 +1,14 @@
 //! Replicas of the real binary on real servers, and the `RL.` commands on both stores.
 #![allow(clippy::unwrap_used)]
 
+mod blocks;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
 mod fleet;
 mod forwarding;
 mod interop;
+mod on_call;
 mod outages;
 mod settings;
 mod sharing;

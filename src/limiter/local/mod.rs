@@ -17,9 +17,11 @@ use arc_swap::ArcSwap;
 
 pub use companions::BanAndOverride;
 pub(super) use mirror::StoredLog;
+#[cfg(feature = "store")]
+pub(super) use operate::owner;
 pub use operate::{ClientStatus, LogSize};
 
-use super::{Settlement, fresh_id};
+use super::{Blocks, Settlement, fresh_id};
 use crate::keyspace::{Companion, Keyspace, LogName, Shards};
 use crate::policy::{Calendar, Policies};
 use crate::zset::Entry;
@@ -31,15 +33,25 @@ pub struct Local {
     /// For work that starts from a key and not from a request.
     policies: ArcSwap<Policies>,
     pressure: Pressure,
+    blocks: Blocks,
 }
 
 impl Local {
     pub fn new(keyspace: Arc<Keyspace>) -> Self {
-        Self { keyspace, policies: ArcSwap::default(), pressure: Pressure::default() }
+        Self {
+            blocks: Blocks::new(keyspace.clone()),
+            keyspace,
+            policies: ArcSwap::default(),
+            pressure: Pressure::default(),
+        }
     }
 
     pub fn keyspace(&self) -> &Arc<Keyspace> {
         &self.keyspace
+    }
+
+    pub fn blocks(&self) -> &Blocks {
+        &self.blocks
     }
 
     pub(super) fn policies(&self) -> Arc<Policies> {
@@ -108,6 +120,7 @@ impl Local {
     pub fn upkeep(&self) {
         self.keyspace.clock().watch_wall_clock();
         self.keyspace.sweep(Shards::LOGS);
+        self.blocks.upkeep();
         self.make_room();
     }
 }

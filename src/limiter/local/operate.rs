@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::{BanAndOverride, Local, companions, window};
-use crate::keyspace::{Companion, LogName, Shards};
+use crate::keyspace::{Companion, LogName, Record, Shards};
 use crate::limiter::Usage;
-use crate::policy::{Charge, Limits, Name, Policy, Span};
-use crate::zset::{Millis, Weight, ZSet};
+use crate::policy::{Charge, Limits, Name, Policies, Policy, Span};
+use crate::zset::{Millis, Score, Weight, ZSet};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClientStatus {
@@ -66,12 +66,24 @@ impl Local {
         });
     }
 
-    pub fn ban(&self, policy: &Policy, client: &[u8], length: Span) {
+    /// The reason is the ban's one member.
+    pub fn ban(&self, policy: &Policy, client: &[u8], length: Span, reason: &str) {
         let name = policy.log_name(client);
-        let key = self.keyspace.log_key(&name);
+        let key = self.keyspace.log_key(&name).companion(Companion::Ban);
         let mut locked = self.keyspace.lock(key.shard().into());
         let until = locked.now() + length.millis();
-        companions::set_ban(&mut locked, key, Some(until), None);
+        locked.update(key, |ban| {
+            ban.set = ZSet::new();
+            ban.set.insert(reason.as_bytes(), Score::or_zero(until as f64));
+            ban.set_expiry(Some(until));
+        });
+    }
+
+    /// Says whether there was a ban.
+    pub fn unban(&self, policy: &Policy, client: &[u8]) -> bool {
+        let name = policy.log_name(client);
+        let key = self.keyspace.log_key(&name).companion(Companion::Ban);
+        self.keyspace.lock(key.shard().into()).remove(key).is_some()
     }
 
     /// Forgets the client's log and ban, and returns how many of the two there were.
@@ -101,11 +113,7 @@ impl Local {
         self.keyspace.for_each(Shards::LOGS, |record, now| {
             let to_beat = longest.peek().filter(|_| longest.len() >= count).map_or(0, |Reverse(least)| least.used);
             if record.set.weight_after(-1) > to_beat
-                && let Some(LogName { policy: name, companion: None, .. }) = LogName::parse(record.name())
-                && policy.is_none_or(|wanted| wanted.name.as_bytes() == name)
-                && let Some(policy) = policies.named(name)
-                && let used = record.set.weight_after(policy.retention().start(now, self.calendar(&policies)))
-                && used > to_beat
+                && let Some(used) = self.use_of(&policies, policy, record, now).filter(|used| *used > to_beat)
             {
                 longest.push(Reverse(LogSize { used, log: Name::from_slice(record.name()) }));
                 if longest.len() > count {
@@ -118,4 +126,46 @@ impl Local {
         longest.dedup_by(|a, b| a.log == b.log);
         longest
     }
+
+    /// Shows `visit` each log with its use of its policy's longest window. A log may come up twice.
+    pub(in crate::limiter) fn for_each_use(&self, policy: Option<&Policy>, mut visit: impl FnMut(&[u8], Weight)) {
+        let policies = self.policies.load();
+        self.keyspace.for_each(Shards::LOGS, |record, now| {
+            self.use_of(&policies, policy, record, now).into_iter().for_each(|used| visit(record.name(), used));
+        });
+    }
+
+    /// As [`Self::for_each_use`], with each log's status. It copies the names of one shard at a time.
+    pub(in crate::limiter) fn for_each_status(
+        &self,
+        only: Option<&Policy>,
+        mut visit: impl FnMut(&[u8], ClientStatus),
+    ) {
+        let policies = self.policies.load();
+        for shard in Shards::LOGS.iter() {
+            let mut logs = Vec::new();
+            self.keyspace.for_each(shard.into(), |record, _| logs.push(Name::from_slice(record.name())));
+            for log in &logs {
+                if let Some((policy, client)) = owner(&policies, only, log) {
+                    visit(log, self.status(policy, client));
+                }
+            }
+        }
+    }
+
+    fn use_of(&self, policies: &Policies, only: Option<&Policy>, record: &Record, now: Millis) -> Option<Weight> {
+        let (policy, _) = owner(policies, only, record.name())?;
+        Some(record.set.weight_after(policy.retention().start(now, self.calendar(policies))))
+    }
+}
+
+/// The policy and the client, if `key` is a log, and of the `only` policy if one is given.
+pub(in crate::limiter) fn owner<'a>(
+    policies: &'a Policies,
+    only: Option<&Policy>,
+    key: &'a [u8],
+) -> Option<(&'a Policy, &'a [u8])> {
+    let name = LogName::parse(key).filter(|name| name.companion.is_none())?;
+    let is_wanted = only.is_none_or(|only| only.name.as_bytes() == name.policy);
+    Some((policies.named(name.policy).filter(|_| is_wanted)?, name.client))
 }

@@ -11,7 +11,9 @@
 //! | behind | the store, but the mirror may overrule an admission | the rest of the backlog has been sent: *up* |
 
 mod backlog;
+mod bans;
 mod batcher;
+mod blocks;
 mod call;
 mod clock;
 mod correct;
@@ -23,6 +25,7 @@ mod monitor;
 mod names;
 mod op;
 mod operate;
+mod ranking;
 mod refusal_cache;
 mod resync;
 mod shapes;
@@ -48,6 +51,7 @@ use crate::policy::{Charge, Policies};
 use crate::zset::{Entry, Millis};
 use backlog::Backlog;
 use batcher::Batcher;
+use blocks::BlockSync;
 use call::{Days, Preamble, is_unfinished};
 use clock::CLOCK_SLACK;
 use decide::PendingDecision;
@@ -73,6 +77,7 @@ pub struct Shared {
     /// Policies whose logs must now last longer.
     lengthened: Mutex<Vec<String>>,
     cached_top: Mutex<Option<operate::CachedTop>>,
+    block_sync: tokio::sync::Mutex<BlockSync>,
     wake_monitor: Arc<Notify>,
     meters: Meters,
 }
@@ -120,6 +125,7 @@ impl Shared {
     pub(super) fn start(settings: StoreSettings, mirror: Arc<Local>) -> Result<Arc<Self>> {
         let discovery = Discovery::new(&settings)?;
         let shared = Arc::new(Self {
+            block_sync: BlockSync::new(&Names::new(&settings)).into(),
             names: Names::new(&settings),
             backlog: Backlog::new(mirror.keyspace().max_memory()),
             settings,

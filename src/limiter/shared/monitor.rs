@@ -51,6 +51,7 @@ pub(super) fn start(shared: &Arc<Shared>, discovery: Discovery) -> std::io::Resu
         let mut tried = Some(tried);
         while let Some(shared) = owner.upgrade() {
             monitor.step(&shared).await;
+            shared.follow_blocks().await;
             let pause = if shared.is_up() { HEARTBEAT } else { RETRY };
             drop((shared, tried.take()));
             let _ = tokio::time::timeout(pause, wake.notified()).await;

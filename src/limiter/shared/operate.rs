@@ -11,7 +11,7 @@ use super::resync::policy_of;
 use super::{Link, Shared};
 use crate::keyspace::{Companion, LOG_PREFIX, LogName};
 use crate::limiter::local::BanAndOverride;
-use crate::limiter::{ClientStatus, LogSize, Usage, fresh_id};
+use crate::limiter::{BLOCKS_KEY, ClientStatus, LogSize, Usage};
 use crate::policy::{Limits, Name, Policy, Span};
 use crate::zset::{Entry, Millis};
 
@@ -34,24 +34,18 @@ pub struct ScanCursor {
 }
 
 impl Shared {
-    fn link(&self) -> Result<Arc<Link>> {
+    pub(super) fn link(&self) -> Result<Arc<Link>> {
         self.link.load_full().ok_or(StoreError::Unavailable)
     }
 
     pub(in crate::limiter) async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus> {
         let tier = self.mirror.status(policy, client).tier;
         let op = Op::status(&policy.log_name(client), policy, policy.limits_of(tier));
-        let (now, numbers, in_flight, banned_until, overridden_until, text): (_, Vec<u64>, _, _, _, Vec<u8>) =
-            self.run_one(&self.link()?.connection, op).await?;
-        let companions = BanAndOverride::new(banned_until, overridden_until, &text);
-        let usages = companions.limits(policy.limits_of(tier)).as_slice().iter().zip(numbers.as_chunks().0);
-        let usages = usages.map(|(&limit, &[used, frees_at])| Usage { limit, used, frees_at }).collect();
-        Ok(ClientStatus { now, tier, usages, in_flight, companions })
+        read_status(self.run_one(&self.link()?.connection, op).await?, policy, tier)
     }
 
-    pub(in crate::limiter) async fn ban(&self, log: &[u8], length: Span) -> Result<()> {
-        let member = fresh_id(self.now() + length.millis()).text();
-        self.edit(Op::set_companion(log, Companion::Ban, &member, length)).await.map(drop)
+    pub(in crate::limiter) async fn ban(&self, log: &[u8], length: Span, reason: &str) -> Result<()> {
+        self.edit(Op::set_companion(log, Companion::Ban, reason.as_bytes(), length)).await.map(drop)
     }
 
     pub(in crate::limiter) async fn extend_ban(&self, log: &[u8], length: Span) -> Result<()> {
@@ -72,7 +66,7 @@ impl Shared {
         self.edit(op).await.map(drop)
     }
 
-    async fn edit(&self, op: Op) -> Result<usize> {
+    pub(super) async fn edit(&self, op: Op) -> Result<usize> {
         let link = self.link()?;
         let log = Name::from_slice(op.first_log());
         let answer = self.run_one(&link.connection, op).await?;
@@ -109,6 +103,9 @@ impl Shared {
         let name = if name == ["del"] { &["unlink"] } else { name };
         let command = redis::Cmd::new().arg(name).arg(&stored).arg(rest).take();
         let answer = within(BACKGROUND_TIMEOUT, link.connection.send(command, || stored.clone())).await?;
+        if writes && key == BLOCKS_KEY {
+            self.after_edit_of_blocks(&link.connection).await;
+        }
         if let Some(LogName { log, companion, .. }) = LogName::parse(key).filter(|_| writes) {
             let is_weighted = |argument: &Vec<u8>| Entry::parse(argument).is_some_and(|entry| entry.weight() > 1);
             let edit = match companion {
@@ -176,18 +173,16 @@ impl Shared {
         {
             return Ok(cached.longest.clone());
         }
-        let policies = self.mirror.policies();
         let mut longest = std::collections::BTreeSet::new();
-        let op_for = |log: &[u8]| Some(Op::count(log, Terms::of(policy_of(&policies, log)?)));
-        let rank = |log: &[u8], answer| {
-            if let Ok(used @ 1..) = link::read(answer) {
+        let rank = |log: &[u8], used| {
+            if used > 0 {
                 longest.insert(LogSize { used, log: Name::from_slice(log) });
             }
             if longest.len() > count {
                 longest.pop_first();
             }
         };
-        self.for_each_log(&self.link()?.connection, policy, op_for, rank).await?;
+        self.for_each_use(policy, rank).await?;
         let mut seen = ahash::AHashSet::new();
         let longest: Vec<LogSize> = longest.into_iter().rev().filter(|size| seen.insert(size.log.clone())).collect();
         let took = started.elapsed();
@@ -195,6 +190,15 @@ impl Shared {
         *self.cached_top.lock() = (took > QUICK_SCAN).then(cached);
         Ok(longest)
     }
+}
+
+pub(super) fn read_status(answer: Value, policy: &Policy, tier: u16) -> Result<ClientStatus> {
+    let (now, numbers, in_flight, banned_until, overridden_until, text): (_, Vec<u64>, _, _, _, Vec<u8>) =
+        link::read(answer)?;
+    let companions = BanAndOverride::new(banned_until, overridden_until, &text);
+    let usages = companions.limits(policy.limits_of(tier)).as_slice().iter().zip(numbers.as_chunks().0);
+    let usages = usages.map(|(&limit, &[used, frees_at])| Usage { limit, used, frees_at }).collect();
+    Ok(ClientStatus { now, tier, usages, in_flight, companions })
 }
 
 async fn primaries(connection: &Connection) -> Result<Vec<String>> {

@@ -1,45 +1,19 @@
-//! The `RL.` commands that change something.
+//! The `RL.` commands that reset a client, override its limit, or reload the settings.
 
-use std::str::FromStr;
-
-use super::target::Target;
-use crate::admin::protocol::{Args, Error, Result, excerpt, is};
+use super::target::{Target, duration, parse};
+use crate::admin::protocol::{Args, Result, is};
 use crate::admin::state::Run::Async;
 use crate::admin::state::{Command, Flags, Keys, Later, Session, later, row};
 use crate::policy::{Limits, Span};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    row("rl.ban", 4, Keys::None, Flags::WRITE, ["policy client duration", "Refuses a client for a time."], Async(ban)),
     row("rl.reset", 3, Keys::None, Flags::WRITE, ["policy client", "Forgets a client's log and ban."], Async(reset)),
     row("rl.override", -4, Keys::None, Flags::WRITE,
         ["policy client (limit duration | OFF)", "Gives a client another limit for a time."],
         Async(set_override)),
     row("rl.reload", 1, Keys::None, Flags::WRITE, ["", "Reads the settings again."], Async(reload)),
 ];
-
-fn parse<T: FromStr<Err = String>>(argument: &[u8]) -> Result<T> {
-    let text = excerpt(argument);
-    if text.len() != argument.len() {
-        return Err(Error::SYNTAX);
-    }
-    text.parse().map_err(|problem| format!("ERR {problem}").into())
-}
-
-fn duration(argument: &[u8]) -> Result<Span> {
-    Some(parse::<Span>(argument)?).filter(|span| !span.is_zero()).ok_or("ERR expected a duration above zero".into())
-}
-
-fn ban(session: &Session, args: Args) -> Result<Later> {
-    let target = Target::read(session, args)?;
-    let length = duration(args[2])?;
-    later(session, async move |reply| {
-        target.limiter.ban(&target.policy, &target.client, length).await?;
-        target.log_write("rl.ban", &format!("for {length}"));
-        reply.ok();
-        Ok(())
-    })
-}
 
 fn reset(session: &Session, args: Args) -> Result<Later> {
     let target = Target::read(session, args)?;

@@ -1,5 +1,6 @@
 //! The `RL.` commands: the limiter's own view of policies and clients.
 
+pub mod bans;
 pub mod edit;
 pub mod ranking;
 pub mod report;

@@ -2,6 +2,10 @@
 
 use redis::Value;
 
+use crate::admin::protocol::{Result, at_least};
+
+const MOST_ROWS: usize = 1000;
+
 pub type Row = Vec<(&'static str, Value)>;
 
 pub fn text(value: impl ToString) -> Value {
@@ -18,4 +22,9 @@ pub fn map(row: Row) -> Value {
 
 pub fn list(rows: impl Iterator<Item = Row>) -> Value {
     Value::Array(rows.map(map).collect())
+}
+
+/// How many rows an argument asks for.
+pub fn row_count(argument: &[u8]) -> Result<usize> {
+    Ok(at_least(1, argument, "ERR the count must be a whole number above zero")?.min(MOST_ROWS))
 }

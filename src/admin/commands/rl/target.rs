@@ -1,5 +1,6 @@
-//! The policy and the client that an `RL.` command names.
+//! The arguments of `RL.` commands: a policy, a client, a duration.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -8,7 +9,7 @@ use crate::admin::protocol::{Args, Error, Result, excerpt};
 use crate::admin::state::Session;
 use crate::keyspace::LogName;
 use crate::limiter::{Limiter, StoreError};
-use crate::policy::{Name, Policy, Source};
+use crate::policy::{Name, Policy, Source, Span};
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
@@ -20,6 +21,18 @@ impl From<StoreError> for Error {
 pub fn policy_named(session: &Session, name: &[u8]) -> Result<Arc<Policy>> {
     let found = session.server.limiter.rules().policies.named(name).cloned();
     found.ok_or_else(|| format!("ERR no policy is named '{}': RL.POLICIES lists them", excerpt(name)).into())
+}
+
+pub fn parse<T: FromStr<Err = String>>(argument: &[u8]) -> Result<T> {
+    let text = excerpt(argument);
+    if text.len() != argument.len() {
+        return Err(Error::SYNTAX);
+    }
+    text.parse().map_err(|problem| format!("ERR {problem}").into())
+}
+
+pub fn duration(argument: &[u8]) -> Result<Span> {
+    Some(parse::<Span>(argument)?).filter(|span| !span.is_zero()).ok_or("ERR expected a duration above zero".into())
 }
 
 /// The account, if `value` is given for an `account` key and is one of its credentials.
@@ -62,9 +75,7 @@ impl Target {
     const NOT_A_NAME: Error =
         Error::fixed("ERR no client of this policy is named so: RL.CLIENT turns one raw key or address into a name");
 
-    const A_NETWORK: Error = Error::fixed(
-        "ERR that is a network, not one client: to block it, add a policy with `match = { ip = ... }` and `deny = true`",
-    );
+    const A_NETWORK: Error = Error::fixed("ERR that is a network, not one client: RL.BLOCK blocks it");
 
     pub fn log_write(&self, command: &str, detail: &str) {
         let key = self.policy.log_name(&self.client);
