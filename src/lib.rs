@@ -42,6 +42,8 @@ mod telemetry;
 mod text_file;
 #[cfg(feature = "server")]
 mod top;
+#[cfg(feature = "server")]
+mod upgrade;
 
 pub use library::{Admission, Builder, Error, LimitedBody, Permit, RateLimit, RateLimitLayer, RateLimiter, TakeError};
 

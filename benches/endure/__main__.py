@@ -14,8 +14,9 @@ from idle import idle
 from sizes import flood, reloads, sizes
 from soak import soak
 from state import kills, start
+from upgrade import failed_upgrades, pauses, upgrades
 
-CHECKS = {check.__name__: check for check in (sizes, idle, flood, reloads, kills, start, soak)}
+CHECKS = {check.__name__: check for check in (sizes, idle, flood, reloads, kills, start, upgrades, pauses, failed_upgrades, soak)}
 
 parser = argparse.ArgumentParser(prog="benches/endure", description=__doc__)
 parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"default: all of {', '.join(CHECKS)}")

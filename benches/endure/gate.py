@@ -17,10 +17,11 @@ class Run:
     minutes: float
 
     @contextlib.contextmanager
-    def gate(self, settings: str, upstream: int = 1) -> Iterator["Gate"]:
+    def gate(self, settings: str, upstream: int | None = 1) -> Iterator["Gate"]:
         port, admin = free_ports(2)
         (self.folder / "weirgate.toml").write_text(settings)
-        flags = f"-c weirgate.toml --listen {port} --admin {admin} --metrics 0 --upstream {upstream} --state-file state"
+        flags = f"-c weirgate.toml --listen {port} --admin {admin} --metrics 0 --state-file state"
+        flags += f" --upstream {upstream}" if upstream else ""
         with running([self.binary, *flags.split()], admin, self.folder) as process:
             gate = Gate(process, port, admin, output_file(self.folder, admin))
             until("it is ready", lambda: " is ready" in gate.log.read_text())

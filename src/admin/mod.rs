@@ -23,4 +23,4 @@ mod state;
 pub use protocol::format;
 pub use registry::{command_list, limiter_help};
 pub use server::serve;
-pub use state::{AccountOf, Reload, Settings};
+pub use state::{AccountOf, Migration, Reload, SavedSession, Settings};

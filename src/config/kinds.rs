@@ -84,6 +84,18 @@ value!(RangeInclusive<u16>, "a status such as 401, or a class such as \"4xx\"", 
     if range.start() == range.end() { range.start().to_string() } else { format!("{}xx", range.start() / 100) }
 });
 
+/// A Unix socket's permissions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SocketMode(pub u32);
+
+value!(
+    SocketMode,
+    "a mode in quotes, such as \"660\", that lets the owner read and write",
+    // That also catches an octal number without quotes, which arrives here in decimal.
+    |text| u32::from_str_radix(text, 8).ok().filter(|mode| (0o600..=0o777).contains(mode)).map(SocketMode),
+    |mode| format!("{:o}", mode.0)
+);
+
 /// Clients' addresses are compared as IPv4 wherever they can be, so networks must be too.
 fn read_network(text: &str) -> Option<IpNet> {
     let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))?;

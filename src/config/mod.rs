@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub use admin_access::AdminAccess;
 pub use error::ConfigError;
+pub use kinds::SocketMode;
 pub use layers::Sources;
 pub use lint::warnings;
 pub use settings::{Bounds, LogFormat, LogLevel, LogSettings, Mode, QuotaHeaders, Settings, Timeouts};
@@ -157,11 +158,13 @@ impl Config {
         let old = started;
         let changes = [
             ("listen", new.listen != old.listen),
+            ("socket_mode", new.socket_mode != old.socket_mode),
             ("threads", new.threads != old.threads),
             ("state_file", new.state_file != old.state_file),
             ("store", new.store != old.store),
             ("tls", new.tls.is_some() != old.tls.is_some()),
             ("admin.listen", new.admin.listen != old.admin.listen),
+            ("admin.socket_mode", new.admin.socket_mode != old.admin.socket_mode),
             ("admin.password", new.admin.password != old.admin.password),
             ("admin.read_only", new.admin.read_only != old.admin.read_only),
             ("admin.tls", new.admin.tls.is_some() != old.admin.tls.is_some()),

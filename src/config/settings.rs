@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::identity::{AccountsSettings, JwtSettings};
-use super::kinds::{Origin, Size, words};
+use super::kinds::{Origin, Size, SocketMode, words};
 use super::matcher::MatchSettings;
 use super::policy::PolicySettings;
 use super::store::StoreSection;
@@ -37,6 +37,8 @@ pub struct Settings {
     pub mode: Text<Mode>,
     /// Where clients connect.
     pub listen: Text<Address>,
+    /// The permissions of `listen`, if it is a Unix socket. The default follows the umask.
+    pub socket_mode: Option<Text<SocketMode>>,
     /// The application that admitted requests go to.
     pub upstream: Option<Text<Upstream>>,
     /// The authorities that an https:// upstream is checked against, in place of the system's.
@@ -89,6 +91,7 @@ impl Default for Settings {
         Self {
             mode: Text::default(),
             listen: Text(loopback(8080)),
+            socket_mode: None,
             upstream: None,
             upstream_ca_file: None,
             upstream_host: None,
@@ -152,6 +155,8 @@ pub struct TlsSettings {
 pub struct AdminSettings {
     /// An address, or "none".
     pub listen: Text<Option<Address>>,
+    /// The permissions of `listen`, if it is a Unix socket. The default follows the umask.
+    pub socket_mode: Option<Text<SocketMode>>,
     /// Required unless the address is loopback or a Unix socket.
     pub password: Option<Secret>,
     /// A file that holds the password.
@@ -163,7 +168,14 @@ pub struct AdminSettings {
 
 impl Default for AdminSettings {
     fn default() -> Self {
-        Self { listen: Text(Some(loopback(6380))), password: None, password_file: None, read_only: false, tls: None }
+        Self {
+            listen: Text(Some(loopback(6380))),
+            socket_mode: None,
+            password: None,
+            password_file: None,
+            read_only: false,
+            tls: None,
+        }
     }
 }
 
@@ -173,11 +185,13 @@ impl Default for AdminSettings {
 pub struct MetricsSettings {
     /// An address, or "none".
     pub listen: Text<Option<Address>>,
+    /// The permissions of `listen`, if it is a Unix socket. The default follows the umask.
+    pub socket_mode: Option<Text<SocketMode>>,
 }
 
 impl Default for MetricsSettings {
     fn default() -> Self {
-        Self { listen: Text(Some(loopback(9464))) }
+        Self { listen: Text(Some(loopback(9464))), socket_mode: None }
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
 use crate::zset::Millis;
 
@@ -29,11 +30,13 @@ pub struct WallOffset {
     pub calendar: i64,
 }
 
-#[derive(Default)]
+/// A copy in another process on this machine tells the same time.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Clock {
     /// A virtual clock moves only by [`Clock::advance_to`].
     is_virtual: bool,
     micros_at_start: AtomicU64,
+    #[serde(skip)]
     follows_store: AtomicBool,
     offset: AtomicI64,
     calendar_offset: AtomicI64,

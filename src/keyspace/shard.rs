@@ -96,6 +96,8 @@ pub(super) struct Shard {
     /// While there are none, a decision need not look for a ban or an override.
     companions: usize,
     changes: u64,
+    /// During an upgrade, the keys that the new process has yet to be sent.
+    pub changed_names: Option<ahash::AHashSet<Vec<u8>>>,
     /// Bytes of the records' names and sets.
     record_bytes: usize,
     /// Bytes of `index` and `records` themselves.
@@ -206,6 +208,9 @@ impl Shard {
 
     pub fn announce(&mut self, stem: &[u8], suffix: &[u8]) {
         self.changes += 1;
+        if let Some(names) = &mut self.changed_names {
+            names.insert([stem, suffix].concat());
+        }
         if !self.observers.is_empty() {
             self.tell_observers(&[stem, suffix].concat());
         }

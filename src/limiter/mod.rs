@@ -9,6 +9,7 @@ mod ids;
 mod local;
 mod operate;
 mod pause;
+mod predecessor;
 mod ranking;
 mod refused;
 mod reservations;
@@ -20,6 +21,7 @@ mod slot_queue;
 mod store_error;
 mod store_settings;
 mod store_url;
+mod successor;
 mod throttle;
 mod ticket;
 mod verdict;
@@ -35,6 +37,7 @@ pub use blocks::{BLOCKS_KEY, Block, Blocks};
 pub use footprint::most_bytes_per_client;
 pub use ids::fresh_id;
 pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
+pub use predecessor::{Predecessor, Slots, slots_in};
 pub use ranking::{NetworkTotal, NetworkTotals};
 pub use refused::{Refusals, RefusedClients};
 pub use rules::{Outcome, Rules};
@@ -44,6 +47,7 @@ pub use shared::{ScanCursor, Shared};
 pub use store_error::StoreError;
 pub use store_settings::{OnFailure, StoreSettings};
 pub use store_url::{Login, StoreUrl, Topology};
+pub use successor::{Answer, Call, CallError, Successor};
 pub use ticket::Ticket;
 pub use verdict::{Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 
@@ -178,7 +182,7 @@ impl Limiter {
 
     /// Refuses a waiting request whose client has been banned meanwhile. Bans in a shared store are mirrored here.
     fn ban_refusal(&self, charges: &[Charge<'_>]) -> Option<Verdict> {
-        let is_banned = charges.iter().any(|charge| !charge.policy.shadow && self.local.is_banned(charge));
+        let is_banned = charges.iter().any(|charge| !charge.policy.shadow && self.local.is_banned(&charge.log));
         let verdict = is_banned.then(|| self.local.decide_with(Intent::Peek, charges));
         verdict.filter(|verdict| verdict.decision != Decision::Admitted)
     }

@@ -47,13 +47,13 @@ impl Limiter {
 
     /// Those who wait go on in the order in which they came.
     async fn wait_for_pause(&self, charge: &Charge<'_>, end: Instant) {
-        let is_mirrored = self.local.is_banned(charge);
+        let is_mirrored = self.local.is_banned(&charge.log);
         let place = self.slot_queues.join(&charge.log);
         let _first = match &place {
             Some(place) => Some(place.reach_front().await),
             None => None,
         };
-        while Instant::now() < end && (!is_mirrored || self.local.is_banned(charge)) {
+        while Instant::now() < end && (!is_mirrored || self.local.is_banned(&charge.log)) {
             sleep_until(end.min(Instant::now() + RECHECK)).await;
         }
     }

@@ -1,5 +1,6 @@
 //! What the limiter says of a request.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::keyspace::WallOffset;
@@ -9,14 +10,14 @@ use crate::zset::{EntryId, Millis, Weight};
 /// The wait suggested to a client with too many requests in flight.
 pub(super) const BUSY_RETRY: Millis = 1000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
     Spend,
     /// An admission records nothing. A refusal is like any other, and may start a ban.
     Peek,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
     /// The request may go at its id's millisecond, which is in the future if it must wait for a slot.
     Admitted,
@@ -30,7 +31,7 @@ pub enum Decision {
     Unavailable,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     Limit,
     Ban,
@@ -38,7 +39,7 @@ pub enum Cause {
     Busy,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Objection {
     pub cause: Cause,
     pub retry_at: Millis,

@@ -1,7 +1,7 @@
 //! Binding a port and accepting from it.
 
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
@@ -33,9 +33,6 @@ impl Bound {
             Address::Tcp(address) => {
                 let socket = Socket::new(Domain::for_address(*address), Type::STREAM, None)?;
                 socket.set_reuse_address(true)?;
-                // Accepted sockets inherit these, which saves system calls on each.
-                socket.set_tcp_nodelay(true)?;
-                socket.set_tcp_keepalive(&KEEPALIVE)?;
                 (socket, SockAddr::from(*address))
             }
             Address::Unix(path) => {
@@ -45,9 +42,37 @@ impl Bound {
         };
         socket.bind(&target)?;
         socket.listen(BACKLOG)?;
+        Ok(Self::inherit(socket.into())?.with_tls(tls))
+    }
+
+    /// Takes a socket that listens already.
+    pub fn inherit(socket: OwnedFd) -> io::Result<Self> {
+        let socket = Socket::from(socket);
         socket.set_nonblocking(true)?;
-        let address = socket.local_addr()?.as_socket().map_or_else(|| address.clone(), Address::Tcp);
-        Ok(Self { socket, address, tls })
+        let local = socket.local_addr()?;
+        let address = match (local.as_socket(), local.as_pathname()) {
+            (Some(address), _) => {
+                // Accepted sockets inherit these, which saves system calls on each.
+                socket.set_tcp_nodelay(true)?;
+                socket.set_tcp_keepalive(&KEEPALIVE)?;
+                Address::Tcp(address)
+            }
+            (None, Some(path)) => Address::Unix(path.into()),
+            (None, None) => return Err(io::Error::other("a listener needs a port or a path")),
+        };
+        Ok(Self { socket, address, tls: TlsSlot::default() })
+    }
+
+    pub fn with_tls(self, tls: TlsSlot) -> Self {
+        Self { tls, ..self }
+    }
+
+    /// Sets who may connect to a Unix socket.
+    pub fn set_mode(&self, mode: u32) -> io::Result<()> {
+        match &self.address {
+            Address::Unix(path) => fs::set_permissions(path, fs::Permissions::from_mode(mode)),
+            Address::Tcp(_) => Ok(()),
+        }
     }
 
     /// With the real port, where 0 was asked for.
@@ -64,6 +89,22 @@ impl Bound {
             Address::Unix(_) => Accepting::Unix(socket.into()),
         };
         Ok(Listener { socket, readiness, address: self.address, tls: self.tls })
+    }
+}
+
+impl AsFd for Bound {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Incoming {
+    /// A connection that another process has accepted, and that needs no handshake.
+    pub fn inherit(socket: OwnedFd) -> io::Result<Self> {
+        let socket = Socket::from(socket);
+        socket.set_nonblocking(true)?;
+        let peer = socket.peer_addr()?.as_socket().map_or(Peer::Unix, Peer::Tcp);
+        Ok(Self { socket: socket.into(), peer, tls: TlsSlot::default() })
     }
 }
 
@@ -124,13 +165,5 @@ impl Listener {
         // An accept that finds nobody has made and freed a whole socket, which costs several times as much as asking.
         ready_for(&self.readiness, PollFlags::IN)?;
         self.socket.accept()
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        if let Address::Unix(path) = &self.address {
-            let _ = fs::remove_file(path);
-        }
     }
 }

@@ -9,6 +9,7 @@ mod listener;
 mod pinned;
 mod proxy_protocol;
 mod runtime;
+mod stage;
 mod stream;
 mod tls;
 
@@ -20,6 +21,7 @@ pub use incoming::{Incoming, Peer};
 pub use listener::{Bound, Listener};
 pub use pinned::pinned_tls;
 pub use runtime::spawn_runtime;
+pub use stage::Stage;
 pub use stream::Stream;
 pub use tls::{Alpn, ServerTls, TlsSlot};
 

@@ -66,6 +66,9 @@ use matcher::first_fit;
 use reader::Reader;
 use request::Facts;
 
+/// The client's name in a log of CORS preflights starts with this.
+const PREFLIGHT: &[u8] = b"preflight@";
+
 /// What became of one policy for one request.
 #[derive(Debug)]
 pub enum Outcome<'p> {
@@ -145,6 +148,13 @@ impl Policies {
         self.all.get(self.all.binary_search_by(|policy| policy.name.as_bytes().cmp(name)).ok()?)
     }
 
+    /// The policy that charges this log, with its place among [`Self::all`].
+    pub fn of_log(&self, log: &[u8]) -> Option<(usize, &Arc<Policy>)> {
+        let name = crate::keyspace::LogName::parse(log)?;
+        let index = self.all.binary_search_by(|policy| policy.name.as_bytes().cmp(name.policy)).ok()?;
+        Some((index, if name.client.starts_with(PREFLIGHT) { &self.for_preflights[index] } else { &self.all[index] }))
+    }
+
     /// Adds the request's charges to `bill`, which the caller owns so that it is never copied.
     ///
     /// After [`Problem::BodyUnread`], `bill` has the charges that need no body. If those are refused, the body need
@@ -197,7 +207,7 @@ impl Policies {
             return self.reject(index, Problem::Denied, None);
         }
         if facts.request.is_preflight() && !matcher.methods.contains(&Method::OPTIONS) {
-            let mut log = policy.log_name(b"preflight@");
+            let mut log = policy.log_name(PREFLIGHT);
             policy.key.write_address(facts.request.ip, &mut log);
             let ip = Some(facts.request.ip);
             return Outcome::Charged(Charge { policy: &self.for_preflights[index], index, log, tier: 0, cost: 1, ip });

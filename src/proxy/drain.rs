@@ -1,4 +1,4 @@
-//! Telling a worker's tasks that it is shutting down.
+//! Telling a worker's tasks that the process is shutting down, or has been replaced.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -6,25 +6,42 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use ahash::AHashMap;
+use tokio::sync::watch;
+
+use crate::net::Stage;
 
 #[derive(Default)]
 pub(super) struct Drain {
-    has_begun: Cell<bool>,
+    stage: Cell<Stage>,
     subscribers: RefCell<AHashMap<u64, Waker>>,
     next_key: Cell<u64>,
 }
 
 impl Drain {
-    pub fn begin(&self) {
-        self.has_begun.set(true);
-        self.subscribers.take().into_iter().for_each(|(_, task)| task.wake());
+    /// Returns when the time for a shutdown has run out.
+    pub async fn follow(&self, mut stages: watch::Receiver<Stage>) {
+        loop {
+            self.stage.set(*stages.borrow_and_update());
+            self.subscribers.borrow().values().for_each(Waker::wake_by_ref);
+            if let Stage::ShuttingDown { timeout } = self.stage.get() {
+                return tokio::time::sleep(timeout).await;
+            }
+            if stages.changed().await.is_err() {
+                return;
+            }
+        }
     }
 
+    pub fn stage(&self) -> Stage {
+        self.stage.get()
+    }
+
+    /// Whether the process is shutting down.
     pub fn has_begun(&self) -> bool {
-        self.has_begun.get()
+        matches!(self.stage(), Stage::ShuttingDown { .. })
     }
 
-    /// While the subscription lasts, the current task is woken when the drain begins.
+    /// While the subscription lasts, the current task is woken at each new stage.
     pub async fn subscribe(self: &Rc<Self>) -> Subscription {
         let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         let key = self.next_key.replace(self.next_key.get() + 1);

@@ -92,6 +92,7 @@ fn describe() {
     describe_counter!("weirgate_admin_replies_refused_total", "Admin replies refused because too much was unread");
     describe_counter!("weirgate_unreadable_addresses_total", "Requests whose forwarded address could not be read");
     describe_counter!("weirgate_reloads_total", "Attempts to reload the settings, by outcome");
+    describe_counter!("weirgate_upgrade_failures_total", "Upgrades after which this process served on");
     describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
     describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");
     describe_counter!("weirgate_log_lines_dropped_total", "Log lines dropped because the output was too slow");
@@ -117,6 +118,7 @@ fn describe() {
     counter!("weirgate_unreadable_addresses_total").absolute(0);
     counter!("weirgate_admin_input_refused_total").absolute(0);
     counter!("weirgate_admin_replies_refused_total").absolute(0);
+    counter!("weirgate_upgrade_failures_total").absolute(0);
     for outcome in ["ok", "failed"] {
         counter!("weirgate_reloads_total", "outcome" => outcome).absolute(0);
         counter!("weirgate_state_saves_total", "outcome" => outcome).absolute(0);

@@ -36,10 +36,9 @@ fn sigusr1_and_sighup_reopen_the_access_log_and_a_failure_keeps_the_old_file() {
 fn no_common_signal_loses_the_state() {
     let settings = "state_file = 'state'\npolicy.api.limit = '1/h'";
     let (mut gate, origin) = start(settings);
-    for signal in [Signal::USR1, Signal::HUP, Signal::WINCH, Signal::PIPE, Signal::USR2] {
+    for signal in [Signal::USR1, Signal::HUP, Signal::WINCH, Signal::PIPE] {
         gate.signal(signal);
     }
-    gate.wait_for_log("ignored SIGUSR2");
     assert_eq!(gate.status("GET /", &[]), 200);
     gate.signal(Signal::QUIT);
     assert!(gate.wait().success());

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use weirgate::config::{Config, Purpose, Settings, Sources, Watched, warnings};
 
 /// From the bottom up. A folder may import only from earlier rows.
-const LAYERS: [&[&str]; 11] = [
+const LAYERS: [&[&str]; 12] = [
     &["zset", "text_file", "address"],
     &["keyspace"],
     &["policy"],
@@ -17,6 +17,7 @@ const LAYERS: [&[&str]; 11] = [
     &["http", "telemetry"],
     &["engine"],
     &["proxy", "admin", "replay", "library"],
+    &["upgrade"],
     &["cli", "top"],
 ];
 

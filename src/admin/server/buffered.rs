@@ -36,6 +36,11 @@ impl Input {
         &mut self.buffer[self.consumed..]
     }
 
+    /// Puts bytes before those that are unread.
+    pub fn put_back(&mut self, bytes: &[u8]) {
+        self.buffer.splice(self.consumed..self.consumed, bytes.iter().copied());
+    }
+
     pub fn consume(&mut self, count: usize) {
         self.consumed += count;
     }

@@ -13,10 +13,11 @@ use tokio::time::timeout;
 
 use super::buffered::Buffered;
 use super::dispatch::{self, Pending};
+use super::migrate;
 use crate::admin::limits::{AUTHENTICATED, MAX_INPUT, MAX_UNREAD, TIME_TO_AUTHENTICATE, TIME_TO_READ, UNAUTHENTICATED};
 use crate::admin::protocol::parser::{Limits, MAX_INLINE, Malformed, Parser};
-use crate::admin::protocol::{Error, Reply, Result};
-use crate::admin::state::{Session, State, Wait};
+use crate::admin::protocol::{Error, Protocol, Reply, Result};
+use crate::admin::state::{Destination, SavedSession, Session, State, Wait};
 
 /// Replies are sent once there are this many bytes of them, while they are still in the cache.
 const SEND_AT: usize = 128 << 10;
@@ -27,6 +28,8 @@ pub struct Connection {
     parser: Parser,
     /// A second handle on the socket, made when the client first blocks, by which others see whether it has left.
     socket: Option<Rc<OwnedFd>>,
+    /// The last command that blocked, encoded. After an upgrade the new process runs it again.
+    blocking_command: Vec<u8>,
 }
 
 /// Why no further command can run yet.
@@ -39,14 +42,26 @@ enum Pause {
 
 impl Connection {
     pub fn new(session: Session, io: Buffered) -> Self {
-        Self { session, io, parser: Parser::default(), socket: None }
+        Self { session, io, parser: Parser::default(), socket: None, blocking_command: Vec::new() }
+    }
+
+    pub fn restore(&mut self, saved: SavedSession) {
+        migrate::restore(&mut self.session, &saved, &mut self.io.reply);
+        self.io.input.put_back(&saved.unread);
     }
 
     pub async fn serve(mut self) {
-        if let Err(error) = self.run_until_closed().await {
-            return tracing::debug!(peer = self.session.client.peer, %error, "admin connection lost");
+        match self.run_until_closed().await {
+            Ok(Some(destination)) => _ = Box::pin(self.migrate(destination)).await,
+            Ok(None) => self.close().await,
+            Err(error) => tracing::debug!(peer = self.session.client.peer, %error, "admin connection lost"),
         }
-        self.close().await;
+    }
+
+    async fn migrate(mut self, destination: Destination) -> io::Result<()> {
+        timeout(TIME_TO_READ, poll_fn(|cx| self.io.poll_send(cx))).await??;
+        let saved = migrate::save(&self.session, self.io.input.unread().to_vec());
+        migrate::send(self.io.stream, saved, destination).await
     }
 
     pub async fn refuse(mut self, error: Error) {
@@ -68,9 +83,13 @@ impl Connection {
         _ = timeout(Duration::from_secs(1), linger).await;
     }
 
-    async fn run_until_closed(&mut self) -> io::Result<()> {
+    /// Gives the process that the connection must move to, if that is why it ended.
+    async fn run_until_closed(&mut self) -> io::Result<Option<Destination>> {
         let mut last_authenticated = Instant::now();
         loop {
+            if let Some(destination) = self.session.server.settings.migration.destination() {
+                return Ok(Some(destination));
+            }
             self.io.update_reply_share();
             let pause = self.run_commands();
             self.io.input.update_share(self.session.held_bytes() + self.parser.held_bytes());
@@ -83,7 +102,7 @@ impl Connection {
                 timeout(left, self.wait_out(pause)).await??
             };
             if !is_open {
-                return Ok(());
+                return Ok(None);
             }
         }
     }
@@ -104,6 +123,11 @@ impl Connection {
             };
             let argv: Vec<_> = self.parser.arguments(input).collect();
             let pending = dispatch::execute(&mut self.session, &argv, &mut self.io.reply);
+            if let Some(Pending::Blocked(_)) = pending {
+                let mut encoded = Reply::new(Protocol::Resp2);
+                encoded.bulks(&argv);
+                self.blocking_command = encoded.bytes().into();
+            }
             self.parser.shrink();
             self.io.input.consume(length);
             match pending {
@@ -157,7 +181,11 @@ impl Connection {
                     _ = self.io.poll_send(cx)?;
                     self.io.poll_receive(cx)
                 });
-                let is_open = received.await? > 0;
+                let is_open = tokio::select! {
+                    biased;
+                    count = received => count? > 0,
+                    () = self.session.server.settings.migration.begun() => true,
+                };
                 self.session.client.last_read.set(Instant::now());
                 return Ok(is_open);
             }
@@ -224,9 +252,14 @@ impl Connection {
         let mut expired = pin!(tokio::time::sleep(wait.timeout));
         let (waiter, mut answer) =
             server.blocked.join(&server.keyspace, wait, self.session.client.clone(), self.socket.clone());
+        let mut migration = pin!(server.settings.migration.begun());
         let is_open = poll_fn(|cx| {
             if let Poll::Ready(answer) = pin!(&mut answer).poll(cx) {
                 return Poll::Ready(Ok(answer.map(|reply| self.io.reply.append(&reply)).is_ok()));
+            }
+            if migration.as_mut().poll(cx).is_ready() {
+                self.io.input.put_back(&self.blocking_command);
+                return Poll::Ready(Ok(true));
             }
             _ = self.io.poll_send(cx)?;
             if self.io.poll_read_ahead(cx, MAX_INPUT)?.is_ready() || self.io.input.unread().len() >= MAX_INPUT {

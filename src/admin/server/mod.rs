@@ -5,6 +5,7 @@ mod buffered;
 mod connection;
 mod dispatch;
 mod forward;
+mod migrate;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::limits::{TIME_TO_AUTHENTICATE, max_connections};
-use super::state::{Reload, Server, Session, Settings};
+use super::state::{Presence, Reload, SavedSession, Server, Session, Settings};
 use crate::limiter::Limiter;
 use crate::net::{Incoming, Listener};
 use budget::{Budget, Share};
@@ -26,18 +27,35 @@ pub async fn serve(listener: Listener, settings: Settings, limiter: Arc<Limiter>
     let input = Budget::for_input();
     let replies = Budget::for_replies();
     spawn_local(serve_limiters_writes(server.clone()));
+    spawn_local(serve_arrivals(server.clone(), input.clone(), replies.clone()));
     loop {
         let incoming = listener.accept().await;
-        let address = incoming.peer.ip();
-        spawn_local(serve_one(server.clone(), incoming, input.share_for(address), replies.share_for(address)));
+        let shares = [&input, &replies].map(|budget| budget.share_for(incoming.peer.ip()));
+        spawn_local(serve_one(server.clone(), incoming, shares, None, server.settings.migration.presence()));
     }
 }
 
-async fn serve_one(server: Rc<Server>, incoming: Incoming, input: Share, replies: Share) {
+/// Serves the connections that an old process sends after an upgrade.
+async fn serve_arrivals(server: Rc<Server>, input: Rc<Budget>, replies: Rc<Budget>) {
+    while let Some((socket, saved, presence)) = server.settings.migration.next_arrival().await {
+        let Ok(incoming) = Incoming::inherit(socket) else { continue };
+        let shares = [&input, &replies].map(|budget| budget.share_for(incoming.peer.ip()));
+        spawn_local(serve_one(server.clone(), incoming, shares, Some(saved), presence));
+    }
+}
+
+async fn serve_one(
+    server: Rc<Server>,
+    incoming: Incoming,
+    [input, replies]: [Share; 2],
+    saved: Option<SavedSession>,
+    _presence: Presence,
+) {
     let is_full = server.clients.by_id.borrow().len() >= max_connections();
     let session = Session::new(server, incoming.peer.to_string());
     let Ok(Ok(stream)) = timeout(TIME_TO_AUTHENTICATE, incoming.handshake()).await else { return };
-    let connection = Connection::new(session, Buffered::new(stream, input, replies));
+    let mut connection = Connection::new(session, Buffered::new(stream, input, replies));
+    saved.into_iter().for_each(|saved| connection.restore(saved));
     if is_full { connection.refuse("ERR max number of clients reached".into()).await } else { connection.serve().await }
 }
 

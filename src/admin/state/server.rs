@@ -10,6 +10,7 @@ use subtle::ConstantTimeEq;
 use super::blocked::Blocked;
 use super::clients::Clients;
 use super::flags::Flags;
+use super::migration::Migration;
 use crate::admin::lua::Scripts;
 use crate::admin::protocol::Result;
 use crate::keyspace::Keyspace;
@@ -29,6 +30,7 @@ pub struct Settings {
     pub account_of: Option<AccountOf>,
     pub password: Option<String>,
     pub read_only: bool,
+    pub migration: Arc<Migration>,
 }
 
 pub struct Server {

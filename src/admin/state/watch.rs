@@ -35,6 +35,11 @@ impl Watch {
         Self { keyspace, changed: Arc::default(), keys: HashMap::new(), bytes: 0 }
     }
 
+    /// One that makes the next `EXEC` fail.
+    pub fn triggered(keyspace: Arc<Keyspace>) -> Self {
+        Self { keyspace, changed: Arc::new(Changed(true.into())), keys: HashMap::new(), bytes: 0 }
+    }
+
     pub fn add(&mut self, name: &[u8]) -> Result {
         if self.keys.contains_key(name) {
             return Ok(());

@@ -1,19 +1,21 @@
-//! Serving: starting every part in order, and stopping them on a signal.
+//! Serving: starting every part in order, whether afresh or in the place of another process.
 
+mod lifecycle;
+mod ports;
 mod reload;
 mod signals;
 mod state;
+mod systemd;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::runtime::{Builder, LocalOptions};
+use tokio::runtime::{Builder, Handle, LocalOptions};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
-use tokio::task::{spawn_blocking, spawn_local};
-use tokio::time::sleep;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::spawn_local;
 
 use super::Error;
 use crate::admin;
@@ -21,28 +23,36 @@ use crate::config::{self, Config, Purpose, Sources, Watched};
 use crate::engine::Engine;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::Limiter;
-use crate::net::{Address, Bound, Descriptors, TlsSlot, spawn_runtime};
+use crate::net::{Address, Bound, Descriptors, Stage, TlsSlot, spawn_runtime};
 use crate::policy::Identities;
 use crate::proxy::{Proxy, Workers};
 use crate::telemetry::{Endpoint, Logs, Metrics};
+use crate::upgrade::{Inherited, PortOrigin, Predecessors, Service, Takeover};
+use lifecycle::Running;
+use ports::Listeners;
+pub(super) use ports::Ports;
 use reload::Reloader;
 use signals::{Maintenance, Stop};
 use state::Snapshotter;
 
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) struct Ports {
-    pub proxy: Address,
-    pub admin: Option<Address>,
-    pub metrics: Option<Address>,
+/// What is taken first of all, before the settings are read.
+struct Early {
+    hangup: Signal,
+    upgrade: Signal,
+    from_systemd: Vec<OwnedFd>,
 }
 
 pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(), Error> {
     Descriptors::of_process().grow_table();
+    let from_systemd = systemd::take_listeners()?;
     let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
     // A large accounts file takes a while to load, and logrotate does not wait.
     let maintenance = runtime.block_on(async { Maintenance::listen() })?;
     let hangup = runtime.block_on(async { signal(SignalKind::hangup()) })?;
+    let upgrade = runtime.block_on(async { signal(SignalKind::user_defined2()) })?;
+    let early = Early { hangup, upgrade, from_systemd };
     let mut watched = Watched::default();
     let config = Arc::new(Config::load(&sources, Purpose::Serve, &mut watched)?);
     let logs = Logs::start(&config.settings.log)
@@ -50,7 +60,7 @@ pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(),
     let metrics = Metrics::install(&logs).map_err(io::Error::other)?;
     config::warnings(&config.policies).iter().for_each(|warning| tracing::warn!("{warning}"));
     runtime.spawn_local(maintenance.serve(logs.access_file.clone()));
-    let result = runtime.block_on(serve(sources, watched, config, metrics, hangup, on_ready));
+    let result = runtime.block_on(serve(sources, watched, config, metrics, early, on_ready));
     runtime.shutdown_background();
     result
 }
@@ -60,80 +70,80 @@ async fn serve(
     watched: Watched,
     config: Arc<Config>,
     metrics: Metrics,
-    hangup: Signal,
+    Early { hangup, upgrade, from_systemd }: Early,
     on_ready: impl FnOnce(&Ports),
 ) -> Result<(), Error> {
     // From here on a signal waits for us, and no longer kills.
-    let mut stop = Stop::listen()?;
+    let stop = Stop::listen()?;
 
     let settings = &config.settings;
-    let keyspace = Arc::new(Keyspace::new(Clock::system(), settings.max_memory.bytes()));
-    let state_file = state::restore(&config.state, &keyspace)?;
+    let (mut takeover, inherited) = Takeover::begin()?.unzip();
+    let Inherited { ports: sockets, state_lock, clock } = inherited.unwrap_or_else(|| Inherited {
+        ports: from_systemd.into_iter().map(|socket| (PortOrigin::Systemd, socket)).collect(),
+        state_lock: None,
+        clock: Clock::system(),
+    });
+    let keyspace = Arc::new(Keyspace::new(clock, settings.max_memory.bytes()));
+    let state_file = match &mut takeover {
+        Some(takeover) => {
+            takeover.receive_keys(&keyspace)?;
+            state::take_over(&config.state, state_lock)?
+        }
+        None => state::restore(&config.state, &keyspace)?,
+    };
     let limiter = start_limiter(&config, keyspace.clone())?;
     let proxy = Proxy::new(Engine::new(config.clone(), limiter.clone()));
 
     let tls = TlsSlot::new(config.tls.as_ref());
     let admin_tls = TlsSlot::new(config.admin_tls.as_ref());
-    let proxy_port = bind("listen", &settings.listen, tls.clone())?;
-    let admin_port =
-        settings.admin.listen.as_ref().map(|address| bind("admin.listen", address, admin_tls.clone())).transpose()?;
-    let metrics_port = settings
-        .metrics
-        .listen
-        .as_ref()
-        .map(|address| bind("metrics.listen", address, TlsSlot::default()))
-        .transpose()?;
-    let address = |port: &Bound| port.address().clone();
-    let ports = Ports {
-        proxy: address(&proxy_port),
-        admin: admin_port.as_ref().map(address),
-        metrics: metrics_port.as_ref().map(address),
-    };
+    let listeners = Listeners::open(settings, sockets, tls.clone(), admin_tls.clone())?;
+    let ports = listeners.addresses();
+    let migration = Arc::<admin::Migration>::default();
+    let predecessors = Predecessors::new(limiter.clone(), ports.admin.as_ref().map(|_| migration.clone()));
+    let probation = takeover.map(|takeover| takeover.finish(&limiter, &predecessors)).transpose()?;
 
+    let (stage, stages) = watch::channel(Stage::Serving);
+    let workers = Workers::start(&proxy, listeners.proxy, settings.threads.map_or(1, usize::from), &stages)?;
     let (reloads, reload_requests) = mpsc::channel(16);
-    if let Some(port) = admin_port {
-        start_admin(port, &proxy, &limiter, reloads)?;
-    }
-    let workers = Workers::start(&proxy, proxy_port, settings.threads.map_or(1, usize::from))?;
+    let admin = listeners.admin.map(|port| start_admin(port, &proxy, &limiter, reloads, migration, stages.clone()));
+    let service = Service { limiter: limiter.clone(), stage, admin: admin.transpose()? };
     let endpoint = Arc::new(Endpoint { metrics: metrics.clone(), limiter: limiter.clone(), ready: true.into() });
-    if let Some(port) = metrics_port {
-        spawn_local(endpoint.clone().serve(port.listen()?));
+    if let Some(port) = listeners.metrics {
+        spawn_local(Stage::accept_until(stages, is_replaced, endpoint.clone().serve(port.listen()?)));
     }
     let snapshotter = Snapshotter::start(state_file, keyspace.clone())?;
-    start_upkeep(limiter.clone(), metrics)?;
+    start_upkeep(limiter, metrics)?;
     let reloader =
         Reloader { sources, watched, started: settings.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };
-    spawn_local(reloader.run(hangup, reload_requests));
+    let reloader = spawn_local(reloader.run(hangup, reload_requests));
     announce(&ports, &config);
     on_ready(&ports);
+    // After an upgrade it is the old process that tells systemd, which believes only the main one.
+    if probation.is_none() {
+        systemd::notify("READY=1");
+    }
     // Or its accounts and its JWKS refresher would outlive every reload.
     drop(config);
 
-    let may_linger = stop.next().await;
-    endpoint.ready.store(false, Relaxed);
-    proxy.ready.store(false, Relaxed);
-    let shutdown = proxy.engine.config().settings.shutdown;
-    let delay = shutdown.delay.filter(|_| may_linger).unwrap_or_default();
-    tracing::info!(delay = %*delay, "shutting down");
-    let drained = async {
-        sleep(delay.duration()).await;
-        spawn_blocking(move || workers.drain(shutdown.timeout.duration())).await
-    };
-    tokio::select! {
-        _ = drained => {}
-        _ = stop.next() => tracing::warn!("a second signal: not waiting for requests in flight"),
+    let Listeners { handles, own_file: socket_file, .. } = listeners;
+    Running {
+        service,
+        ports: handles.into(),
+        proxy,
+        workers,
+        endpoint,
+        snapshotter,
+        predecessors,
+        reloader,
+        socket_file,
     }
-    if let Some(shared) = limiter.shared() {
-        shared.finish().await;
-    }
-    snapshotter.finish()
+    .run(stop, upgrade, probation)
+    .await
 }
 
-fn bind(key: &str, address: &Address, tls: TlsSlot) -> Result<Bound, Error> {
-    Bound::new(address, tls).map_err(|error| {
-        let flag = key.trim_end_matches(".listen");
-        Error::Failed(format!("cannot listen on {address}: {error}; choose another address with --{flag} or `{key}`"))
-    })
+/// The admin and metrics ports stay open through a shutdown, unless they are another process's by then.
+fn is_replaced(stage: Stage) -> bool {
+    stage == Stage::Replaced
 }
 
 fn start_limiter(config: &Config, keyspace: Arc<Keyspace>) -> Result<Arc<Limiter>, Error> {
@@ -151,13 +161,16 @@ fn start_admin(
     proxy: &Arc<Proxy>,
     limiter: &Arc<Limiter>,
     reloads: mpsc::Sender<config::ReloadRequest>,
-) -> io::Result<()> {
+    migration: Arc<admin::Migration>,
+    stages: watch::Receiver<Stage>,
+) -> io::Result<(Arc<admin::Migration>, Handle)> {
     let config = proxy.engine.config();
     let proxy = proxy.clone();
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
         read_only: written.read_only,
+        migration: migration.clone(),
         account_of: Some(Arc::new(move |credential| {
             let config = proxy.engine.config();
             config.identities.current().account(credential).map(|account| account.name.into())
@@ -173,7 +186,13 @@ fn start_admin(
         }
     });
     let limiter = limiter.clone();
-    spawn_runtime("admin", move || Ok(admin::serve(port.listen()?, settings, limiter, reload))).map(drop)
+    let (report, runtime) = std::sync::mpsc::channel();
+    spawn_runtime("admin", move || {
+        _ = report.send(Handle::current());
+        spawn_local(Stage::accept_until(stages, is_replaced, admin::serve(port.listen()?, settings, limiter, reload)));
+        Ok(std::future::pending())
+    })?;
+    Ok((migration, runtime.recv().map_err(io::Error::other)?))
 }
 
 fn start_upkeep(limiter: Arc<Limiter>, metrics: Metrics) -> io::Result<()> {
@@ -196,6 +215,7 @@ fn announce(ports: &Ports, config: &Config) {
         metrics = %shown(&ports.metrics),
         upstream = config.dialer.as_ref().map(|dialer| tracing::field::display(dialer.upstream())),
         policies = config.policies.all().len(),
+        process_id = std::process::id(),
         "weirgate {} is ready",
         env!("CARGO_PKG_VERSION"),
     );

@@ -11,18 +11,13 @@ use crate::telemetry::AccessFile;
 pub(super) struct Maintenance {
     hangup: Signal,
     user1: Signal,
-    user2: Signal,
 }
 
 impl Maintenance {
     pub fn listen() -> io::Result<Self> {
         // A state file past a limit on file size must be a failed save, not the end of the process.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
-        Ok(Self {
-            hangup: signal(SignalKind::hangup())?,
-            user1: signal(SignalKind::user_defined1())?,
-            user2: signal(SignalKind::user_defined2())?,
-        })
+        Ok(Self { hangup: signal(SignalKind::hangup())?, user1: signal(SignalKind::user_defined1())? })
     }
 
     /// Recipes for logrotate send SIGUSR1 or SIGHUP, so both reopen the access log.
@@ -31,10 +26,6 @@ impl Maintenance {
             tokio::select! {
                 _ = self.hangup.recv() => {}
                 _ = self.user1.recv() => {}
-                _ = self.user2.recv() => {
-                    tracing::warn!("ignored SIGUSR2");
-                    continue;
-                }
             }
             if let Some(file) = access_file.clone() {
                 // The disk may be slow, and health checks are answered on this thread.

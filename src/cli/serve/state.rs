@@ -1,11 +1,15 @@
 //! Restoring the state at the start, and saving it in the background and at the end.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::cli::Error;
@@ -19,7 +23,7 @@ const SAVE_EVERY: Duration = Duration::from_secs(5);
 const REST_PER_WORK: u32 = 50;
 
 pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<Option<StateFile>, Error> {
-    let open = |path| {
+    open_at(location, |path| {
         let mut file = StateFile::open(path)?;
         let shown = file.path().display().to_string();
         match file.restore(keyspace)? {
@@ -32,8 +36,19 @@ pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<O
                 );
             }
         }
-        Ok::<_, StateError>(file)
-    };
+        Ok(file)
+    })
+}
+
+/// After an upgrade the keys come from the old process, and the file is only written.
+pub(super) fn take_over(location: &StateLocation, lock: Option<File>) -> Result<Option<StateFile>, Error> {
+    open_at(location, |path| StateFile::take_over(path, lock))
+}
+
+fn open_at(
+    location: &StateLocation,
+    open: impl FnOnce(&Path) -> Result<StateFile, StateError>,
+) -> Result<Option<StateFile>, Error> {
     let problem = match location {
         StateLocation::Nowhere => return Ok(None),
         StateLocation::Chosen(path) => {
@@ -51,32 +66,58 @@ pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<O
     Ok(None)
 }
 
+/// The keyspace, and its file if this process has one.
+pub(super) struct State {
+    file: Mutex<Option<StateFile>>,
+    keyspace: Arc<Keyspace>,
+}
+
+impl State {
+    /// Returns false if there was nothing to save. A failure is only reported.
+    pub fn save(&self) -> bool {
+        self.try_save().inspect_err(|error| tracing::error!("{error}; the last saved state stands")).unwrap_or(true)
+    }
+
+    /// Saves nothing while `hand_over` runs with the file's lock, and nothing more if it succeeds.
+    pub fn give_away<T>(&self, hand_over: impl FnOnce(Option<BorrowedFd<'_>>) -> io::Result<T>) -> io::Result<T> {
+        let mut file = self.file.lock();
+        hand_over(file.as_ref().map(StateFile::lock)).inspect(|_| *file = None)
+    }
+
+    fn try_save(&self) -> Result<bool, StateError> {
+        let saved = self.file.lock().as_mut().map_or(Ok(false), |file| file.save(&self.keyspace));
+        if !matches!(saved, Ok(false)) {
+            metrics::counter!("weirgate_state_saves_total", "outcome" => if saved.is_ok() { "ok" } else { "failed" })
+                .increment(1);
+        }
+        saved
+    }
+}
+
 /// The thread for the upkeep that has to wait for operators' sets, which a long command can hold.
 pub(super) struct Snapshotter {
+    pub state: Arc<State>,
     stop: mpsc::Sender<()>,
     thread: JoinHandle<Result<(), StateError>>,
 }
 
 impl Snapshotter {
-    pub fn start(mut file: Option<StateFile>, keyspace: Arc<Keyspace>) -> io::Result<Self> {
+    pub fn start(file: Option<StateFile>, keyspace: Arc<Keyspace>) -> io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
+        let state = Arc::new(State { file: Mutex::new(file), keyspace });
+        let saved = state.clone();
         let thread = thread::Builder::new().name("state".into()).spawn(move || {
             let mut next_save = Instant::now();
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-                keyspace.sweep(Shards::OPERATOR);
-                if let Some(file) = file.as_mut().filter(|_| Instant::now() >= next_save) {
-                    let before = thread_cpu();
-                    let saved = save(file, &keyspace)
-                        .inspect_err(|error| tracing::error!("{error}; the last saved state stands"));
-                    if !matches!(saved, Ok(false)) {
-                        next_save =
-                            Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
-                    }
+                saved.keyspace.sweep(Shards::OPERATOR);
+                let before = thread_cpu();
+                if Instant::now() >= next_save && saved.save() {
+                    next_save = Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
                 }
             }
-            file.map_or(Ok(()), |mut file| save(&mut file, &keyspace).map(drop))
+            saved.try_save().map(drop)
         })?;
-        Ok(Self { stop, thread })
+        Ok(Self { state, stop, thread })
     }
 
     pub fn finish(self) -> Result<(), Error> {
@@ -85,15 +126,6 @@ impl Snapshotter {
             self.thread.join().map_err(|_| Error::Failed("the thread that saves the state has failed".into()))?;
         saved.map_err(|error| Error::Failed(format!("{error}; the last saved state stands")))
     }
-}
-
-fn save(file: &mut StateFile, keyspace: &Keyspace) -> Result<bool, StateError> {
-    let saved = file.save(keyspace);
-    if !matches!(saved, Ok(false)) {
-        metrics::counter!("weirgate_state_saves_total", "outcome" => if saved.is_ok() { "ok" } else { "failed" })
-            .increment(1);
-    }
-    saved
 }
 
 fn thread_cpu() -> Duration {

@@ -2,7 +2,8 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::format::{self, ReadError};
@@ -31,13 +32,18 @@ pub enum Restored {
 pub struct StateFile {
     path: PathBuf,
     /// The lock is on a file of its own, because each save replaces the state file.
-    _lock: File,
+    lock: File,
     saved_changes: Option<u64>,
 }
 
 impl StateFile {
     /// Takes the file for this process, and checks that it can be replaced.
     pub fn open(path: &Path) -> Result<Self, StateError> {
+        Self::take_over(path, None)
+    }
+
+    /// As [`Self::open`], given the lock of another process's state file, which may be this one.
+    pub fn take_over(path: &Path, inherited_lock: Option<File>) -> Result<Self, StateError> {
         let failed = |source| StateError::Io { path: path.into(), source };
         DirBuilder::new().recursive(true).mode(0o700).create(folder(path)).map_err(failed)?;
         // Through a link, it is the target that must be replaced.
@@ -46,12 +52,19 @@ impl StateFile {
             return Err(failed(io::Error::other("it is not a regular file")));
         }
         let lock = private().create(true).truncate(false).open(beside(path, "lock")).map_err(failed)?;
+        let identity = |file: &File| file.metadata().ok().map(|found| (found.dev(), found.ino()));
+        let lock = inherited_lock.filter(|inherited| identity(inherited) == identity(&lock)).unwrap_or(lock);
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => StateError::InUse(path.into()),
             TryLockError::Error(source) => failed(source),
         })?;
         create_draft(path).and_then(|_| fs::remove_file(beside(path, "tmp"))).map_err(failed)?;
-        Ok(Self { path: path.into(), _lock: lock, saved_changes: None })
+        Ok(Self { path: path.into(), lock, saved_changes: None })
+    }
+
+    /// The lock lasts for as long as any process has this open.
+    pub fn lock(&self) -> BorrowedFd<'_> {
+        self.lock.as_fd()
     }
 
     pub fn path(&self) -> &Path {

@@ -18,15 +18,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use flate2::CrcWriter;
 
 use crate::keyspace::{Companion, Keyspace, LOG_PREFIX, LogName, Record, Shards};
-use crate::zset::{Entry, EntryId, Score, ZSet};
+use crate::zset::{Entry, EntryId, Millis, Score, ZSet};
 
 const MAGIC: &[u8; 8] = b"WEIRGATE";
 const VERSION: u32 = 2;
-const END: u8 = 0;
+pub(super) const END: u8 = 0;
 const LOG: u8 = 1;
 const GENERAL: u8 = 2;
 const WEIGHTED: u8 = 3;
-const WRITE_BYTES: usize = 256 * 1024;
+pub(super) const BUFFER_BYTES: usize = 256 * 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ReadError {
@@ -48,30 +48,31 @@ pub(super) fn write(keyspace: &Keyspace, out: &mut impl Write) -> io::Result<()>
     let clock = keyspace.clock();
     // With a shared store, entries must keep the times that they have there.
     let wall_offset = if clock.follows_store() { 0 } else { clock.wall_offset().present };
-    let mut out = BufWriter::with_capacity(WRITE_BYTES, CrcWriter::new(out));
+    let mut out = BufWriter::with_capacity(BUFFER_BYTES, CrcWriter::new(out));
     out.write_all(MAGIC)?;
     out.write_all(&VERSION.to_le_bytes())?;
     out.write_all(&keyspace.id().to_le_bytes())?;
     out.write_all(&wall_offset.to_le_bytes())?;
     let is_kept =
         |record: &Record| LogName::parse(record.name()).is_none_or(|name| name.companion != Some(Companion::Busy));
-    keyspace.copies(Shards::ALL, is_kept).try_for_each(|record| put_record(&mut out, &record))?;
+    keyspace
+        .copies(Shards::ALL, is_kept)
+        .try_for_each(|record| put_record(&mut out, record.name(), record.expires_at(), &record.set))?;
     out.write_all(&[END])?;
     out.write_all(&clock.now().to_le_bytes())?;
     let mut out = out.into_inner()?;
     out.write_all(&out.crc().sum().to_le_bytes())
 }
 
-fn put_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
-    let set = &record.set;
+pub(super) fn put_record(out: &mut impl Write, name: &[u8], expiry: Option<Millis>, set: &ZSet) -> io::Result<()> {
     let tag = match set.is_log() {
         true if set.weight_after(-1) == set.len() as u64 => LOG,
         true => WEIGHTED,
         false => GENERAL,
     };
     out.write_all(&[tag])?;
-    put_text(out, record.name())?;
-    out.write_all(&record.expires_at().unwrap_or(0).to_le_bytes())?;
+    put_text(out, name)?;
+    out.write_all(&expiry.unwrap_or(0).to_le_bytes())?;
     out.write_all(&(set.len() as u64).to_le_bytes())?;
     if let Some(mut entries) = set.log_entries(0..set.len()) {
         return entries.try_for_each(|entry| {
@@ -97,7 +98,7 @@ fn put_text(out: &mut impl Write, text: &[u8]) -> io::Result<()> {
 pub(super) fn read(keyspace: &Keyspace, file: &mut (impl Read + Seek)) -> Result<(), ReadError> {
     let length = file.seek(io::SeekFrom::End(0))?;
     file.rewind()?;
-    let mut input = BufReader::with_capacity(WRITE_BYTES, file);
+    let mut input = BufReader::with_capacity(BUFFER_BYTES, file);
     if take(&mut input)? != *MAGIC {
         return Err(ReadError::Damaged("it does not start as a state file does"));
     }
@@ -121,26 +122,39 @@ pub(super) fn read(keyspace: &Keyspace, file: &mut (impl Read + Seek)) -> Result
         keyspace.id.store(u64::from_le_bytes(take(&mut input)?), Relaxed);
         wall_offset = i64::from_le_bytes(take(&mut input)?);
     }
-    let take_time = |input: &mut BufReader<_>| -> io::Result<_> {
-        let time = u64::from_le_bytes(take(input)?);
-        Ok((time != 0).then(|| time.saturating_add_signed(wall_offset)))
-    };
+    read_records(keyspace, &mut input, wall_offset, |_| {})?;
+    keyspace.clock().advance_to(take_time(&mut input, wall_offset)?.unwrap_or(0).min(EntryId::MAX_MILLIS));
+    Ok(())
+}
+
+/// Reads through `END`, and names each key after writing it.
+pub(super) fn read_records(
+    keyspace: &Keyspace,
+    input: &mut impl Read,
+    wall_offset: i64,
+    mut on_key: impl FnMut(&[u8]),
+) -> Result<(), ReadError> {
     let mut name = Vec::new();
     loop {
-        let [tag] = take(&mut input)?;
+        let [tag] = take(input)?;
         if tag == END {
-            keyspace.clock().advance_to(take_time(&mut input)?.unwrap_or(0).min(EntryId::MAX_MILLIS));
             return Ok(());
         }
-        take_text(&mut input, &mut name)?;
-        let expiry = take_time(&mut input)?;
-        let set = take_set(&mut input, tag, if name.starts_with(LOG_PREFIX.as_bytes()) { wall_offset } else { 0 })?;
+        take_text(input, &mut name)?;
+        let expiry = take_time(input, wall_offset)?;
+        let set = take_set(input, tag, if name.starts_with(LOG_PREFIX.as_bytes()) { wall_offset } else { 0 })?;
         let key = keyspace.key(&name);
-        keyspace.lock(key.shard().into()).edit(key, |record| {
+        keyspace.lock(key.shard().into()).update(key, |record| {
             record.set = set;
             record.set_expiry(expiry);
         });
+        on_key(&name);
     }
+}
+
+fn take_time(input: &mut impl Read, shift: i64) -> io::Result<Option<Millis>> {
+    let time = u64::from_le_bytes(take(input)?);
+    Ok((time != 0).then(|| time.saturating_add_signed(shift)))
 }
 
 fn take_set(input: &mut impl Read, tag: u8, shift: i64) -> Result<ZSet, ReadError> {
@@ -165,7 +179,7 @@ fn take_set(input: &mut impl Read, tag: u8, shift: i64) -> Result<ZSet, ReadErro
     Ok(set)
 }
 
-fn take<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
+pub(super) fn take<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     input.read_exact(&mut bytes).map(|()| bytes)
 }

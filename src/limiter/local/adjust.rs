@@ -3,6 +3,7 @@
 use super::write::LogWriter;
 use super::{BanAndOverride, Local, companions};
 use crate::keyspace::Record;
+use crate::limiter::successor::{Call, SentCharge};
 use crate::policy::{Charge, Span};
 
 impl Local {
@@ -13,6 +14,7 @@ impl Local {
         let companions = BanAndOverride::read(&locked, key);
         let limits = companions.limits(charge.limits());
         if limits.is_unlimited() || locked.get(key).is_none() {
+            self.repeat_in_successor(locked, || Call::Refund(SentCharge::of(charge)));
             return;
         }
         let now = locked.now();
@@ -26,6 +28,7 @@ impl Local {
             starts.iter().rfold(charge.cost, take) < charge.cost
         };
         LogWriter { key, policy, retention, calendar, ip: None, is_full: false }.write(&mut locked, take_cost, |_| ());
+        self.repeat_in_successor(locked, || Call::Refund(SentCharge::of(charge)));
     }
 
     /// Bans the client for `length`, unless its ban lasts longer.
@@ -36,5 +39,6 @@ impl Local {
         if companions::banned_until(&locked, key) < until {
             companions::set_ban(&mut locked, key, until, None);
         }
+        self.repeat_in_successor(locked, || Call::ExtendBan { log: log.into(), length: length.to_string() });
     }
 }

@@ -27,6 +27,10 @@ impl Local {
     pub(in crate::limiter) fn decide_with(&self, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
         let keys = self.keys_of(charges);
         let mut transaction = self.begin(&keys);
+        if let Some(successor) = self.successor.get() {
+            drop(transaction);
+            return self.decide_in(&*successor, intent, charges);
+        }
         let now = transaction.locked.now();
 
         let mut results = SmallVec::<[PolicyResult; 1]>::with_capacity(charges.len());

@@ -4,6 +4,7 @@ mod adjust;
 mod companions;
 mod correct;
 mod decide;
+mod forward;
 mod merge;
 mod mirror;
 mod operate;
@@ -21,6 +22,7 @@ pub(super) use mirror::StoredLog;
 pub(super) use operate::owner;
 pub use operate::{ClientStatus, LogSize};
 
+use super::successor::{Call, SuccessorSlot};
 use super::{Blocks, Settlement, fresh_id};
 use crate::keyspace::{Companion, Keyspace, LogName, Shards};
 use crate::policy::{Calendar, Policies};
@@ -34,6 +36,7 @@ pub struct Local {
     policies: ArcSwap<Policies>,
     pressure: Pressure,
     blocks: Blocks,
+    successor: SuccessorSlot,
 }
 
 impl Local {
@@ -43,6 +46,7 @@ impl Local {
             keyspace,
             policies: ArcSwap::default(),
             pressure: Pressure::default(),
+            successor: SuccessorSlot::default(),
         }
     }
 
@@ -113,7 +117,9 @@ impl Local {
                 |_| (),
             );
         }
-        excess
+        // A successor adds an entry of its own, and tells the shared store.
+        let is_forwarded = self.repeat_in_successor(locked, || Call::settle(settlement));
+        excess.filter(|_| !is_forwarded)
     }
 
     /// Frees expired logs, and makes room ahead of need so that requests seldom have to.

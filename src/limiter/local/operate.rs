@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::{BanAndOverride, Local, companions, window};
 use crate::keyspace::{Companion, LogName, Record, Shards};
 use crate::limiter::Usage;
-use crate::policy::{Charge, Limits, Name, Policies, Policy, Span};
+use crate::policy::{Limits, Name, Policies, Policy, Span};
 use crate::zset::{Millis, Score, Weight, ZSet};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,9 +47,10 @@ impl Local {
         }
     }
 
-    pub(in crate::limiter) fn is_banned(&self, charge: &Charge<'_>) -> bool {
-        let key = self.keyspace.log_key(&charge.log);
-        companions::banned_until(&self.keyspace.lock(key.shard().into()), key).is_some()
+    pub(in crate::limiter) fn is_banned(&self, log: &[u8]) -> bool {
+        let key = self.keyspace.log_key(log);
+        self.is_banned_in_successor(log)
+            .unwrap_or_else(|| companions::banned_until(&self.keyspace.lock(key.shard().into()), key).is_some())
     }
 
     /// After an operator has edited a log or its override, makes the log last for as long as its entries count.

@@ -149,6 +149,15 @@ impl Shared {
         self.link.load().is_some()
     }
 
+    pub(super) fn lacks_entries(&self) -> bool {
+        !self.is_up() || self.backlog.has_entries()
+    }
+
+    pub(super) fn resend_entries(&self) {
+        self.backlog.add_entries_since(0);
+        self.wake_monitor.notify_one();
+    }
+
     pub fn settings(&self) -> &StoreSettings {
         &self.settings
     }

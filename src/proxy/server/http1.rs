@@ -8,6 +8,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
+use http::header::{CONNECTION, HeaderValue};
+use http::{Response, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -15,6 +18,7 @@ use tokio::io::AsyncWrite;
 
 use super::socket::Socket;
 use super::timer::Timer;
+use crate::net::Stage;
 use crate::proxy::client::Upgrade;
 use crate::proxy::connection_state::Phase;
 use crate::proxy::meters;
@@ -88,12 +92,23 @@ fn poll_request(socket: &mut Socket, cx: &mut Context<'_>) -> Poll<bool> {
     }
 }
 
+/// Sends the client to the new process. Unlike a close between two requests, this cannot cross the next one.
+fn close_if_replaced<B>(mut response: Response<B>, stage: Stage) -> Response<B> {
+    if matches!(stage, Stage::Standby | Stage::Replaced) && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
 /// Lets hyper serve until the connection is idle or over. What hyper has read and not used stays with the socket.
 async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
     let client = socket.client.clone();
     let is_busy = !client.state.is_new() && timer.waited() < BUSY_GAP;
     let header_size = client.worker.view().config().settings.bounds.header_size.bytes();
     let mut draining = client.worker.drain.has_begun();
+    let service = service_fn(|request| {
+        handle(&client, request).map_ok(|response| close_if_replaced(response, client.worker.drain.stage()))
+    });
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
         // `Socket` notices a client that leaves.
@@ -101,7 +116,7 @@ async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
         .keep_alive(!draining)
         .max_header_size(header_size)
         .max_buf_size(header_size.max(READ_BUFFER))
-        .serve_connection(TokioIo::new(&mut *socket), service_fn(|request| handle(&client, request)));
+        .serve_connection(TokioIo::new(&mut *socket), service);
     let mut error = None;
     let stop = poll_fn(|cx| {
         if !draining && client.worker.drain.has_begun() {

@@ -25,7 +25,7 @@ use super::batch::Batched;
 use super::socket::Socket;
 use super::timer::{IDLE_WHILE_DRAINING, Timer};
 use crate::http::failure::Failure;
-use crate::net::Stall;
+use crate::net::{Stage, Stall};
 use crate::proxy::body::{NextFrame, ResponseBody};
 use crate::proxy::connection_state::Phase;
 use crate::proxy::service::handle;
@@ -63,7 +63,7 @@ pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
         let failed = matches!(batched.poll_send(cx), Poll::Ready(Err(_)));
         if ended || failed { Poll::Ready(()) } else { Poll::Pending }
     };
-    if timer.run(|cx| poll(cx, client.worker.drain.has_begun())).await.is_none() {
+    if timer.run(|cx| poll(cx, client.worker.drain.stage() != Stage::Serving)).await.is_none() {
         // Tells the client that no request was lost.
         let _ = timeout(IDLE_WHILE_DRAINING, poll_fn(|cx| poll(cx, true))).await;
         if client.state.status().phase != Phase::Blocked {

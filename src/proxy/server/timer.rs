@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::config::Timeouts;
-use crate::net::Alarm;
+use crate::net::{Alarm, Stage};
 use crate::policy::Span;
 use crate::proxy::client::Client;
 use crate::proxy::connection_state::{Phase, Status};
@@ -18,8 +18,10 @@ use crate::proxy::drain::Subscription;
 const HEAD_WHILE_DRAINING: Duration = Duration::from_secs(2);
 /// An HTTP/2 connection's end waits for the client to answer a ping, and an idle client may not be listening.
 pub(super) const IDLE_WHILE_DRAINING: Duration = Duration::from_millis(500);
+/// After an upgrade. A close could cross a request, so a connection that is in use gets the time to send one.
+const IDLE_AFTER_UPGRADE: Duration = Duration::from_secs(5);
 
-/// It also wakes the connection's task when the worker starts to drain.
+/// It also wakes the connection's task at each new stage of the process.
 pub(super) struct Timer {
     client: Rc<Client>,
     timeouts: ClientTimeouts,
@@ -41,12 +43,12 @@ struct ClientTimeouts {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Wait {
     status: Status,
-    draining: bool,
+    stage: Stage,
 }
 
 impl Wait {
     fn of(client: &Client) -> Self {
-        Self { status: client.state.status(), draining: client.worker.drain.has_begun() }
+        Self { status: client.state.status(), stage: client.worker.drain.stage() }
     }
 }
 
@@ -103,14 +105,15 @@ impl Timer {
     }
 
     fn timeout(&self) -> Duration {
-        match self.wait.status.phase {
-            Phase::Head if self.wait.draining => HEAD_WHILE_DRAINING,
-            Phase::Idle if self.wait.draining => IDLE_WHILE_DRAINING,
-            Phase::Head => self.timeouts.header.duration(),
-            Phase::Idle => self.timeouts.idle.duration(),
+        match (self.wait.status.phase, self.wait.stage) {
+            (Phase::Head, Stage::ShuttingDown { .. }) => HEAD_WHILE_DRAINING,
+            (Phase::Head, _) => self.timeouts.header.duration(),
+            (Phase::Idle, Stage::Serving) => self.timeouts.idle.duration(),
+            (Phase::Idle, Stage::Standby | Stage::Replaced) => IDLE_AFTER_UPGRADE,
+            (Phase::Idle, Stage::ShuttingDown { .. }) => IDLE_WHILE_DRAINING,
             // `Serving` never times out. It is checked this often, since an HTTP/2 stream can end without waking us.
-            Phase::Serving | Phase::Blocked => self.body_timeout(),
-            Phase::Tunnel => self.timeouts.stream.duration(),
+            (Phase::Serving | Phase::Blocked, _) => self.body_timeout(),
+            (Phase::Tunnel, _) => self.timeouts.stream.duration(),
         }
     }
 }

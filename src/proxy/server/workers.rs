@@ -8,91 +8,81 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::connection;
-use crate::net::{Bound, Incoming, Listener, spawn_runtime};
+use crate::net::{Bound, Incoming, Listener, Stage, spawn_runtime};
 use crate::proxy::bounds::ConnectionPermit;
 use crate::proxy::worker::Worker;
 use crate::proxy::{Proxy, burst};
 
 const DRAIN_CHECK_EVERY: Duration = Duration::from_millis(10);
 
-enum Message {
-    Connection(Incoming, ConnectionPermit),
-    Drain(Duration),
-}
-
-#[derive(Clone)]
 struct Mailbox {
-    sender: UnboundedSender<Message>,
+    sender: UnboundedSender<(Incoming, ConnectionPermit)>,
     /// The worker's connections.
     load: Arc<AtomicUsize>,
 }
 
-pub struct Workers {
-    mailboxes: Vec<Mailbox>,
-    threads: Vec<JoinHandle<()>>,
+struct Inbox {
+    receiver: UnboundedReceiver<(Incoming, ConnectionPermit)>,
+    load: Arc<AtomicUsize>,
 }
+
+/// They end once the process has stopped accepting, and their connections have closed or run out of time.
+pub struct Workers(Vec<JoinHandle<()>>);
 
 impl Workers {
-    pub fn start(proxy: &Arc<Proxy>, port: Bound, count: usize) -> io::Result<Self> {
-        let channels = (0..count).map(|_| unbounded_channel());
-        let (mailboxes, inboxes): (Vec<_>, Vec<_>) =
-            channels.map(|(sender, inbox)| (Mailbox { sender, load: Arc::default() }, inbox)).unzip();
-        let mut port = Some(port);
+    pub fn start(proxy: &Arc<Proxy>, port: Bound, count: usize, stages: &watch::Receiver<Stage>) -> io::Result<Self> {
+        let channels = (0..count).map(|_| {
+            let (sender, receiver) = unbounded_channel();
+            let load = Arc::<AtomicUsize>::default();
+            (Mailbox { sender, load: load.clone() }, Inbox { receiver, load })
+        });
+        let (mailboxes, inboxes): (Vec<_>, Vec<_>) = channels.unzip();
+        let mut accepting = Some((port, mailboxes));
         let threads = inboxes.into_iter().enumerate().map(|(index, inbox)| {
             let proxy = proxy.clone();
-            let port = port.take();
-            let mailboxes = mailboxes.clone();
+            let accepting = accepting.take();
+            let stages = stages.clone();
             spawn_runtime(&format!("proxy-{index}"), move || {
-                let listener = port.map(Bound::listen).transpose()?;
-                Ok(run(Rc::new(Worker::new(proxy)), inbox, listener, mailboxes, index))
+                let worker = Rc::new(Worker::new(proxy));
+                if let Some((port, mailboxes)) = accepting {
+                    let is_last = |stage| matches!(stage, Stage::Replaced | Stage::ShuttingDown { .. });
+                    let accepting = accept(worker.clone(), port.listen()?, mailboxes);
+                    spawn_local(Stage::accept_until(stages.clone(), is_last, accepting));
+                }
+                Ok(run(worker, inbox, stages))
             })
         });
-        Ok(Self { threads: threads.collect::<io::Result<_>>()?, mailboxes })
+        threads.collect::<io::Result<_>>().map(Self)
     }
 
-    /// Stops accepting, closes idle connections, and gives requests in flight `limit` to finish.
-    pub fn drain(self, limit: Duration) {
-        for mailbox in &self.mailboxes {
-            let _ = mailbox.sender.send(Message::Drain(limit));
-        }
-        self.threads.into_iter().for_each(|thread| _ = thread.join());
+    pub fn have_ended(&self) -> bool {
+        self.0.iter().all(JoinHandle::is_finished)
     }
 }
 
-async fn run(
-    worker: Rc<Worker>,
-    mut inbox: UnboundedReceiver<Message>,
-    listener: Option<Listener>,
-    mailboxes: Vec<Mailbox>,
-    index: usize,
-) {
-    let load = mailboxes[index].load.clone();
-    let accepting = listener.map(|listener| spawn_local(accept(worker.clone(), listener, mailboxes)));
+async fn run(worker: Rc<Worker>, Inbox { mut receiver, load }: Inbox, stages: watch::Receiver<Stage>) {
     spawn_local(worker.clone().upkeep());
     spawn_local(burst::send_bursts());
-    let limit = loop {
-        match inbox.recv().await {
-            Some(Message::Connection(incoming, permit)) => {
-                _ = spawn_local(connection::serve(worker.clone(), incoming, permit))
-            }
-            Some(Message::Drain(limit)) => break limit,
-            None => break Duration::ZERO,
+    let served = async {
+        // It closes when the accepting has ended.
+        while let Some((incoming, permit)) = receiver.recv().await {
+            spawn_local(connection::serve(worker.clone(), incoming, permit));
         }
-    };
-    accepting.inspect(|task| task.abort());
-    drop(inbox);
-    worker.drain.begin();
-    let emptied = async {
         while load.load(Relaxed) > 0 {
             sleep(DRAIN_CHECK_EVERY).await;
         }
     };
-    if timeout(limit, emptied).await.is_err() {
-        tracing::warn!(connections = load.load(Relaxed), "shutdown.timeout has passed; closing what is still open");
+    tokio::select! {
+        biased;
+        () = served => {}
+        () = worker.drain.follow(stages) => if load.load(Relaxed) > 0 {
+            tracing::warn!(connections = load.load(Relaxed), "shutdown.timeout has passed; closing what is still open");
+        }
     }
 }
 
@@ -103,7 +93,7 @@ async fn accept(worker: Rc<Worker>, listener: Listener, mailboxes: Vec<Mailbox>)
         let Some((index, mailbox)) = least_loaded else { return };
         match worker.proxy.connections.admit(worker.view().config(), &incoming, &mailbox.load) {
             Some(permit) if index == 0 => _ = spawn_local(connection::serve(worker.clone(), incoming, permit)),
-            Some(permit) => _ = mailbox.sender.send(Message::Connection(incoming, permit)),
+            Some(permit) => _ = mailbox.sender.send((incoming, permit)),
             None => {}
         }
     }

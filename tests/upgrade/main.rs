@@ -1,0 +1,10 @@
+//! Replacing the running binary, and running under systemd.
+#![allow(clippy::unwrap_used)]
+
+mod admin;
+#[path = "../common/mod.rs"]
+mod common;
+mod failures;
+mod limits;
+mod service;
+mod sockets;
