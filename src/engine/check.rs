@@ -44,10 +44,16 @@ impl<'s> Check<'s> {
             if let Some(verdict) = Box::pin(limiter.precheck(rules, &self.bill)).await {
                 self.record(verdict)?;
             }
-            let body = read_body.await.map_err(Refusal::Failed)?;
+            let read = read_body.await;
+            // A body that was wanted only for its `_method` passes unread, as one over the size does.
+            let has_no_room = matches!(read, Err(Failure::NoBufferRoom));
+            let body = if has_no_room { None } else { read.map_err(Refusal::Failed)? };
             let body = body.as_deref().map_or(Body::TooLarge, Body::Whole);
             self.refuse_if_blocked(request, body)?;
             billed = self.snapshot.bill(request, body, &mut self.bill);
+            if has_no_room && billed.is_err_and(|rejection| rejection.problem == Problem::BodyTooLarge) {
+                return Err(Refusal::Failed(Failure::NoBufferRoom));
+            }
         }
         billed.map_err(|rejection| self.reject(rejection))
     }

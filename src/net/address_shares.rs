@@ -23,6 +23,10 @@ impl AddressShares {
         wanted <= most
     }
 
+    pub fn held_by(&self, ip: IpAddr) -> usize {
+        self.0.lock().get(&host_of(ip)).copied().unwrap_or(0)
+    }
+
     pub fn give_back(&self, ip: IpAddr, amount: usize) {
         if let Entry::Occupied(mut held) = self.0.lock().entry(host_of(ip)) {
             *held.get_mut() -= amount;

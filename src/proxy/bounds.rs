@@ -9,12 +9,15 @@ use metrics::{Gauge, counter, gauge};
 
 use crate::config::Config;
 use crate::net::{AddressShares, Descriptors, Incoming, Peer};
+use crate::policy::client_network;
 use crate::telemetry::Throttle;
 
 const CONNECTIONS_PER_ADDRESS: usize = 4096;
 /// Bodies that are read for their key: all together, and from one address.
 const HELD_BYTES: usize = 256 << 20;
 const HELD_BYTES_PER_ADDRESS: usize = HELD_BYTES / 8;
+/// The last share is kept for bodies up to this size, such as logins.
+const SMALL_BODY: usize = 64 << 10;
 /// A body of unknown length turns out too large only with the read that takes it past `key_body_size`.
 const LAST_READ: usize = 1 << 20;
 
@@ -110,6 +113,7 @@ impl ConnectionPermit {
         let most = match config.settings.bounds.connections_per_address {
             _ if self.address.is_some() || config.forwarding.trusts(ip) => return true,
             Some(most) => most.get() as usize,
+            None if Descriptors::are_short() => Descriptors::SHARE_WHEN_SHORT,
             // Loopback is often a proxy that speaks for everyone. It gets 7/8 of what others leave, rounded up.
             None if ip.is_loopback() => {
                 let free = most_connections(config).saturating_sub(usage.total.load(Relaxed));
@@ -149,6 +153,8 @@ impl BufferedBodies {
     /// For a body from `address` of up to `largest` bytes.
     pub fn lease(self: &Arc<Self>, address: IpAddr, largest: usize) -> BufferLease {
         let share = HELD_BYTES_PER_ADDRESS.max(largest.saturating_add(LAST_READ));
+        // One IPv6 customer often has a /48.
+        let address = client_network(address, 48).addr();
         BufferLease { bodies: self.clone(), address, share, bytes: 0 }
     }
 }
@@ -162,7 +168,7 @@ pub(super) struct BufferLease {
 }
 
 impl BufferLease {
-    /// False if there is no room, which is logged and counted. The body must then be dropped.
+    /// False if there is no room, which is logged and counted.
     pub fn grow(&mut self, bytes: usize) -> bool {
         let BufferedBodies(usage) = &*self.bodies;
         if !usage.by_address.try_take(self.address, bytes, self.share) {
@@ -170,7 +176,8 @@ impl BufferLease {
             return false;
         }
         self.bytes += bytes;
-        let fits = usage.add(bytes) <= HELD_BYTES;
+        let kept_for_small = if self.bytes > SMALL_BODY { HELD_BYTES_PER_ADDRESS } else { 0 };
+        let fits = usage.add(bytes) <= HELD_BYTES - kept_for_small;
         if !fits {
             self.report("total", &usage.total_warning);
         }
@@ -180,7 +187,7 @@ impl BufferLease {
     fn report(&self, bound: &'static str, warning: &Throttle) {
         counter!("weirgate_held_bodies_refused_total", "bound" => bound).increment(1);
         if warning.is_due() {
-            tracing::warn!(address = %self.address, bound, "no room to hold a request's body; answering 503");
+            tracing::warn!(address = %self.address, bound, "no room to hold a request's body");
         }
     }
 }
@@ -203,10 +210,19 @@ mod tests {
             let mut lease = bodies.lease([192, 0, 2, host].into(), bytes);
             lease.grow(bytes).then_some(lease)
         };
-        let mut held: Vec<_> = (0..8).map(|host| hold(host, HELD_BYTES_PER_ADDRESS).unwrap()).collect();
+        let mut held: Vec<_> = (0..7).map(|host| hold(host, HELD_BYTES_PER_ADDRESS).unwrap()).collect();
+        assert!(hold(8, SMALL_BODY + 1).is_none());
+        held.extend((0..HELD_BYTES_PER_ADDRESS / SMALL_BODY).map(|_| hold(8, SMALL_BODY).unwrap()));
         assert!(hold(9, 1).is_none());
         held.truncate(1);
         assert!(hold(0, 1).is_none());
         assert!(hold(9, 3 * HELD_BYTES_PER_ADDRESS).is_some());
+    }
+
+    #[test]
+    fn an_ipv6_site_has_one_share_of_the_held_bodies() {
+        let bodies = Arc::new(BufferedBodies::default());
+        let mut leases = [0, 1].map(|subnet| bodies.lease([0x2001, 0xdb8, 0, subnet, 0, 0, 0, 1].into(), 1));
+        assert_eq!(leases.each_mut().map(|lease| lease.grow(HELD_BYTES_PER_ADDRESS)), [true, false]);
     }
 }

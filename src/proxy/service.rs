@@ -24,7 +24,7 @@ use crate::http::forward_auth;
 use crate::http::forwarding::{Outbound, clean_head};
 use crate::http::refusal::Refusal;
 use crate::http::request_info::RequestInfo;
-use crate::net::Dialer;
+use crate::net::{Descriptors, Dialer};
 use crate::policy::{Body, Sender};
 use crate::zset::EntryId;
 
@@ -185,6 +185,7 @@ impl<'v> Call<'v> {
     async fn finish(&mut self, response: &mut Response<Content>, refusal: Option<&Refusal<'_>>) {
         let must_close = match (refusal, &mut self.body) {
             (Some(Refusal::BadRequest(_)), None) => true,
+            (Some(Refusal::Failed(Failure::NoConnection(_))), _) if Descriptors::are_short() => true,
             (Some(Refusal::BadRequest(_) | Refusal::Failed(_)), _) if self.client.state.may_be_sending() => true,
             (_, Some(body)) => !Box::pin(body.discard(self.info.awaits_continue)).await,
             (_, None) => false,

@@ -192,6 +192,33 @@ fn a_stuck_upstream_and_many_clients_leave_the_reserved_descriptors() {
     assert_health_checks_the_admin_port_and_saves_work(&gate);
 }
 
+#[test]
+fn one_address_behind_a_balancer_and_a_stuck_upstream_leave_descriptors_for_another() {
+    let origin = Origin::echo();
+    let gate = gate_with_open_files(256, "trusted_proxies = '127.0.0.1'\ntimeouts.connect = '1h'", &origin);
+    let mut stuck = Vec::new();
+    for sent in 1..=175 {
+        stuck.push(gate.connect());
+        stuck[sent - 1].send("GET /", &["X-Hold: 1", "X-Forwarded-For: 192.0.2.1"], b"");
+        eventually("it is admitted", || gate.admin::<usize>("ZCARD rate:all:192.0.2.1") == sent);
+    }
+    assert_eq!(gate.status("GET /", &["X-Forwarded-For: 192.0.2.2"]), 200);
+    assert!(gate.metric("weirgate_descriptors_refused_total") > 0.0);
+}
+
+#[test]
+fn uploads_that_are_held_only_for_a_method_pass_when_there_is_no_room() {
+    const SIZE: usize = 4 << 20;
+    let (gate, _origin) = start("policy.p = { match = { method = 'DELETE' }, limit = '1/h' }");
+    let head = ["Content-Type: application/x-www-form-urlencoded", &format!("Content-Length: {SIZE}")];
+    let mut uploads: Vec<Wire> = (0..10).map(|_| gate.connect()).collect();
+    uploads.iter_mut().for_each(|wire| _ = wire.send("POST /", &head, b"").write(vec![b'a'; SIZE - 1]));
+    eventually("some find no room", || gate.metric("weirgate_held_bodies_refused_total{bound=\"address\"}") > 0.0);
+    for mut wire in uploads {
+        assert_eq!(wire.write("a").read().unwrap().body.len(), SIZE);
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stuck_upstream_and_many_streams_leave_the_reserved_descriptors() {
     let origin = Origin::echo();

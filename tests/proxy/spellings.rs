@@ -112,7 +112,10 @@ fn a_post_that_names_another_method_counts_as_that_method() {
     assert_eq!(gate.status("DELETE /items/1", &[]), 200);
     let parts = "Content-Type: multipart/form-data; boundary=b";
     let part = "--b\r\nContent-Disposition: form-data; name=\"_method\"\r\n\r\ndelete\r\n--b--\r\n";
-    let overrides: [(&str, &[&str], &str); 13] = [
+    let overrides: [(&str, &[&str], &str); 16] = [
+        ("", &[parts], &part.replace('"', "'")),
+        ("", &[JSON, "Content-Encoding: br"], "\u{1}\0"),
+        ("", &["Content-Type: application/json; charset=UTF-16LE"], "{\0}\0"),
         ("?_method=DELETE", &[], ""),
         ("?_method=PUT&%5Fmethod=delete", &[], ""),
         ("?.method=DELETE", &[], ""),

@@ -48,14 +48,18 @@ impl<'h> MediaType<'h> {
     }
 }
 
-/// Parsers disagree on `name*=` and on backslashes, so neither is accepted.
+/// Parsers disagree on `name*=` and on backslashes, so neither is accepted. PHP takes single quotes too.
 pub fn parameter<'h>(header: &'h [u8], name: &[u8]) -> Result<Option<&'h [u8]>, Problem> {
     let parameters = header.split(|&byte| byte == b';').filter_map(|parameter| split_once(parameter, b'='));
     let named = parameters.filter_map(|(found, value)| {
         let found = found.trim_ascii();
         let plain = split_once(found, b'*').map_or(found, |(plain, _)| plain);
         let is_clear = plain == found && !value.contains(&b'\\');
-        plain.eq_ignore_ascii_case(name).then(|| is_clear.then(|| unquote(value)))
+        plain.eq_ignore_ascii_case(name).then(|| is_clear.then(|| without_single_quotes(unquote(value))))
     });
     sole(named)?.map(|value| value.ok_or(Problem::BodyMalformed)).transpose()
+}
+
+fn without_single_quotes(value: &[u8]) -> &[u8] {
+    value.strip_prefix(b"'").and_then(|inner| inner.strip_suffix(b"'")).unwrap_or(value)
 }

@@ -85,6 +85,14 @@ impl<'a> Content<'a> {
         let mut readings = vec![self.sent];
         readings.extend(Some(body).filter(|_| matches!(self.expanded, Ok(Cow::Owned(_)))));
         let media_type = MediaType::of(self.headers)?;
+        // Express reads Brotli and UTF-16, which are not read here.
+        if !media_type.0.is_empty() && matches!(media_type.format(), Format::Form | Format::Json) {
+            let charset = media_type::parameter(media_type.0, b"charset")?.unwrap_or_default().to_ascii_lowercase();
+            let is_wide = [b"utf-16", b"utf-32"].iter().any(|name| charset.starts_with(*name));
+            if is_wide || self.expanded == Err(Problem::BodyType) {
+                return Err(Problem::BodyType);
+            }
+        }
         for body in readings.into_iter().filter(|body| !body.is_empty()) {
             match media_type.format() {
                 Format::Form => field.find_in_form(body, |found| value.add(found))?,

@@ -55,7 +55,8 @@ impl RequestBody {
         })
     }
 
-    /// Reads the whole body, or gives `None` if it is over `most`. Either way it can still be passed on, unchanged.
+    /// Reads the whole body, or gives `None` if it is over `most`. Then, and also when there is no room for
+    /// it, it can still be passed on unchanged.
     pub async fn hold(&mut self, most: usize, lease: BufferLease) -> Result<Option<Bytes>, Failure> {
         if self.length.is_some_and(|length| length > most as u64) {
             return Ok(None);
@@ -63,20 +64,22 @@ impl RequestBody {
         self.lease = Some(lease);
         let mut data = BytesMut::new();
         let mut trailers = None;
-        while data.len() <= most
+        let mut has_room = true;
+        while has_room
+            && data.len() <= most
             && let Some(frame) = poll_fn(|cx| self.poll_rest(cx)).await.transpose()?
         {
             match frame.into_data() {
-                Ok(chunk) if self.lease.as_mut().is_some_and(|lease| lease.grow(chunk.len())) => {
-                    data.extend_from_slice(&chunk)
+                Ok(chunk) => {
+                    has_room = self.lease.as_mut().is_some_and(|lease| lease.grow(chunk.len()));
+                    data.extend_from_slice(&chunk);
                 }
-                Ok(_) => return Err(Failure::NoBufferRoom),
                 Err(frame) => trailers = Some(frame),
             }
         }
         let data = data.freeze();
         self.held.extend([Frame::data(data.clone())].into_iter().chain(trailers));
-        Ok((data.len() <= most).then_some(data))
+        if has_room { Ok((data.len() <= most).then_some(data)) } else { Err(Failure::NoBufferRoom) }
     }
 
     /// Reads and drops a small body. True if none of it is left, so that the connection can take another request.

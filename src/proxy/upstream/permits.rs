@@ -44,6 +44,10 @@ impl Permits {
         self.in_use.get()
     }
 
+    pub fn held_by(&self, holder: Holder) -> usize {
+        holder.map_or(0, |address| self.shares.held_by(address))
+    }
+
     /// Waiters get each permit as it is returned, so this never takes one from a waiter that could have had it.
     pub fn try_acquire(self: &Rc<Self>, bound: usize, holder: Holder) -> Option<Permit> {
         if self.bound.replace(bound) < bound {

@@ -220,6 +220,11 @@ impl Pool {
         holder: Holder,
         config: &Config,
     ) -> Result<Permit, Failure> {
+        // Waiting would hold a descriptor too: the client's.
+        if Descriptors::are_short() && permits.held_by(holder) >= Descriptors::SHARE_WHEN_SHORT {
+            counter!("weirgate_descriptors_refused_total").increment(1);
+            return Err(Failure::NoConnection(None));
+        }
         if let Some(permit) = permits.try_acquire(bound, holder) {
             return Ok(permit);
         }
