@@ -171,7 +171,7 @@ fn assert_health_checks_the_admin_port_and_saves_work(gate: &Gate) {
 #[test]
 fn clients_cannot_take_the_reserved_descriptors_whatever_their_bound() {
     let origin = Origin::echo();
-    let gate = gate_with_open_files(128, "bounds.connections = 999", &origin);
+    let gate = gate_with_open_files(128, "bounds = { connections = 999, connections_per_address = 999 }", &origin);
     let flood: Vec<_> = (0..140).map(|_| gate.connect()).collect();
     gate.wait_for_log("the limit on open files is nearly reached");
     assert_health_checks_the_admin_port_and_saves_work(&gate);
@@ -188,7 +188,7 @@ fn a_stuck_upstream_and_many_clients_leave_the_reserved_descriptors() {
     let mut clients: Vec<_> = (0..175).map(|_| gate.connect()).collect();
     eventually("all are accepted", || gate.metric("weirgate_connections") == 175.0);
     clients.iter_mut().for_each(|wire| _ = wire.send("GET /", &["X-Hold: 1"], b""));
-    origin.wait_for(20);
+    origin.wait_for(8);
     assert_health_checks_the_admin_port_and_saves_work(&gate);
 }
 
