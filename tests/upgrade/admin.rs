@@ -1,6 +1,13 @@
 //! Connections to the admin port move to the new process.
 
-use crate::common::{Wire, eventually};
+use std::fs;
+use std::process::Command;
+
+use redis::Value;
+use rustix::process::Pid;
+use weirgate::admin::client::Client;
+
+use crate::common::{Origin, PATIENCE, Wire, eventually};
 use crate::service::Service;
 
 fn call(wire: &mut Wire, command: &str) -> String {
@@ -55,4 +62,23 @@ fn a_connection_without_the_password_stays_without_it() {
     service.upgrade();
     assert_eq!(call(&mut known, "DBSIZE"), ":0");
     assert!(call(&mut stranger, "DBSIZE").starts_with("-NOAUTH"));
+}
+
+#[test]
+fn a_tls_connection_is_relayed_to_the_new_process() {
+    let settings = "admin.tls = { cert_file = 'cert.pem', key_file = 'key.pem' }\npolicy.api.limit = '1/h'";
+    let service = Service::with(settings, Origin::echo(), |program| {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        fs::write(program.with_file_name("cert.pem"), made.cert.pem()).unwrap();
+        fs::write(program.with_file_name("key.pem"), made.signing_key.serialize_pem()).unwrap();
+        Command::new(program)
+    });
+    let address = service.admin.parse().unwrap();
+    let connect = || Client::connect(&address, None, Some(&service.path("cert.pem")), Some(PATIENCE)).unwrap();
+    let mut open = connect();
+    assert_eq!(open.call(&["ZADD", "set", "1", "a"]).unwrap(), Value::Int(1));
+    service.begin_upgrade_of(Pid::from_raw(service.pid() as i32).unwrap());
+    service.wait_for_log("handed over");
+    assert_eq!(open.call(&["ZADD", "set", "2", "b"]).unwrap(), Value::Int(1));
+    assert_eq!(connect().call(&["ZCARD", "set"]).unwrap(), Value::Int(2));
 }

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod admin;
+mod calls;
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;

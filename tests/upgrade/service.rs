@@ -73,8 +73,11 @@ impl Service {
 
     /// Returns as soon as the new process exists.
     pub fn begin_upgrade(&self) -> Pid {
-        let message =
-            self.next_message("started a new process", || kill_process(self.serving(), Signal::USR2).unwrap());
+        self.begin_upgrade_of(self.serving())
+    }
+
+    pub fn begin_upgrade_of(&self, old: Pid) -> Pid {
+        let message = self.next_message("started a new process", || kill_process(old, Signal::USR2).unwrap());
         let process = number_after("process_id=", &message);
         self.successors.borrow_mut().push(process);
         process

@@ -68,3 +68,9 @@ fn systemd_passes_the_listener_and_learns_of_each_main_process() {
     kill_process(new, Signal::TERM).unwrap();
     assert_eq!(told(), "STOPPING=1");
 }
+
+#[test]
+fn the_guide_shows_the_unit_as_it_is() {
+    let unit = include_str!("../../examples/deploy/weirgate.service");
+    assert!(include_str!("../../docs/guides/upgrade.md").contains(&format!("```ini\n{unit}```")));
+}
