@@ -28,7 +28,7 @@ pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
             )?;
         }
     }
-    for warning in config::warnings(&config.policies) {
+    for warning in config::warnings(&config) {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
     Ok(writeln!(io::stderr(), "The settings are valid.")?)

@@ -8,8 +8,8 @@ use http::header::{HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Uri};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::Error;
 use super::flags::PolicyFlags;
+use super::{Error, explain_credentials};
 use crate::config::{ConfigValue, Mode};
 use crate::engine::{Request, Snapshot};
 use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Sender, clean_headers};
@@ -56,12 +56,16 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
     if *config.settings.mode != Mode::Decide {
         clean_headers(&mut headers, &config.forwarding, trusted, true);
     }
+    config.policies.credentials().account_headers.remove_from(&mut headers);
     let body = Body::Whole(args.data.as_deref().unwrap_or_default().as_bytes());
 
     let mut out = io::stdout().lock();
     let through = if ip == peer { String::new() } else { format!(", through the trusted proxy {peer}") };
     writeln!(out, "{method} {} from {ip}{through}\n", args.target.path())?;
-    let outcomes = match engine.explain(Request { method, uri: &args.target, headers: &headers, ip }, body) {
+    let request = Request { method, uri: &args.target, headers: &headers, ip };
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    runtime.block_on(explain_credentials::describe(&mut out, &engine, request, body))?;
+    let outcomes = match runtime.block_on(engine.explain(request, body)) {
         Ok(outcomes) => outcomes,
         Err(rejection) => return Ok(writeln!(out, "{}", rejected(&rejection))?),
     };

@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod error;
 mod explain;
+mod explain_credentials;
 mod flags;
 mod replay;
 mod serve;

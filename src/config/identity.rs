@@ -1,30 +1,16 @@
-//! `[accounts]` and `[jwt]`, as users write them.
+//! `[jwt]` as users write it, and how it combines with `[accounts]`.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::error::require;
 use super::value::{List, Secret, Text};
-use super::watch::{Stamp, stamp};
 use super::{ConfigError, Files, Mode, Settings};
 use crate::address::HttpUrl;
-use crate::identity::{Accounts, Directory};
+use crate::identity::Directory;
 use crate::policy::{Credentials, Policies, Source, Span};
-
-/// Maps credentials to accounts.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct AccountsSettings {
-    /// Where a request carries its credential: one source, or several.
-    #[serde(default = "only_bearer")]
-    from: List<Text<Source>>,
-    /// A CSV file with the columns key (raw, or its SHA-256), account and plan.
-    file: Text<PathBuf>,
-}
 
 /// How tokens are verified. Give one of secret, secret_file, public_key_file, jwks_file and jwks_url.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -68,10 +54,6 @@ fn bearer() -> Text<Source> {
     Text(Source::Bearer)
 }
 
-fn only_bearer() -> List<Text<Source>> {
-    List(vec![bearer()])
-}
-
 pub(super) fn credentials(settings: &Settings) -> Result<Credentials, ConfigError> {
     let account_from = settings.accounts.as_ref().map_or_else(Vec::new, |accounts| accounts.from.values());
     require(settings.accounts.is_none() || !account_from.is_empty(), "accounts.from", "expected at least one source")?;
@@ -92,7 +74,11 @@ pub(super) fn credentials(settings: &Settings) -> Result<Credentials, ConfigErro
         return Err(ConfigError::at(key, problem));
     }
     let plan_claim = settings.jwt.as_ref().and_then(|jwt| jwt.plan_claim.clone()).map(|claim| claim.0);
-    Ok(Credentials { account_from, token_from, plan_claim })
+    let accounts = settings.accounts.as_ref();
+    let account_headers =
+        accounts.map(|accounts| accounts.headers(token_from.as_ref())).transpose()?.unwrap_or_default();
+    let lookup_path = accounts.map_or(Ok(None), |accounts| accounts.private_path(settings.upstream.as_deref()))?;
+    Ok(Credentials { account_from, token_from, plan_claim, account_headers, lookup_path })
 }
 
 pub(super) fn directory(
@@ -100,50 +86,17 @@ pub(super) fn directory(
     policies: &Policies,
     files: &mut Files<'_>,
 ) -> Result<Directory, ConfigError> {
-    let accounts = settings.accounts.as_mut().map(|accounts| accounts.load(policies, files));
+    let (table, lookups) = match &mut settings.accounts {
+        Some(accounts) => (accounts.table(policies, files)?, accounts.lookups(files)?),
+        None => (None, None),
+    };
     let tokens = settings.jwt.as_mut().map(|jwt| jwt.verifier(policies, files));
-    Ok(Directory::new(accounts.transpose()?, tokens.transpose()?))
+    Ok(Directory::new(table, lookups, tokens.transpose()?))
 }
 
 #[cfg(not(feature = "jwt"))]
 impl JwtSettings {
     fn verifier(&self, _: &Policies, _: &Files<'_>) -> Result<Box<dyn crate::identity::Tokens>, ConfigError> {
         Err(ConfigError::at("jwt", "it needs weirgate's Cargo feature `jwt`"))
-    }
-}
-
-impl AccountsSettings {
-    fn load(&mut self, policies: &Policies, files: &mut Files<'_>) -> Result<Arc<Accounts>, ConfigError> {
-        static IN_USE: InUse<Stamp, Accounts> = InUse::new();
-        let fail = |problem| ConfigError::at("accounts.file", problem);
-        let path = files.input("accounts.file", &mut self.file);
-        let accounts = IN_USE.get_or_make(stamp(path), || Accounts::load(path)).map_err(fail)?;
-        let needs_plans = policies.all().iter().flat_map(|policy| &policy.tiers).any(|tier| !tier.plans.is_empty());
-        if needs_plans && !accounts.has_plans() && policies.credentials().plan_claim.is_none() {
-            return Err(fail(format!("a tier names a plan, but {} has no `plan` column", path.display())));
-        }
-        Ok(accounts)
-    }
-}
-
-/// What settings in force have loaded, by where it came from. A reload shares it rather than read a million rows
-/// again, or lose keys to a provider that is down just then. It keeps nothing alive.
-pub(super) struct InUse<K, T>(Mutex<Vec<(K, Weak<T>)>>);
-
-impl<K: PartialEq, T> InUse<K, T> {
-    pub const fn new() -> Self {
-        Self(Mutex::new(Vec::new()))
-    }
-
-    pub fn get_or_make(&self, origin: K, make: impl FnOnce() -> Result<T, String>) -> Result<Arc<T>, String> {
-        if let Some(found) = self.0.lock().iter().filter(|entry| entry.0 == origin).find_map(|entry| entry.1.upgrade())
-        {
-            return Ok(found);
-        }
-        let made = Arc::new(make()?);
-        let mut entries = self.0.lock();
-        entries.retain(|entry| entry.1.strong_count() > 0);
-        entries.push((origin, Arc::downgrade(&made)));
-        Ok(made)
     }
 }

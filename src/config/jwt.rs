@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use jsonwebtoken::Algorithm;
 
-use super::identity::{InUse, JwtSettings};
+use super::identity::JwtSettings;
+use super::in_use::InUse;
 use super::value::{ConfigValue, Text};
 use super::watch::{Stamp, stamp};
 use super::{ConfigError, Files};

@@ -13,7 +13,7 @@ use super::error::closest;
 use super::value::ConfigValue;
 use crate::address::{Address, HttpUrl, Upstream};
 use crate::limiter::StoreUrl;
-use crate::policy::{Limits, PathPattern, Source, Span};
+use crate::policy::{Limits, PathPattern, Share, Source, Span};
 
 macro_rules! value_by_from_str {
     ($($type:ty => $expected:literal,)*) => {$(
@@ -36,6 +36,7 @@ value_by_from_str! {
     Upstream => "host:port, or a URL with http://, https://, h2c:// or unix:",
     Limits => "a limit such as \"100/min\", or \"unlimited\"",
     Span => "a duration such as \"30s\" or \"1h\"",
+    Share => "a share such as \"80%\"",
     PathPattern => "a path such as \"/api/**\"",
     StoreUrl => "a URL with redis://, rediss://, redis+sentinel:// or redis+cluster://",
     HttpUrl => "a URL such as \"https://id.example.com/.well-known/jwks.json\"",

@@ -1,8 +1,25 @@
-//! Warnings about policies that are valid, but unlikely to do what was meant.
+//! Warnings about settings that are valid, but unlikely to do what was meant.
 
+use super::Config;
 use crate::policy::{Matcher, Policies, Policy, Source};
 
-pub fn warnings(policies: &Policies) -> Vec<String> {
+const MOST_PLANS_LISTED: usize = 10;
+
+pub fn warnings(config: &Config) -> Vec<String> {
+    let mut warnings = of_policies(&config.policies);
+    let file = config.identities.file();
+    let unnamed = file.iter().flat_map(|file| file.plans()).filter(|plan| !config.policies.names_plan(plan));
+    warnings.extend(unnamed.take(MOST_PLANS_LISTED).map(|plan| {
+        format!("accounts.file: no tier names the plan {plan:?}, so it has the base limits; if that is meant, leave it empty")
+    }));
+    let accounts = config.settings.accounts.as_ref();
+    if accounts.is_some_and(|accounts| accounts.lookup_url.is_some() && accounts.lookup_secret.is_none()) {
+        warnings.push("accounts.lookup_url: without `lookup_secret`, the application cannot tell who is asking".into());
+    }
+    warnings
+}
+
+fn of_policies(policies: &Policies) -> Vec<String> {
     let by_address: Vec<&Policy> =
         policies.all().iter().map(|policy| &**policy).filter(|policy| binds_an_address(policy)).collect();
     let denials: Vec<&Policy> =

@@ -1,11 +1,13 @@
 //! Turns the file, the environment and the flags into validated types.
 
+mod accounts;
 mod admin_access;
 mod descriptors;
 mod error;
 mod files;
 mod formats;
 mod identity;
+mod in_use;
 #[cfg(feature = "jwt")]
 mod jwt;
 mod kinds;

@@ -14,7 +14,8 @@ use super::kinds::words;
 use super::matcher::{MatchSettings, build_all};
 use super::value::{HIDDEN, List, Text};
 use crate::policy::{
-    ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Source, Span, Tier, parse_count,
+    ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Share, Source, Span, Tier,
+    parse_count,
 };
 
 words!(OnMissingKey { Address = "ip", Skip = "skip", Reject = "reject" });
@@ -54,6 +55,9 @@ pub struct PolicySettings {
     overdraw: bool,
     /// Whether the policy shows in the quota headers.
     advertise: bool,
+    /// Shares of the longest limit, such as "80%", at which a message is written once for each client and period.
+    #[serde(skip_serializing_if = "List::is_empty")]
+    alert_at: List<Text<Share>>,
     /// CORS preflights from one address. The default is four times the limit, and at least 10.
     preflight_limit: Option<List<Text<Limits>>>,
     /// The status of a refusal.
@@ -97,6 +101,7 @@ impl Default for PolicySettings {
             shadow: false,
             overdraw: false,
             advertise: true,
+            alert_at: List::default(),
             preflight_limit: None,
             status: None,
             content_type: None,
@@ -225,6 +230,7 @@ impl PolicySettings {
             shadow: self.shadow,
             overdraw: self.overdraw,
             advertise: self.advertise,
+            alert_at: self.alert_at.values(),
             preflight_limits: self.preflight_limit.as_ref().map(|list| joined("preflight_limit", list)).transpose()?,
             refusal: RefusalStyle {
                 status: self.status.map(|status| status.0),

@@ -11,7 +11,8 @@ use jiff::tz::TimeZone;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::identity::{AccountsSettings, JwtSettings};
+use super::accounts::AccountsSettings;
+use super::identity::JwtSettings;
 use super::kinds::{Origin, Size, SocketMode, words};
 use super::matcher::MatchSettings;
 use super::policy::PolicySettings;
@@ -59,6 +60,8 @@ pub struct Settings {
     pub proxy_protocol: bool,
     /// Web pages that may read refusals and quota headers.
     pub cors_origins: List<Text<Origin>>,
+    /// The path at which a caller can read its own quotas.
+    pub usage_path: Option<Text<String>>,
     /// The families of quota headers to send.
     pub quota_headers: List<Text<QuotaHeaders>>,
     /// Where the days, weeks and months of calendar limits begin.
@@ -102,6 +105,7 @@ impl Default for Settings {
             client_ip_header: Text(X_FORWARDED_FOR.clone()),
             proxy_protocol: false,
             cors_origins: List::default(),
+            usage_path: None,
             quota_headers: List(vec![Text(QuotaHeaders::Ietf)]),
             time_zone: Text(TimeZone::UTC),
             max_memory: Text(Size(256 << 20)),

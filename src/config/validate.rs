@@ -46,6 +46,12 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
         "trusted_hops",
         "it needs `trusted_proxies` to name the nearest proxy",
     )?;
+    if let Some(path) = &settings.usage_path {
+        let is_plain =
+            path.starts_with('/') && path.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#*{".contains(&byte));
+        require(is_plain, "usage_path", "expected one path, such as \"/rate_limit\"")?;
+        require(!deciding, "usage_path", "in mode \"decide\", the page's 200 would let the request through")?;
+    }
     if let Some(upstream) = &settings.upstream {
         let is_https = upstream.protocol == Protocol::Https;
         require(is_https || settings.upstream_ca_file.is_none(), "upstream_ca_file", "it needs an https:// upstream")?;
@@ -177,6 +183,7 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
     for (key, given) in need_limits {
         require(!given || smallest.is_some(), key, "it needs a `limit`")?;
     }
+    require(policy.alert_at.is_empty() || smallest.is_some(), "alert_at", "it needs a `limit`")?;
     require(
         policy.refusal.content_type.is_none() || policy.refusal.body.is_some(),
         "content_type",

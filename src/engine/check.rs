@@ -37,7 +37,13 @@ impl<'s> Check<'s> {
     ) -> Result<(), Refusal<'s>> {
         let Snapshot { limiter, rules, .. } = self.snapshot;
         self.refuse_if_blocked(request, body)?;
-        let mut billed = self.snapshot.bill(request, body, &mut self.bill);
+        if self.snapshot.is_usage_page(request) {
+            return Err(Refusal::UsagePage(Box::pin(self.snapshot.usage_page(request)).await?.into()));
+        }
+        let mut billed = match self.snapshot.config.identities.lookups() {
+            Some(_) => self.snapshot.bill_asking(request, body, &mut self.bill).await,
+            None => self.snapshot.bill(request, body, &mut self.bill),
+        };
         if billed.is_err_and(|rejection| rejection.problem == Problem::BodyUnread)
             && let Some(read_body) = read_body
         {
@@ -50,7 +56,7 @@ impl<'s> Check<'s> {
             let body = if has_no_room { None } else { read.map_err(Refusal::Failed)? };
             let body = body.as_deref().map_or(Body::TooLarge, Body::Whole);
             self.refuse_if_blocked(request, body)?;
-            billed = self.snapshot.bill(request, body, &mut self.bill);
+            billed = self.snapshot.bill_asking(request, body, &mut self.bill).await;
             if has_no_room && billed.is_err_and(|rejection| rejection.problem == Problem::BodyTooLarge) {
                 return Err(Refusal::Failed(Failure::NoBufferRoom));
             }
@@ -106,9 +112,7 @@ impl<'s> Check<'s> {
     /// It comes before all else, so that a blocked network causes no further work.
     fn refuse_if_blocked(&self, request: Request<'_>, body: Body<'_>) -> Result<(), Refusal<'s>> {
         let Snapshot { limiter, rules, .. } = self.snapshot;
-        if limiter.local().blocks().covers(request.ip)
-            && !self.snapshot.with_identities(request, body, |request| rules.policies.exempts(request))
-        {
+        if limiter.local().blocks().covers(request.ip) && !rules.policies.exempts(request.with(body, &())) {
             rules.count_blocked();
             return Err(Refusal::ByPolicy(Rejection::BLOCKED));
         }
@@ -125,7 +129,8 @@ impl<'s> Check<'s> {
 
     fn reject(&self, rejection: Rejection<'s>) -> Refusal<'s> {
         if let Some((index, _)) = rejection.policy {
-            self.snapshot.rules.count(index, Outcome::Rejected);
+            let is_outage = rejection.problem == Problem::LookupFailed;
+            self.snapshot.rules.count(index, if is_outage { Outcome::Unavailable } else { Outcome::Rejected });
         }
         Refusal::ByPolicy(rejection)
     }

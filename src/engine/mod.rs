@@ -13,6 +13,7 @@ mod check;
 #[cfg(feature = "server")]
 mod descriptors;
 pub mod take;
+mod usage;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -27,7 +28,7 @@ pub use descriptors::DescriptorStatus;
 use crate::config::Config;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::{Limiter, Rules, Ticket, Verdict};
-use crate::policy::{self, Bill, Body, Charge, Outcome, Rejection, Sender};
+use crate::policy::{self, Bill, Body, Charge, Identities, Outcome, Presented, Rejection, Sender, Source};
 
 /// A limiter, and the settings that are in force.
 pub struct Engine {
@@ -70,11 +71,17 @@ impl<'a> Request<'a> {
     pub fn new(head: &'a http::request::Parts, ip: IpAddr) -> Self {
         Self { method: &head.method, uri: &head.uri, headers: &head.headers, ip }
     }
+
+    fn with(self, body: Body<'a>, identities: &'a dyn Identities) -> policy::Request<'a> {
+        let Self { method, uri, headers, ip } = self;
+        policy::Request { method, uri, headers, ip, body, identities }
+    }
 }
 
 impl Snapshot {
     /// Puts the policies of `config` in force in `limiter`. A caller that never reloads needs no [`Engine`].
     pub fn new(config: Arc<Config>, limiter: Arc<Limiter>) -> Self {
+        config.identities.attach(&limiter);
         Self { rules: limiter.adopt(config.policies.clone()), config, limiter }
     }
 
@@ -89,16 +96,20 @@ impl Snapshot {
         self.config.forwarding.sender(peer.to_canonical(), over_unix_socket, headers)
     }
 
-    /// Replaces `bill` with the request's charges. It counts nothing and never waits.
+    /// Replaces `bill` with the request's charges. It counts nothing and never waits, so a key that the application has
+    /// yet to be asked about is unknown.
     pub fn bill<'s>(&'s self, request: Request<'_>, body: Body<'_>, bill: &mut Bill<'s>) -> Result<(), Rejection<'s>> {
-        bill.charges.clear();
-        bill.shadow_rejections.clear();
-        self.with_identities(request, body, |request| self.rules.policies.bill(request, bill))
+        self.rebill(request.with(body, &self.config.identities.current()), bill)
     }
 
     /// What each policy makes of the request.
-    pub fn explain(&self, request: Request<'_>, body: Body<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
-        self.with_identities(request, body, |request| self.rules.policies.explain(request))
+    pub async fn explain(&self, request: Request<'_>, body: Body<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
+        self.asking(request, body, |request| self.rules.policies.explain(request)).await
+    }
+
+    /// What the request has in `sources`.
+    pub fn presented<'p>(&self, request: Request<'_>, body: Body<'_>, sources: &'p [Source]) -> Vec<Presented<'p>> {
+        self.rules.policies.presented(request.with(body, &self.config.identities.current()), sources)
     }
 
     /// Decides on a virtual clock, where the caller accounts for [`Verdict::delay`] and nothing really waits.
@@ -109,8 +120,23 @@ impl Snapshot {
         (verdict, ticket)
     }
 
-    fn with_identities<T>(&self, request: Request<'_>, body: Body<'_>, read: impl FnOnce(policy::Request) -> T) -> T {
-        let Request { method, uri, headers, ip } = request;
-        read(policy::Request { method, uri, headers, ip, body, identities: &self.config.identities.current() })
+    /// As [`Self::bill`], but it waits for the application's answer where one is needed.
+    async fn bill_asking<'s>(
+        &'s self,
+        request: Request<'_>,
+        body: Body<'_>,
+        bill: &mut Bill<'s>,
+    ) -> Result<(), Rejection<'s>> {
+        self.asking(request, body, |request| self.rebill(request, bill)).await
+    }
+
+    fn rebill<'s>(&'s self, request: policy::Request<'_>, bill: &mut Bill<'s>) -> Result<(), Rejection<'s>> {
+        bill.charges.clear();
+        bill.shadow_rejections.clear();
+        self.rules.policies.bill(request, bill)
+    }
+
+    async fn asking<T>(&self, request: Request<'_>, body: Body<'_>, mut read: impl FnMut(policy::Request) -> T) -> T {
+        self.config.identities.read(request.ip, |identities| read(request.with(body, identities))).await
     }
 }

@@ -9,3 +9,4 @@ pub mod hop_by_hop;
 pub mod quota;
 pub mod refusal;
 pub mod request_info;
+pub mod usage;

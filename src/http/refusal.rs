@@ -32,6 +32,8 @@ pub enum Refusal<'p> {
     /// No decision can be made at present.
     Unavailable(&'static str),
     Failed(Failure),
+    /// It asks for `usage_path`, and this is the answer.
+    UsagePage(Box<Response<Bytes>>),
 }
 
 impl Refusal<'_> {
@@ -77,6 +79,7 @@ impl Responder {
                 self.headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
                 self.problem(StatusCode::SERVICE_UNAVAILABLE, reason, None)
             }
+            Refusal::UsagePage(page) => (**page).clone(),
             Refusal::Failed(failure) => {
                 let status = match failure {
                     Failure::Connect(_) | Failure::Closed | Failure::Invalid(_) | Failure::Http2(_) => {
@@ -141,6 +144,9 @@ impl Responder {
             if let Some(body) = &policy.refusal.body {
                 return self.styled(status, &policy.refusal, body.clone());
             }
+        }
+        if matches!(rejection.problem, Problem::LookupFailed | Problem::TooManyUnknownKeys) {
+            self.headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         if rejection.problem == Problem::MissingKey {
             let challenge = match rejection.source {

@@ -1,40 +1,20 @@
 //! Which account a key belongs to. Only digests of keys are kept.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use ahash::AHashMap;
 use bytesize::ByteSize;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
-use sha2::{Digest, Sha256};
 
 use super::accounts_csv::{AccountsCsv, Row};
-use crate::policy::Account;
+use super::fingerprint::Fingerprint;
+use crate::policy::{Account, KeySpec, Source};
 use crate::text_file;
 
 /// About ten million rows. It also keeps every offset within 32 bits.
 const LARGEST_FILE: ByteSize = ByteSize::gib(1);
-
-/// The first half of a SHA-256.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Fingerprint([u8; 16]);
-
-impl Fingerprint {
-    fn of_key(key: &[u8]) -> Self {
-        let digest = Sha256::digest(key);
-        Self(std::array::from_fn(|at| digest[at]))
-    }
-
-    fn from_hex(text: &[u8]) -> Option<Self> {
-        let is_digest = text.len() == 64 && text.iter().all(u8::is_ascii_hexdigit);
-        let digit = |at: usize| (text[at] & 0xf) + 9 * (text[at] >> 6);
-        is_digest.then(|| Self(std::array::from_fn(|at| digit(2 * at) << 4 | digit(2 * at + 1))))
-    }
-
-    fn of_cell(cell: &str) -> Self {
-        Self::from_hex(cell.as_bytes()).unwrap_or_else(|| Self::of_key(cell.as_bytes()))
-    }
-}
 
 struct Holder {
     key: Fingerprint,
@@ -42,6 +22,9 @@ struct Holder {
     name_end: u32,
     plan: u32,
 }
+
+/// By a hash of the name. `None` for an account whose keys have different plans.
+type PlansByName = AHashMap<u64, Option<u32>>;
 
 pub struct Accounts {
     holders: HashTable<Holder>,
@@ -52,6 +35,8 @@ pub struct Accounts {
     has_plans: bool,
     /// Unless the header says otherwise, 64 hex digits may be a digest or a key, as from `openssl rand -hex 32`.
     hex_may_be_raw: bool,
+    /// Built when an operator first asks, for each way to spell a name: hashed or not, and case-folded or not.
+    plans_by_name: [[OnceLock<PlansByName>; 2]; 2],
 }
 
 impl Accounts {
@@ -76,7 +61,7 @@ impl Accounts {
                 plans.push(row.plan.into());
                 *plan_numbers.entry(row.plan.into()).or_insert(plans.len() as u32 - 1)
             });
-            match holders.entry(hasher.hash_one(key.0), |held| held.key == key, |held| hasher.hash_one(held.key.0)) {
+            match holders.entry(hasher.hash_one(key), |held| held.key == key, |held| hasher.hash_one(held.key)) {
                 Entry::Vacant(place) => {
                     let name_start = names.len() as u32;
                     names.push_str(row.account);
@@ -93,7 +78,15 @@ impl Accounts {
             }
         })?;
         names.shrink_to_fit();
-        Ok(Self { holders, hasher, names, plans, has_plans: csv.has_plans(), hex_may_be_raw })
+        Ok(Self {
+            holders,
+            hasher,
+            names,
+            plans,
+            has_plans: csv.has_plans(),
+            hex_may_be_raw,
+            plans_by_name: Default::default(),
+        })
     }
 
     /// Whether the file has a `plan` column.
@@ -101,9 +94,33 @@ impl Accounts {
         self.has_plans
     }
 
-    pub fn find(&self, credential: &[u8]) -> Option<Account<'_>> {
-        let holder = |key: Fingerprint| self.holders.find(self.hasher.hash_one(key.0), |held| held.key == key);
-        let holder = holder(Fingerprint::of_key(credential))
+    /// Every plan that a row names.
+    pub fn plans(&self) -> impl Iterator<Item = &str> {
+        self.plans.iter().map(|plan| &**plan).filter(|plan| !plan.is_empty())
+    }
+
+    /// The one plan of the account that `key` spells as `account`; empty if it has none.
+    pub(super) fn plan_of(&self, key: &KeySpec, account: &[u8]) -> Option<&str> {
+        let index =
+            &self.plans_by_name[usize::from(key.hashes(&Source::Account))][usize::from(key.fold_case == Some(true))];
+        let index = index.get_or_init(|| {
+            let mut index = PlansByName::new();
+            for holder in &self.holders {
+                let name = self.hasher.hash_one(&key.spell_account(holder.name(&self.names))[..]);
+                let plan = index.entry(name).or_insert(Some(holder.plan));
+                plan.take_if(|plan| {
+                    !self.plans[*plan as usize].eq_ignore_ascii_case(&self.plans[holder.plan as usize])
+                });
+            }
+            index
+        });
+        Some(&self.plans[(*index.get(&self.hasher.hash_one(account))?)? as usize])
+    }
+
+    /// `fingerprint` is that of `credential`.
+    pub(super) fn find(&self, fingerprint: Fingerprint, credential: &[u8]) -> Option<Account<'_>> {
+        let holder = |key: Fingerprint| self.holders.find(self.hasher.hash_one(key), |held| held.key == key);
+        let holder = holder(fingerprint)
             .or_else(|| holder(Fingerprint::from_hex(credential).filter(|_| self.hex_may_be_raw)?))?;
         let plan = &*self.plans[holder.plan as usize];
         Some(Account { name: holder.name(&self.names), plan: Some(plan).filter(|plan| !plan.is_empty()) })
@@ -132,6 +149,10 @@ mod tests {
 
     const DIGEST_OF_K2: &str = "015f7e6bc5aeaf483724089e9252cc13b50951a6b69412522765cff4d780306e";
 
+    fn find<'a>(accounts: &'a Accounts, key: &[u8]) -> Option<Account<'a>> {
+        accounts.find(Fingerprint::of_key(key), key)
+    }
+
     fn problem(text: &str) -> String {
         Accounts::parse(text).err().expect("an error")
     }
@@ -148,18 +169,18 @@ mod tests {
         ] {
             let accounts = Accounts::parse(text).unwrap();
             assert_eq!(accounts.holders.len(), 2, "{text:?}");
-            assert_eq!(accounts.find(b"k1"), Some(Account { name: "Acme", plan: Some("pro") }), "{text:?}");
-            assert_eq!(accounts.find(b"k2"), Some(Account { name: "Ünï", plan: None }), "{text:?}");
-            assert_eq!(accounts.find(b"K1"), None);
+            assert_eq!(find(&accounts, b"k1"), Some(Account { name: "Acme", plan: Some("pro") }), "{text:?}");
+            assert_eq!(find(&accounts, b"k2"), Some(Account { name: "Ünï", plan: None }), "{text:?}");
+            assert_eq!(find(&accounts, b"K1"), None);
         }
     }
 
     #[test]
     fn hex_is_a_digest_or_a_key_unless_the_header_says_which() {
         let either = Accounts::parse(&format!("key,account\n{DIGEST_OF_K2},a")).unwrap();
-        assert!(either.find(b"k2").is_some() && either.find(DIGEST_OF_K2.as_bytes()).is_some());
+        assert!(find(&either, b"k2").is_some() && find(&either, DIGEST_OF_K2.as_bytes()).is_some());
         let digests = Accounts::parse(&format!("key_sha256,account\n{DIGEST_OF_K2},a")).unwrap();
-        assert!(digests.find(b"k2").is_some() && digests.find(DIGEST_OF_K2.as_bytes()).is_none());
+        assert!(find(&digests, b"k2").is_some() && find(&digests, DIGEST_OF_K2.as_bytes()).is_none());
         assert!(problem("key_sha256,account\nk2,a").starts_with("row 2: expected a SHA-256"));
     }
 

@@ -1,6 +1,5 @@
 //! Keys that an identity provider publishes at a URL, kept fresh in the background. No request waits for them.
 
-use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,13 +8,11 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::{Request, header};
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::rt::TokioIo;
+use http::{Method, header};
 
 use super::KeySet;
+use super::http_client::{HttpClient, HttpError};
 use crate::address::HttpUrl;
-use crate::net::{Alpn, Dialer};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_DOCUMENT: usize = 1 << 20;
@@ -38,8 +35,8 @@ impl RemoteKeys {
     /// Waits for the first attempt. If that fails, no token verifies until a later one succeeds.
     pub fn follow(url: &HttpUrl, ca_file: Option<&Path>, every: Duration) -> Result<Self, String> {
         let latest = Arc::new(Latest::default());
-        let dialer = Dialer::new(url.server.clone(), ca_file)?.using_reserve();
-        let refresher = Refresher { url: url.clone(), dialer, every, latest: latest.clone(), document: Bytes::new() };
+        let client = HttpClient::new(url, ca_file)?;
+        let refresher = Refresher { client, every, latest: latest.clone(), document: Bytes::new() };
         let (nudge, nudges) = mpsc::sync_channel(1);
         let (tried, first_attempt) = mpsc::sync_channel(1);
         let thread = std::thread::Builder::new().name("jwks".into());
@@ -63,8 +60,7 @@ impl RemoteKeys {
 }
 
 struct Refresher {
-    url: HttpUrl,
-    dialer: Dialer,
+    client: HttpClient,
     every: Duration,
     latest: Arc<Latest>,
     document: Bytes,
@@ -72,14 +68,16 @@ struct Refresher {
 
 impl Refresher {
     fn run(mut self, nudges: &Receiver<()>, tried: &SyncSender<()>) {
-        let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
         loop {
+            // Dropped after each fetch, which closes the connection.
+            let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() else { return };
             let outcome = runtime.block_on(async { tokio::time::timeout(FETCH_TIMEOUT, self.refresh()).await? });
+            runtime.shutdown_background();
             let label = if outcome.is_ok() { "ok" } else { "failed" };
             metrics::counter!("weirgate_jwks_fetches_total", "outcome" => label).increment(1);
             if let Err(error) = &outcome {
                 let effect = if self.document.is_empty() { "no token verifies yet" } else { "the last keys stand" };
-                tracing::warn!(url = %self.url, %error, "cannot fetch the JWKS; {effect}");
+                tracing::warn!(url = %self.client.url, %error, "cannot fetch the JWKS; {effect}");
             }
             let _ = tried.try_send(());
             let fetched = Instant::now();
@@ -95,23 +93,14 @@ impl Refresher {
         }
     }
 
-    async fn refresh(&mut self) -> Result<(), Box<dyn Error + Send + Sync>> {
-        let stream = TokioIo::new(self.dialer.connect(Alpn::Http1).await?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        let uri = &self.url.whole;
-        let request = Request::get(uri.path_and_query().map_or("/", |path| path.as_str()))
-            .header(header::HOST, uri.authority().map_or("", |authority| authority.as_str()))
-            .header(header::ACCEPT, "application/jwk-set+json, application/json")
-            .header(header::USER_AGENT, concat!("weirgate/", env!("CARGO_PKG_VERSION")))
-            .body(Empty::<Bytes>::new())?;
-        let exchange = async move {
-            let response = sender.send_request(request).await?;
-            if !response.status().is_success() {
-                return Err(format!("the server answered {}", response.status()).into());
-            }
-            Limited::new(response.into_body(), LARGEST_DOCUMENT).collect().await
-        };
-        let document = tokio::join!(exchange, connection).0?.to_bytes();
+    async fn refresh(&mut self) -> Result<(), HttpError> {
+        let request =
+            self.client.request(Method::GET).header(header::ACCEPT, "application/jwk-set+json, application/json");
+        let response = self.client.connect().await?.exchange(request.body(Bytes::new())?, LARGEST_DOCUMENT).await?;
+        if !response.status().is_success() {
+            return Err(format!("the server answered {}", response.status()).into());
+        }
+        let document = response.into_body();
         let keys = KeySet::from_jwks(std::str::from_utf8(&document)?)?.without_secrets()?;
         if document != self.document {
             self.latest.keys.store(Arc::new(keys));

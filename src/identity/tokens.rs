@@ -64,6 +64,10 @@ impl Tokens for Verifier {
     fn claims(&self, token: &[u8]) -> Option<Arc<Claims>> {
         self.claims_at(token, get_current_timestamp())
     }
+
+    fn fault(&self, token: &[u8]) -> Option<&'static str> {
+        self.verify(token, get_current_timestamp()).err()
+    }
 }
 
 impl Verifier {

@@ -62,14 +62,17 @@ where
         let clone = self.clone();
         let Self { layer: RateLimitLayer { limiter, peer }, mut inner } = std::mem::replace(self, clone);
         Box::pin(async move {
-            let (head, body) = request.into_parts();
+            let (mut head, body) = request.into_parts();
             let config = &limiter.engine.config;
+            let account_headers = &config.policies.credentials().account_headers;
+            account_headers.remove_from(&mut head.headers);
             let mut body = LimitedBody::request(body, config.clone());
             let read_body = body.buffer(config.settings.bounds.key_body_size.bytes());
             let mut admission = match limiter.admit(&head, peer(&head), policy::Body::Unread, Some(read_body)).await {
                 Ok(admission) => admission,
                 Err(refusal) => return Ok(refusal.map(LimitedBody::refusal)),
             };
+            account_headers.add(&mut head.headers, std::mem::take(&mut admission.account_headers));
             let mut response = inner.call(Request::from_parts(head, body)).await?;
             admission.finish(&mut response);
             Ok(response.map(|body| LimitedBody::response(body, admission.ticket)))

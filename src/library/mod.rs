@@ -13,7 +13,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, ORIGIN};
 use http::request::Parts;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
 pub use body::LimitedBody;
 pub use builder::{Builder, Error};
@@ -69,7 +69,7 @@ impl RateLimiter {
         }
         let mut headers = HeaderMap::new();
         check.add_headers(&mut headers, origin, false);
-        Ok(Admission { ticket: check.ticket, headers })
+        Ok(Admission { account_headers: check.bill.account_headers, ticket: check.ticket, headers })
     }
 }
 
@@ -85,9 +85,15 @@ impl fmt::Debug for RateLimiter {
 pub struct Admission {
     ticket: Ticket,
     headers: HeaderMap,
+    account_headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl Admission {
+    /// The values of `accounts.account_header` and `accounts.plan_header`, if the request has an account.
+    pub fn account_headers(&self) -> &[(HeaderName, HeaderValue)] {
+        &self.account_headers
+    }
+
     /// Settles `count_status` and `actual_cost` by the response's head, and adds the quota headers to it.
     pub fn finish<B>(&mut self, response: &mut Response<B>) {
         self.ticket.on_response(response.status(), response.headers());

@@ -1,15 +1,20 @@
 //! Turns charges into a verdict: no client has more than N requests admitted in any window of length W.
 
+mod account_source;
 mod adjust;
+mod alerts;
 mod bans;
 mod blocks;
 mod correct;
 mod footprint;
 mod ids;
 mod local;
+mod notes;
 mod operate;
 mod pause;
+mod plans;
 mod predecessor;
+mod raised_alerts;
 mod ranking;
 mod refused;
 mod reservations;
@@ -32,11 +37,13 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use tokio::time::{Instant, timeout_at};
 
+pub use account_source::AccountSource;
 pub use bans::Ban;
 pub use blocks::{BLOCKS_KEY, Block, Blocks};
 pub use footprint::most_bytes_per_client;
 pub use ids::fresh_id;
 pub use local::{BanAndOverride, ClientStatus, Local, LogSize};
+pub use plans::{FORGET_POLL, ForgetCursor};
 pub use predecessor::{Predecessor, Slots, slots_in};
 pub use ranking::{NetworkTotal, NetworkTotals};
 pub use refused::{Refusals, RefusedClients};
@@ -53,6 +60,7 @@ pub use verdict::{Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdi
 
 use crate::keyspace::Keyspace;
 use crate::policy::{Bill, Charge, Policies};
+use raised_alerts::RaisedAlerts;
 use reservations::Reservations;
 use slot_queue::SlotQueues;
 use verdict::BUSY_RETRY;
@@ -71,6 +79,7 @@ pub struct Limiter {
     reservations: Reservations,
     slot_queues: SlotQueues,
     refused: RefusedClients,
+    alerts: RaisedAlerts,
 }
 
 impl Limiter {
@@ -94,6 +103,7 @@ impl Limiter {
             reservations: Reservations::default(),
             slot_queues: SlotQueues::default(),
             refused: RefusedClients::default(),
+            alerts: RaisedAlerts::default(),
         })
     }
 
@@ -276,6 +286,9 @@ impl Limiter {
     fn issue(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>, verdict: &Verdict) -> Ticket {
         bill.shadow_rejections.iter().for_each(|&policy| rules.count(policy, Outcome::ShadowRefused));
         for (charge, result) in bill.charges.iter().zip(&verdict.results) {
+            if !charge.policy.alert_at.is_empty() {
+                self.raise_alerts(charge, result, verdict);
+            }
             let outcome = match (result.objection, verdict.decision) {
                 (Some(objection), _) => {
                     self.refused.note(&charge.log, verdict.now);

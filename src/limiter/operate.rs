@@ -5,10 +5,14 @@ use crate::policy::{Limits, Policy, Span};
 
 impl Limiter {
     pub async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus, StoreError> {
+        self.status_in_tier(policy, client, self.tier_of_client(policy, client).await?).await
+    }
+
+    pub async fn status_in_tier(&self, policy: &Policy, client: &[u8], tier: u16) -> Result<ClientStatus, StoreError> {
         match &self.shared {
             #[cfg(feature = "store")]
-            Some(shared) => shared.status(policy, client).await,
-            _ => Ok(self.local.status(policy, client)),
+            Some(shared) => shared.status(policy, client, tier).await,
+            _ => Ok(self.local.status_in_tier(policy, client, tier)),
         }
     }
 

@@ -123,7 +123,7 @@ impl Limiter {
         match &self.shared {
             #[cfg(feature = "store")]
             Some(shared) => {
-                let tier_of = async |policy: &Policy, client: &[u8]| Ok(self.local.status(policy, client).tier);
+                let tier_of = async |policy: &Policy, client: &[u8]| self.tier_of_client(policy, client).await;
                 shared.for_each_status(policy, tier_of, rank).await?;
             }
             _ => self.local.for_each_status(policy, rank),

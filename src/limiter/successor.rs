@@ -80,6 +80,7 @@ struct SentResult {
     objection: Option<Objection>,
     /// The limit, what is used of it, and when more is free.
     tightest: Option<(String, Weight, Millis)>,
+    used_of_longest: Weight,
     overridden: Option<String>,
     recorded: bool,
     behind: u32,
@@ -117,9 +118,10 @@ impl SentCharge {
 impl SentVerdict {
     pub(super) fn of(verdict: Verdict) -> Self {
         let Verdict { decision, now, wall_offset, id, results } = verdict;
-        let sent = |PolicyResult { objection, tightest, overridden, recorded, behind }| SentResult {
+        let sent = |PolicyResult { objection, tightest, used_of_longest, overridden, recorded, behind }| SentResult {
             objection,
             tightest: tightest.map(|usage| (usage.limit.to_string(), usage.used, usage.frees_at)),
+            used_of_longest,
             overridden: overridden.map(|limits| limits.to_string()),
             recorded,
             behind,
@@ -130,10 +132,11 @@ impl SentVerdict {
 
     pub(super) fn read(self) -> Option<Verdict> {
         let Self { decision, now, wall_offset: [present, calendar], id, results } = self;
-        let read = |SentResult { objection, tightest, overridden, recorded, behind }| PolicyResult {
+        let read = |SentResult { objection, tightest, used_of_longest, overridden, recorded, behind }| PolicyResult {
             objection,
             tightest: tightest
                 .and_then(|(limit, used, frees_at)| Some(Usage { limit: limit.parse().ok()?, used, frees_at })),
+            used_of_longest,
             overridden: overridden.and_then(|limits| limits.parse().ok()),
             recorded,
             behind,

@@ -72,6 +72,8 @@ pub struct PolicyResult {
     pub objection: Option<Objection>,
     /// The limit with the least slack. `None` for a client without limits.
     pub tightest: Option<Usage>,
+    /// What is used of the limit with the longest window, if the policy has `alert_at`.
+    pub used_of_longest: Weight,
     /// An operator's override, which took the place of the charge's limits.
     pub overridden: Option<Limits>,
     /// Whether the request's entry joined the log, and its id the requests in flight.

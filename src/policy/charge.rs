@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use http::{HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
 use super::{Limits, Name, Policy, Problem, Source};
@@ -42,6 +43,8 @@ pub struct Bill<'p> {
     pub charges: SmallVec<[Charge<'p>; 2]>,
     /// The places of shadow policies that would have rejected the request.
     pub shadow_rejections: Vec<usize>,
+    /// What the application is told of the request's account.
+    pub account_headers: Vec<(HeaderName, HeaderValue)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -54,4 +57,11 @@ pub struct Rejection<'p> {
 
 impl Rejection<'_> {
     pub const BLOCKED: Self = Self { problem: Problem::Blocked, policy: None, source: None };
+}
+
+impl Rejection<'_> {
+    /// One that is no single policy's.
+    pub(super) fn of_request(problem: Problem) -> Self {
+        Self { problem, policy: None, source: None }
+    }
 }

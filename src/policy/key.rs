@@ -125,6 +125,13 @@ impl KeySpec {
         Ok(String::from_utf8_lossy(&out).into_owned())
     }
 
+    /// An account, as it stands in the name of a client.
+    pub fn spell_account(&self, account: &str) -> Name {
+        let mut name = Name::new();
+        self.write_value(&Source::Account, account.as_bytes(), &mut name);
+        name
+    }
+
     /// The names that an entry of a tier's `clients` may stand for: it is raw, a SHA-256, or a name already.
     pub fn clients_meant_by(&self, entry: &str) -> Result<Vec<String>, String> {
         let entry = entry.trim();

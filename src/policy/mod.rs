@@ -1,7 +1,9 @@
 //! Turns a request's facts into charges: which logs, which limits, what cost. It touches no clock, lock or socket.
 
+mod account_headers;
 mod authorization;
 mod body;
+mod caller;
 mod charge;
 mod choices;
 mod claims;
@@ -23,6 +25,7 @@ mod problem;
 mod reader;
 mod request;
 mod rule;
+mod share;
 mod source;
 mod span;
 mod spelling;
@@ -35,6 +38,8 @@ use ahash::AHashSet;
 use http::{HeaderName, Method};
 use jiff::tz::TimeZone;
 
+pub use account_headers::AccountHeaders;
+pub use caller::{Presented, Quotas};
 pub use charge::{Bill, Charge, Rejection};
 pub use claims::{CallClaims, Claim};
 pub use count::parse_count;
@@ -53,6 +58,7 @@ pub use path::PathPattern;
 pub use problem::Problem;
 pub use request::{Account, Body, Claims, Identities, Request};
 pub use rule::{ActualCost, Cost, Policy, RefusalStyle, Tier};
+pub use share::Share;
 pub use source::{Credentials, Source};
 pub use span::Span;
 pub use text::tokens;
@@ -160,7 +166,7 @@ impl Policies {
     /// After [`Problem::BodyUnread`], `bill` has the charges that need no body. If those are refused, the body need
     /// not be read.
     pub fn bill<'p>(&'p self, request: Request<'_>, bill: &mut Bill<'p>) -> Result<(), Rejection<'p>> {
-        let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
+        let facts = self.facts(request)?;
         let mut lacks_body = None;
         if first_fit(&self.exempt, &facts, Reading::All).is_none() {
             for index in self.index.candidates(facts.paths(Reading::Any)) {
@@ -176,6 +182,12 @@ impl Policies {
                 }
             }
         }
+        if !self.credentials.account_headers.is_empty() {
+            match self.account_headers(&facts) {
+                Err(_) if facts.wants_body() => {}
+                headers => bill.account_headers = headers?,
+            }
+        }
         lacks_body.or(facts.wants_body().then_some(BODY_UNREAD)).map_or(Ok(()), Err)
     }
 
@@ -186,13 +198,23 @@ impl Policies {
 
     /// The outcome for each of [`Self::all`].
     pub fn explain(&self, request: Request<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
-        let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
+        let facts = self.facts(request)?;
         let exempt = first_fit(&self.exempt, &facts, Reading::All);
         let apply = |index: usize| match self.all[index].is_for_descriptors() {
             true => Outcome::NoMatch,
             false => self.apply(index, &facts),
         };
         Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| apply(index), Outcome::Exempt)).collect())
+    }
+
+    fn facts<'a>(&self, request: Request<'a>) -> Result<Facts<'a>, Rejection<'static>> {
+        let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
+        let is_asked_for =
+            |private: &PathPattern| facts.paths(Reading::Any).any(|path| private.fits(path, Reading::Any));
+        if self.credentials.lookup_path.as_ref().is_some_and(is_asked_for) {
+            return Err(Rejection::of_request(Problem::Denied));
+        }
+        Ok(facts)
     }
 
     fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Outcome<'p> {
@@ -286,7 +308,13 @@ fn headers_read(policies: &[Policy], exempt: &[Matcher], credentials: &Credentia
     let keys = policies.iter().flat_map(|policy| &policy.key.sources);
     let sources = keys.chain(&credentials.account_from).chain(&credentials.token_from);
     let keyed = sources.filter_map(|source| if let Source::Header(name) = source { Some(name) } else { None });
-    matched.chain(keyed).cloned().collect::<AHashSet<_>>().into_iter().collect()
+    matched
+        .chain(keyed)
+        .chain(credentials.account_headers.names())
+        .cloned()
+        .collect::<AHashSet<_>>()
+        .into_iter()
+        .collect()
 }
 
 const AMBIGUOUS_PATH: Rejection<'static> = Rejection { problem: Problem::AmbiguousPath, policy: None, source: None };

@@ -27,6 +27,10 @@ pub enum Problem {
     TooManyFields,
     #[error("the batch has too many items: send smaller ones")]
     BatchTooLong,
+    #[error("the credential cannot be checked at present")]
+    LookupFailed,
+    #[error("too many unknown credentials have come from this address")]
+    TooManyUnknownKeys,
 }
 
 impl Problem {
@@ -35,6 +39,8 @@ impl Problem {
             Self::Denied | Self::Blocked => StatusCode::FORBIDDEN,
             Self::MissingKey => StatusCode::UNAUTHORIZED,
             Self::BodyTooLarge | Self::TooManyFields | Self::BatchTooLong => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::LookupFailed => StatusCode::SERVICE_UNAVAILABLE,
+            Self::TooManyUnknownKeys => StatusCode::TOO_MANY_REQUESTS,
             Self::BodyType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             Self::Repeated | Self::AmbiguousPath | Self::BodyUnread | Self::BodyMalformed => StatusCode::BAD_REQUEST,
         }

@@ -123,7 +123,7 @@ impl<'f, 'a> Reader<'f, 'a> {
     }
 
     /// Every value that the application may take for the credential. It is the same for all items of a batch.
-    fn credentials_in(self, source: &'f Source) -> Result<Values<'f>, Problem> {
+    pub fn credentials_in(self, source: &'f Source) -> Result<Values<'f>, Problem> {
         let in_body = |field| -> Result<Values<'f>, Problem> {
             let found = self.facts.field(field)?;
             let value = sole(found.items.iter().filter_map(|item| item.0.as_ref()))?;
@@ -159,19 +159,42 @@ impl<'f, 'a> Reader<'f, 'a> {
         Ok(values)
     }
 
-    /// A stale credential beside a good one is passed over, so that it does not make the client anonymous.
     fn account(self) -> Result<Option<Account<'a>>, Problem> {
-        let accounts = match self.facts.accounts.get() {
-            Some(accounts) => accounts,
-            None => {
-                let credentials = self.credentials_among(&self.credentials.account_from)?;
-                let identities = self.facts.request.identities;
-                self.facts
-                    .accounts
-                    .get_or_init(|| credentials.iter().filter_map(|key| identities.account(key)).collect())
+        self.pick(self.accounts()?.iter().copied(), || Subject::Account)
+    }
+
+    /// The account of a request that must have no more than one.
+    pub fn sole_account(self) -> Result<Option<Account<'a>>, Problem> {
+        let accounts = self.accounts()?;
+        Ok(sole(accounts.iter().map(|account| account.name))?.and(accounts.first().copied()))
+    }
+
+    /// The account's plan, or else the token's.
+    pub fn sole_plan(self) -> Result<Option<&'f str>, Problem> {
+        match (self.sole_account()?.and_then(|account| account.plan), &self.credentials.plan_claim) {
+            (None, Some(claim)) => self.claim(claim),
+            (plan, _) => Ok(plan),
+        }
+    }
+
+    /// A stale credential beside a good one is passed over, so that it does not make the client anonymous. So is one
+    /// that the application failed to answer for.
+    fn accounts(self) -> Result<&'f [Account<'a>], Problem> {
+        if let Some(accounts) = self.facts.accounts.get() {
+            return Ok(accounts);
+        }
+        let mut accounts = SmallVec::new();
+        let mut has_failed = false;
+        for key in self.credentials_among(&self.credentials.account_from)? {
+            match self.facts.request.identities.find_account(&key) {
+                Err(Problem::LookupFailed) => has_failed = true,
+                found => accounts.extend(found?),
             }
-        };
-        self.pick(accounts.iter().copied(), || Subject::Account)
+        }
+        if has_failed && accounts.is_empty() {
+            return Err(Problem::LookupFailed);
+        }
+        Ok(self.facts.accounts.get_or_init(|| accounts))
     }
 
     /// The claims of each token that verifies.

@@ -42,15 +42,20 @@ pub type Claims = [(Box<str>, Box<str>)];
 
 /// Turns credentials into who holds them.
 pub trait Identities {
-    fn account(&self, credential: &[u8]) -> Option<Account<'_>>;
+    /// An error means that it cannot be told at present.
+    fn find_account(&self, credential: &[u8]) -> Result<Option<Account<'_>>, Problem>;
     /// `None` unless the token verifies.
     fn claims(&self, token: &[u8]) -> Option<Arc<Claims>>;
+
+    fn account(&self, credential: &[u8]) -> Option<Account<'_>> {
+        self.find_account(credential).ok().flatten()
+    }
 }
 
 /// Knows nobody.
 impl Identities for () {
-    fn account(&self, _: &[u8]) -> Option<Account<'_>> {
-        None
+    fn find_account(&self, _: &[u8]) -> Result<Option<Account<'_>>, Problem> {
+        Ok(None)
     }
 
     fn claims(&self, _: &[u8]) -> Option<Arc<Claims>> {

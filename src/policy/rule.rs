@@ -11,7 +11,7 @@ use super::glob::Reading;
 use super::matcher::first_fit;
 use super::reader::Reader;
 use super::request::Facts;
-use super::{Calendar, KeySpec, Limits, Matcher, Name, Problem, Retention, Source, Span};
+use super::{Calendar, KeySpec, Limits, Matcher, Name, Problem, Retention, Share, Source, Span};
 use crate::keyspace::LOG_PREFIX;
 use crate::zset::Weight;
 
@@ -48,6 +48,8 @@ pub struct Policy {
     /// Whether a descriptor's hits are recorded even if its call is refused.
     pub overdraw: bool,
     pub advertise: bool,
+    /// Shares of the longest limit whose crossing writes a message.
+    pub alert_at: Vec<Share>,
     pub preflight_limits: Option<Limits>,
     pub refusal: RefusalStyle,
 }
@@ -110,6 +112,7 @@ impl Policy {
             shadow: false,
             overdraw: false,
             advertise: true,
+            alert_at: Vec::new(),
             preflight_limits: None,
             refusal: RefusalStyle::default(),
         }
@@ -254,7 +257,7 @@ impl Tier {
             && self.clients.as_ref().is_none_or(|clients| clients.contains(client))
     }
 
-    fn has_plan(&self, plan: Option<&str>) -> bool {
+    pub(super) fn has_plan(&self, plan: Option<&str>) -> bool {
         plan.is_some_and(|plan| self.plans.iter().any(|wanted| wanted.eq_ignore_ascii_case(plan)))
     }
 }

@@ -4,6 +4,9 @@ use std::fmt;
 
 use http::header::HeaderName;
 
+use super::account_headers::AccountHeaders;
+use super::path::PathPattern;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     Ip,
@@ -109,4 +112,7 @@ pub struct Credentials {
     /// Never `account` or `jwt:`.
     pub token_from: Option<Source>,
     pub plan_claim: Option<String>,
+    pub account_headers: AccountHeaders,
+    /// Where the application says whose a key is. No client may ask it.
+    pub lookup_path: Option<PathPattern>,
 }

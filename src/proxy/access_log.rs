@@ -34,7 +34,7 @@ pub(super) fn write(
         (Some(Refusal::OverLimit { .. }), _) => "refused",
         (Some(Refusal::ByPolicy(rejection)), _) => {
             policy = rejection.policy.map(|(_, policy)| policy.name.as_str());
-            "rejected"
+            if rejection.problem == Problem::LookupFailed { "unavailable" } else { "rejected" }
         }
         (Some(Refusal::BadRequest(_) | Refusal::UntrustedPeer), _) => "rejected",
         (Some(Refusal::Unavailable(_)), _) => "unavailable",

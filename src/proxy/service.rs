@@ -112,11 +112,16 @@ impl<'v> Call<'v> {
                 Body::Unavailable
             }
         };
+        let account_headers = &config.policies.credentials().account_headers;
+        account_headers.remove_from(&mut self.head.headers);
         self.charge(body).await?;
         let id = unless_shutting_down(&self.client.worker.drain, config, self.check.decide()).await?;
         let Some(dialer) = &config.dialer else {
-            return Ok(forward_auth::approval(take(&mut self.head.headers), id).map(Content::Whole));
+            let mut approval = forward_auth::approval(take(&mut self.head.headers), id);
+            account_headers.overwrite(approval.headers_mut(), take(&mut self.check.bill.account_headers));
+            return Ok(approval.map(Content::Whole));
         };
+        account_headers.add(&mut self.head.headers, take(&mut self.check.bill.account_headers));
         self.forward(id, dialer).await.map_err(|failure| {
             meters::report_failure(&failure);
             Refusal::Failed(failure)

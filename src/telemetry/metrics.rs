@@ -60,6 +60,10 @@ fn describe() {
     describe_counter!("weirgate_decisions_total", "Requests by policy and outcome");
     describe_counter!("weirgate_refusals_total", "Refused requests by policy and reason");
     describe_gauge!("weirgate_blocks", "Blocks of networks that are in force");
+    describe_counter!(
+        "weirgate_account_lookups_total",
+        "Keys that lookup_url was or would have been asked about, by outcome"
+    );
     describe_counter!("weirgate_upstream_responses_total", "The upstream's responses by status");
     describe_counter!("weirgate_upstream_errors_total", "Exchanges with the upstream that failed, by kind");
     describe_gauge!("weirgate_upstream_connections", "Connections to the upstream, in use or idle");

@@ -6,10 +6,13 @@
 mod common;
 
 mod accounts;
+mod application;
 mod examples;
 mod layer;
 mod library;
+mod lookups;
 mod tokens;
+mod usage;
 
 use std::fs;
 use std::sync::Arc;

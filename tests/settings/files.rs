@@ -164,7 +164,7 @@ fn a_wrong_setting_names_the_file_the_key_and_the_cause_but_no_secret() {
 
 #[test]
 fn policies_that_cannot_work_as_meant_get_a_warning() {
-    let warned = |text: &str| warnings(&load(text).policies).concat();
+    let warned = |text: &str| warnings(&load(text)).concat();
     let keyed = "policy.api = { match.path = '/api/x/**', key = 'bearer', limit = '1/s' }\n";
     assert!(warned(keyed).contains("inventing values of bearer"));
     assert!(warned(&format!("{keyed}policy.ip = {{ match.path = '/other', limit = '1/s' }}")).contains("inventing"));

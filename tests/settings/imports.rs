@@ -29,6 +29,7 @@ const INHERENT: &[(&[&str], &str)] = &[
     ),
     (
         &[
+            "config::accounts",
             "config::files",
             "config::identity",
             "config::layers",

@@ -63,7 +63,7 @@ fn every_example_is_valid_and_earns_no_warning() {
         let sources = Sources { file: Some(file.clone()), ..Sources::default() };
         let config =
             Config::load(&sources, Purpose::Serve, &mut Watched::default()).unwrap_or_else(|error| panic!("{error}"));
-        assert_eq!(warnings(&config.policies), [""; 0], "{}", file.display());
+        assert_eq!(warnings(&config), [""; 0], "{}", file.display());
     }
 }
 

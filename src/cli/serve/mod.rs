@@ -58,7 +58,7 @@ pub(super) fn run(sources: Sources, on_ready: impl FnOnce(&Ports)) -> Result<(),
     let logs = Logs::start(&config.settings.log)
         .map_err(|error| Error::Usage(format!("log.access: cannot open it: {error}")))?;
     let metrics = Metrics::install(&logs).map_err(io::Error::other)?;
-    config::warnings(&config.policies).iter().for_each(|warning| tracing::warn!("{warning}"));
+    config::warnings(&config).iter().for_each(|warning| tracing::warn!("{warning}"));
     runtime.spawn_local(maintenance.serve(logs.access_file.clone()));
     let result = runtime.block_on(serve(sources, watched, config, metrics, early, on_ready));
     runtime.shutdown_background();

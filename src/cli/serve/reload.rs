@@ -1,5 +1,6 @@
 //! Reloading the settings: on SIGHUP, on `RL.RELOAD`, and when a file changes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use metrics::{counter, gauge};
@@ -9,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::config::{self, Config, Purpose, ReloadRequest, Reloaded, Settings, Sources, Watched};
-use crate::keyspace::Keyspace;
+use crate::keyspace::{Keyspace, LogName, Shards};
 use crate::net::TlsSlot;
 use crate::proxy::Proxy;
 
@@ -49,11 +50,9 @@ impl Reloader {
             .inspect_err(|error| tracing::error!("cannot reload, so the earlier settings still serve: {error}"))?;
 
         let pending = config.needs_restart(&self.started);
-        let known = config::warnings(&self.proxy.engine.config().policies);
-        config::warnings(&config.policies)
-            .iter()
-            .filter(|new| !known.contains(new))
-            .for_each(|new| tracing::warn!("{new}"));
+        let known = config::warnings(&self.proxy.engine.config());
+        config::warnings(&config).iter().filter(|new| !known.contains(new)).for_each(|new| tracing::warn!("{new}"));
+        self.warn_of_abandoned_logs(&config);
         self.keyspace.set_max_memory(config.settings.max_memory.bytes());
         self.tls.renew(config.tls.as_ref());
         self.admin_tls.renew(config.admin_tls.as_ref());
@@ -66,5 +65,28 @@ impl Reloader {
         }
         mimalloc::collect(true);
         Ok(pending)
+    }
+
+    /// With a shared store, only the logs that this replica has written to are seen.
+    fn warn_of_abandoned_logs(&self, new: &Config) {
+        let old = self.proxy.engine.config();
+        let gone = old.policies.all().iter().filter(|policy| new.policies.named(policy.name.as_bytes()).is_none());
+        let mut logs: BTreeMap<&[u8], usize> = gone.map(|policy| (policy.name.as_bytes(), 0)).collect();
+        if logs.is_empty() {
+            return;
+        }
+        self.keyspace.for_each(Shards::LOGS, |record, _| {
+            if let Some(LogName { policy, companion: None, .. }) = LogName::parse(record.name()) {
+                logs.get_mut(policy).into_iter().for_each(|count| *count += 1);
+            }
+        });
+        for (name, logs) in logs.into_iter().filter(|(_, logs)| *logs > 0) {
+            tracing::warn!(
+                logs,
+                "policy.{} is gone, and its logs no longer count. If it was renamed, every client starts afresh: \
+                 restore the name to keep what they have used",
+                name.escape_ascii()
+            );
+        }
     }
 }

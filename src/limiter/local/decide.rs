@@ -64,6 +64,12 @@ impl Local {
             result.recorded &= decision == Decision::Admitted;
             transaction.take_slot(key, charge, id, result);
             result.tightest = transaction.commit(key, charge, id, result);
+            if let (false, Some(&longest)) =
+                (charge.policy.alert_at.is_empty(), result.limits(charge).as_slice().last())
+            {
+                let usage = |log| window::usage(log, longest, id.millis(), transaction.calendar(charge));
+                result.used_of_longest = transaction.log(key).map_or(0, |log| usage(log).used);
+            }
         }
         Verdict { decision, now, wall_offset: transaction.wall_offset, id, results }
     }

@@ -7,23 +7,27 @@ mod decide;
 mod forward;
 mod merge;
 mod mirror;
+mod notes;
 mod operate;
 mod pressure;
+mod tiers;
 mod window;
 mod write;
 
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 
 pub use companions::BanAndOverride;
 pub(super) use mirror::StoredLog;
+pub(super) use notes::{Note, Topic};
 #[cfg(feature = "store")]
 pub(super) use operate::owner;
 pub use operate::{ClientStatus, LogSize};
+pub(super) use tiers::{PlanSource, account_part};
 
 use super::successor::{Call, SuccessorSlot};
-use super::{Blocks, Settlement, fresh_id};
+use super::{AccountSource, Blocks, Settlement, fresh_id};
 use crate::keyspace::{Companion, Keyspace, LogName, Shards};
 use crate::policy::{Calendar, Policies};
 use crate::zset::Entry;
@@ -34,6 +38,7 @@ pub struct Local {
     keyspace: Arc<Keyspace>,
     /// For work that starts from a key and not from a request.
     policies: ArcSwap<Policies>,
+    accounts: ArcSwapOption<Box<dyn AccountSource>>,
     pressure: Pressure,
     blocks: Blocks,
     successor: SuccessorSlot,
@@ -45,6 +50,7 @@ impl Local {
             blocks: Blocks::new(keyspace.clone()),
             keyspace,
             policies: ArcSwap::default(),
+            accounts: ArcSwapOption::empty(),
             pressure: Pressure::default(),
             successor: SuccessorSlot::default(),
         }

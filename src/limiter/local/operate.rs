@@ -12,7 +12,6 @@ use crate::zset::{Millis, Score, Weight, ZSet};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClientStatus {
     pub now: Millis,
-    /// The tier of the client's last request, or else the one that its name settles.
     pub tier: u16,
     /// One for each limit in force.
     pub usages: Vec<Usage>,
@@ -28,12 +27,15 @@ pub struct LogSize {
 
 impl Local {
     pub fn status(&self, policy: &Policy, client: &[u8]) -> ClientStatus {
+        self.status_in_tier(policy, client, self.tier_of_client(policy, client))
+    }
+
+    pub fn status_in_tier(&self, policy: &Policy, client: &[u8], tier: u16) -> ClientStatus {
         let name = policy.log_name(client);
         let key = self.keyspace.log_key(&name);
         let locked = self.keyspace.lock(key.shard().into());
         let now = locked.now();
         let log = locked.get(key);
-        let tier = log.and_then(|log| log.notes.tier).unwrap_or_else(|| policy.tier_of_name(client, None));
         let companions = BanAndOverride::read(&locked, key);
         let calendar = policy.calendar(self.keyspace.clock().wall_offset().calendar);
         let empty = ZSet::new();

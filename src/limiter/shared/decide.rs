@@ -227,7 +227,8 @@ impl<'a> Reader<'a> {
 
     /// With its times moved to a clock that reads `now`, since each node of a Cluster has its own.
     fn result(&mut self, shared: &Shared, charge: &Charge<'_>, now: Millis) -> Option<(PolicyResult, BanAndOverride)> {
-        let [cause, retry_at, tightest, used, frees_at, size, banned_until, overridden_until] = self.numbers()?;
+        let [cause, retry_at, tightest, used, frees_at, size, used_of_longest, banned_until, overridden_until] =
+            self.numbers()?;
         shared.long_logs.note(&charge.log, size);
         let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
         self.rest = &rest[1..];
@@ -243,6 +244,6 @@ impl<'a> Reader<'a> {
         let limit = overridden.as_ref().unwrap_or(charge.limits()).as_slice().get(tightest as usize);
         let tightest = limit.map(|&limit| Usage { limit, used, frees_at: frees_at + behind });
         let behind = behind.try_into().ok()?;
-        Some((PolicyResult { objection, tightest, overridden, recorded: false, behind }, companions))
+        Some((PolicyResult { objection, tightest, used_of_longest, overridden, recorded: false, behind }, companions))
     }
 }

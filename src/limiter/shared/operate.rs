@@ -38,8 +38,7 @@ impl Shared {
         self.link.load_full().ok_or(StoreError::Unavailable)
     }
 
-    pub(in crate::limiter) async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus> {
-        let tier = self.mirror.status(policy, client).tier;
+    pub(in crate::limiter) async fn status(&self, policy: &Policy, client: &[u8], tier: u16) -> Result<ClientStatus> {
         let op = Op::status(&policy.log_name(client), policy, policy.limits_of(tier));
         read_status(self.run_one(&self.link()?.connection, op).await?, policy, tier)
     }

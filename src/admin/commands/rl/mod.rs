@@ -2,6 +2,7 @@
 
 pub mod bans;
 pub mod edit;
+pub mod forget;
 pub mod ranking;
 pub mod report;
 mod rows;

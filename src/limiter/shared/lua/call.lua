@@ -22,7 +22,7 @@ end
 local BAN, OVERRIDE, SUMS, BUSY = logs, 2 * logs, 3 * logs, 4 * logs
 -- Freeing a long log stops the server, so it outlives its entries, and a replica unlinks it meanwhile.
 local LONG_LOG, LONG_LOG_GRACE = 10000, 60000
-local ANSWER = '<dddddddds'
+local ANSWER = '<ddddddddds'
 -- The entries that this call may still read or remove in bulk.
 local budget = 1000
 

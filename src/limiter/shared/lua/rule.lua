@@ -119,7 +119,7 @@ end
 local function commit(k, rule, client, id, time, merge_age)
   local log, is_recorded = client.log, id and client.cause == ADMITTED
   if is_recorded and rule.holds_slot then take_slot(KEYS[k + BUSY], id, time + (rule.lease or lease) - lease) end
-  local tightest, least, its_used, its_frees_at = 1, math.huge, 0, 0
+  local tightest, least, its_used, its_frees_at, used_of_longest = 1, math.huge, 0, 0, 0
   if log then
     if is_recorded and client.cost > 0 then
       add_entry(log, id, time, client.cost)
@@ -134,13 +134,14 @@ local function commit(k, rule, client, id, time, merge_age)
     for i, limit in ipairs(client.limits) do
       local used, frees_at = usage(log, limit, time)
       local left = max(limit.count - used, 0)
+      used_of_longest = used
       if left < least or (left == least and frees_at > its_frees_at) then
         tightest, least, its_used, its_frees_at = i, left, used, frees_at
       end
     end
   end
   return pack(ANSWER, client.cause, client.retry_at, tightest - 1, its_used, its_frees_at, log and log.size or 0,
-    client.banned_until, client.overridden_until, client.override)
+    used_of_longest, client.banned_until, client.overridden_until, client.override)
 end
 
 -- Checks every log of a request, then adds to all of them or to none. `data` is its id less the millisecond, and then

@@ -1,0 +1,92 @@
+//! An account's plan when no request is at hand, and telling every replica that it has changed.
+
+use std::time::Duration;
+
+use ahash::AHashSet;
+
+use super::local::{Note, PlanSource, Topic, account_part};
+use super::{Limiter, StoreError, fresh_id};
+use crate::policy::Policy;
+use crate::zset::Millis;
+
+/// How often each replica asks the store what to forget.
+pub const FORGET_POLL: Duration = Duration::from_millis(100);
+/// How long the store keeps that, for a replica that is cut off from it.
+const FORGET_LASTS: Millis = 3_600_000;
+/// A note can reach the store this much later than the time that it bears.
+const FORGET_OVERLAP: Millis = 5000;
+/// A plan's note outlasts the account's logs by up to this, so that it is seldom written.
+const PLAN_SLACK: Millis = 86_400_000;
+
+/// What a replica has read of the accounts to forget.
+#[derive(Default)]
+pub struct ForgetCursor {
+    read_at: Option<Millis>,
+    seen: AHashSet<String>,
+}
+
+impl Limiter {
+    /// The tier of the client's present plan. If that is not known, the tier of its last request.
+    pub async fn tier_of_client(&self, policy: &Policy, client: &[u8]) -> Result<u16, StoreError> {
+        match self.local.plan_source(policy, client) {
+            PlanSource::Noted(topic) if self.shared.is_some() => {
+                let plan = self.notes(topic, self.local.keyspace().clock().now()).await?.pop();
+                Ok(self.local.tier_with_plan(policy, client, plan.as_ref().map(|plan| &*plan.text)))
+            }
+            _ => Ok(self.local.tier_of_client(policy, client)),
+        }
+    }
+
+    /// Keeps what the application said of an account. One that never had a tier's plan takes no memory.
+    pub async fn note_plan(&self, account: &str, plan: Option<&str>) -> Result<(), StoreError> {
+        let policies = self.rules().policies.clone();
+        let plan = plan.unwrap_or_default();
+        let by_plan = || policies.all().iter().filter(|policy| account_part(policy).is_some());
+        let now = self.local.keyspace().clock().now();
+        let windows = by_plan().flat_map(|policy| policy.retention().windows());
+        let needed_until = now + windows.map(|window| window.longest().millis()).max().unwrap_or(0);
+        let spellings: AHashSet<_> = by_plan().map(|policy| policy.key.spell_account(account)).collect();
+        for spelling in spellings {
+            let topic = Topic::Plan(spelling);
+            let is_noted = match self.notes(topic.clone(), now).await?.pop() {
+                Some(noted) => noted.text == plan && noted.ends > needed_until,
+                None => !policies.names_plan(plan),
+            };
+            if !is_noted {
+                self.add_note(topic, Note { text: plan.into(), ends: needed_until + PLAN_SLACK }, Millis::MAX).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes every replica ask the application again about the account's keys, and returns how many this one had.
+    /// `None` if there is no application to ask.
+    pub async fn forget_account(&self, account: &str) -> Result<Option<usize>, StoreError> {
+        let Some(accounts) = self.local.accounts().filter(|accounts| accounts.has_lookups()) else {
+            return Ok(None);
+        };
+        let forgotten = accounts.forget(account);
+        if self.shared.is_some() {
+            let now = self.local.keyspace().clock().now();
+            let text = format!("{} {account}", fresh_id(now));
+            self.add_note(Topic::Forgotten, Note { text, ends: now + FORGET_LASTS }, now).await?;
+            // So that the caller can count on it having reached the others.
+            tokio::time::sleep(3 * FORGET_POLL).await;
+        }
+        Ok(Some(forgotten))
+    }
+
+    /// The accounts that any replica was told to forget since the last call.
+    pub async fn accounts_to_forget(&self, cursor: &mut ForgetCursor) -> Result<AHashSet<String>, StoreError> {
+        if self.shared.is_none() {
+            return Ok(AHashSet::new());
+        }
+        let now = self.local.keyspace().clock().now();
+        let since = cursor.read_at.get_or_insert(now).saturating_sub(FORGET_OVERLAP);
+        let notes = self.notes(Topic::Forgotten, since + FORGET_LASTS).await?;
+        let seen: AHashSet<String> = notes.into_iter().map(|note| note.text).collect();
+        let accounts = seen.difference(&cursor.seen).filter_map(|text| Some(text.split_once(' ')?.1.into())).collect();
+        *cursor = ForgetCursor { read_at: Some(now), seen };
+        Ok(accounts)
+    }
+}
