@@ -142,6 +142,24 @@ fn load_survives_resharding_a_frozen_node_and_failovers_on_a_cluster() {
 
 #[test]
 #[ignore = "needs a Cluster: run by scripts/interop"]
+fn blocks_bans_and_rankings_span_a_cluster() {
+    let nodes = cluster();
+    let fleet = cluster_fleet(&nodes, API);
+    let [a, b, _] = &fleet.gates;
+    for client in 0..12 {
+        assert_eq!(passes(a, 1, &client.to_string()), 1);
+        a.admin::<()>(&format!("RL.BAN api {client} 1h"));
+    }
+    a.admin::<()>("RL.BLOCK 127.0.0.0/8 1h");
+    eventually("every replica blocks", || fleet.gates.iter().all(|gate| gate.status("GET /", &[]) == 403));
+    let rows = |command| b.admin::<Vec<redis::Value>>(command).len();
+    assert_eq!([rows("RL.BANS"), rows("RL.TOP 99 BY SHARE")], [13, 12]);
+    assert_eq!(b.admin::<u8>("RL.UNBLOCK 127.0.0.0/8"), 1);
+    eventually("no replica blocks", || fleet.gates.iter().all(|gate| gate.status("GET /", &[]) != 403));
+}
+
+#[test]
+#[ignore = "needs a Cluster: run by scripts/interop"]
 fn several_policies_hold_together_on_a_cluster() {
     let nodes = cluster();
     let all = "[policy.all]\nmatch = { path = \"/\" }\nkey = \"global\"\nlimit = \"70/h\"\nconcurrent = 100\n";

@@ -5,6 +5,8 @@
 
 mod block;
 mod index;
+#[cfg(test)]
+mod tests;
 
 use std::net::IpAddr;
 use std::ops::Range;
