@@ -16,7 +16,7 @@ pub struct NetworkTotal {
     pub network: IpNet,
     pub clients: u64,
     /// What they have used, or how often they were refused.
-    pub amount: u128,
+    pub amount: u64,
     /// Of the amount of all the policy's clients, with an address or without.
     pub percent: u128,
 }
@@ -57,18 +57,21 @@ impl<'p> NetworkTotals<'p> {
         }
     }
 
-    /// The greatest first.
+    /// By share of their policy's total, since policies count in different units.
     pub fn greatest(&self, count: usize) -> Vec<NetworkTotal> {
         let mut greatest = BTreeSet::new();
         for (policy, totals) in &self.by_policy {
-            for (network, tally) in &totals.networks {
-                keep_first(&mut greatest, (Reverse(tally.amount), *policy, *network, tally.clients), count);
+            for (network, &Tally { clients, amount }) in &totals.networks {
+                let share = u128::from(amount) * Usage::WHOLE / totals.amount;
+                keep_first(&mut greatest, (Reverse((share, amount)), *policy, *network, clients), count);
             }
         }
-        let totals = greatest.into_iter().map(|(Reverse(amount), policy, network, clients)| {
-            let amount = u128::from(amount);
-            let percent = amount * 100 / self.by_policy[policy].amount;
-            NetworkTotal { policy: policy.into(), network, clients, amount, percent }
+        let totals = greatest.into_iter().map(|(Reverse((share, amount)), policy, network, clients)| NetworkTotal {
+            policy: policy.into(),
+            network,
+            clients,
+            amount,
+            percent: share * 100 / Usage::WHOLE,
         });
         totals.collect()
     }
@@ -94,7 +97,7 @@ impl Usage {
 }
 
 impl Limiter {
-    /// The networks whose clients have used most in their policy's longest window, the most first.
+    /// The networks whose clients have used most of their policy's total, in its longest window.
     pub async fn top_networks(
         &self,
         policy: Option<&Policy>,

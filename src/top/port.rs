@@ -1,6 +1,6 @@
 //! What `top` asks of the admin port.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ipnet::IpNet;
 use redis::{FromRedisValue, Value};
@@ -13,6 +13,7 @@ use crate::net::Address;
 use crate::policy::Span;
 
 const MOST_ROWS: usize = 1000;
+const MOST_NETWORKS: usize = 200;
 const MOST_NETWORKS_ABOVE_CLIENTS: usize = 3;
 /// A wider terminal draws each step several columns wide.
 const MOST_STEPS: usize = 120;
@@ -121,26 +122,28 @@ impl Port {
         self.ask(&words.map(str::as_bytes).collect::<Vec<_>>())
     }
 
-    /// Each network once, under the policy of which it has used most.
+    /// Each network once, under the policy in which it shows most. Those that stand out come first.
     fn networks(&mut self, only: Option<&str>) -> Result<Vec<NetworkRow>, String> {
-        let busiest = self.ranking("RL.TOP", only, MOST_ROWS / 10, &["BY", "NETWORK"])?;
-        let refused = self.ranking("RL.REFUSED", only, MOST_ROWS, &["BY", "NETWORK"])?;
-        let mut rows = Vec::<NetworkRow>::new();
-        for row in &busiest {
-            let Some(network) = row.network().filter(|new| rows.iter().all(|row| row.network != *new)) else {
-                continue;
-            };
-            let refusals = refused.iter().filter(|other| other.0.get("network") == row.0.get("network"));
-            rows.push(NetworkRow {
-                network,
+        let busiest = self.ranking("RL.TOP", only, MOST_NETWORKS, &["BY", "NETWORK"])?;
+        let mut refused = HashMap::<_, u64>::new();
+        for row in self.ranking("RL.REFUSED", only, MOST_ROWS, &["BY", "NETWORK"])? {
+            *refused.entry(row.network()).or_default() += row.number("refused");
+        }
+        let row = |row: &Fields| {
+            Some(NetworkRow {
+                network: row.network()?,
                 policy: row.text("policy"),
                 clients: row.number("clients"),
                 used: row.number("used"),
                 percent: row.number("percent"),
-                refused: refusals.map(|other| other.number("refused")).sum(),
+                refused: refused.get(&row.network()).copied().unwrap_or(0),
                 blocked_for: row.get("block_left_ms"),
-            });
-        }
+            })
+        };
+        let mut rows: Vec<NetworkRow> = busiest.iter().filter_map(row).collect();
+        rows.sort_by_key(|row| !row.stands_out());
+        let mut seen = HashSet::new();
+        rows.retain(|row| seen.insert(row.network));
         Ok(rows)
     }
 

@@ -21,7 +21,7 @@ const NARROW: u16 = 70;
 pub fn draw(frame: &mut Frame<'_>, screen: &Screen) {
     let height = frame.area().height;
     let policies = (screen.policies.len().min(usize::from(height / 4).max(1))) as u16 + TABLE_FRAME;
-    let timeline = if height < 20 || screen.page != Page::Clients { 0 } else { (height / 4).min(12) };
+    let timeline = if height < 20 || screen.selected_client().is_none() { 0 } else { (height / 4).min(12) };
     let [top, middle, bottom, footer] =
         Layout::vertical([Length(policies), Fill(1), Length(timeline), Length(1)]).areas(frame.area());
     draw_policies(frame, screen, top);
@@ -95,6 +95,11 @@ fn draw_none(frame: &mut Frame<'_>, block: Block<'_>, area: Rect) {
     frame.render_widget(Paragraph::new(" none yet").dim().block(block), area);
 }
 
+/// Without the characters that command a terminal or reorder its text.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| !c.is_ascii_punctuation() && c.escape_debug().len() > 1, "?")
+}
+
 fn refusals(count: u64) -> Cell<'static> {
     if count == 0 { Cell::from("") } else { right(Count(count).to_string().red()) }
 }
@@ -134,13 +139,13 @@ fn draw_bans(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
         return draw_none(frame, block, area);
     }
     let names = |row: &BanRow| match &row.subject {
-        Subject::Client(id) => [id.printable(), id.policy.escape_debug().to_string()],
+        Subject::Client(id) => [id.printable(), printable(&id.policy)],
         Subject::Network(network) => [network.to_string(), "(all)".into()],
     };
     let width = |at: usize, most| Length(widest(bans.iter().map(|row| names(row)[at].len()), 6, most));
     let rows = bans.iter().map(|row| {
         let [name, policy] = names(row).map(Cell::from);
-        Row::new([name, policy, right(roughly(row.left).to_string()), row.reason.escape_debug().to_string().into()])
+        Row::new([name, policy, right(roughly(row.left).to_string()), printable(&row.reason).into()])
     });
     let header = Row::new(["who".into(), "policy".into(), right("left"), "reason".into()]).dim();
     let table = Table::new(rows, [width(0, area.width / 2), width(1, area.width / 5), Length(6), Fill(1)]);
@@ -248,7 +253,7 @@ fn question(action: &Action) -> String {
             format!("ban {} from {} for {length}?  (b: another length)", id.printable(), id.policy)
         }
         Action::Ban(Subject::Network(network), length) => format!("block {network} for {length}?  (b: another length)"),
-        Action::Unban(Subject::Client(id)) => format!("unban {} in {}?", id.printable(), id.policy.escape_debug()),
+        Action::Unban(Subject::Client(id)) => format!("unban {} in {}?", id.printable(), printable(&id.policy)),
         Action::Unban(Subject::Network(network)) => format!("unblock {network}?"),
     }
 }

@@ -150,10 +150,11 @@ fn blocks_bans_and_rankings_span_a_cluster() {
         assert_eq!(passes(a, 1, &client.to_string()), 1);
         a.admin::<()>(&format!("RL.BAN api {client} 1h"));
     }
+    let rows = |command| b.admin::<Vec<redis::Value>>(command).len();
+    assert_eq!(rows("RL.TOP 99 BY SHARE"), 12);
     a.admin::<()>("RL.BLOCK 127.0.0.0/8 1h");
     eventually("every replica blocks", || fleet.gates.iter().all(|gate| gate.status("GET /", &[]) == 403));
-    let rows = |command| b.admin::<Vec<redis::Value>>(command).len();
-    assert_eq!([rows("RL.BANS"), rows("RL.TOP 99 BY SHARE")], [13, 12]);
+    assert_eq!(rows("RL.BANS"), 13);
     assert_eq!(b.admin::<u8>("RL.UNBLOCK 127.0.0.0/8"), 1);
     eventually("no replica blocks", || fleet.gates.iter().all(|gate| gate.status("GET /", &[]) != 403));
 }
