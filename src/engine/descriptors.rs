@@ -3,7 +3,7 @@
 use super::{Check, Snapshot};
 use crate::http::refusal::Refusal;
 use crate::limiter::{Cause, Decision, Outcome, PolicyResult, Usage, Verdict};
-use crate::policy::{CallClaims, Charge, Claim, Rejection};
+use crate::policy::{Bill, CallClaims, Charge, Claim, Rejection};
 
 /// What became of one descriptor.
 #[derive(Clone, Copy, Default)]
@@ -36,7 +36,16 @@ impl Snapshot {
         self.reject_claims(claims, check, statuses)?;
         let spending = || claims.all.iter().filter(|claim| !claim.is_refund);
         check.bill.charges.extend(spending().map(Claim::charge));
-        let mut decided = check.decide().await.map(drop);
+        if spending().any(|claim| claim.is_look) {
+            let as_one_hit =
+                |claim: &'s Claim<'_>| Charge { cost: claim.charge().cost.max(claim.is_look.into()), ..claim.charge() };
+            let bill = Bill { charges: spending().map(as_one_hit).collect(), ..Bill::default() };
+            check.verdict = Box::pin(self.limiter.precheck(&self.rules, &bill)).await;
+        }
+        let mut decided = match check.verdict.as_ref().and_then(|verdict| Refusal::of(verdict.decision)) {
+            Some(refusal) => Err(refusal),
+            None => check.decide().await.map(drop),
+        };
         let charges = &check.bill.charges;
         let Some(verdict) = &mut check.verdict else { return decided };
         if self.limiter.overdraw(charges, verdict) && decided.is_err() {
@@ -106,16 +115,16 @@ impl<'s> DescriptorStatus<'s> {
             return;
         }
         self.is_refused |= has_refused;
-        let Some(mut usage) = result.tightest.filter(|_| policy.advertise) else { return };
-        if let Some(objection) = result.objection {
-            usage.frees_at = objection.retry_at;
-            if objection.cause == Cause::Ban {
-                usage.used = u64::MAX;
+        let quota = result.tightest.filter(|_| policy.advertise).map(|mut usage| {
+            if let Some(objection) = result.objection {
+                usage.frees_at = objection.retry_at;
+                if objection.cause == Cause::Ban {
+                    usage.used = u64::MAX;
+                }
             }
-        }
-        let quota =
-            Quota { policy: &policy.name, usage, reset_seconds: verdict.seconds_until(usage.frees_at), has_refused };
-        self.quota =
-            self.quota.into_iter().chain([quota]).min_by_key(|quota| (!quota.has_refused, quota.usage.slack()));
+            Quota { policy: &policy.name, usage, reset_seconds: verdict.seconds_until(usage.frees_at), has_refused }
+        });
+        let relevant = self.quota.into_iter().chain(quota).filter(|quota| quota.has_refused == self.is_refused);
+        self.quota = relevant.min_by_key(|quota| quota.usage.slack());
     }
 }

@@ -27,6 +27,8 @@ pub struct Claim<'p> {
     /// Takes the place of the charge's policy, where the limits are not those of one of its tiers.
     own_policy: Option<Arc<Policy>>,
     pub is_refund: bool,
+    /// It spends nothing, and is refused if the least that could be spent would be.
+    pub is_look: bool,
     /// The places of the descriptors that make it.
     pub descriptors: SmallVec<[usize; 2]>,
 }
@@ -69,6 +71,7 @@ impl<'p> CallClaims<'p> {
             known.own_policy = Some(Arc::new(claim.charge.policy.with_limits(Limits::strictest(both.copied()))));
         }
         known.charge.cost = (known.charge.cost + claim.charge.cost).min(MAX_WEIGHT);
+        known.is_look = known.charge.cost == 0 && (known.is_look || claim.is_look);
         known.descriptors.extend(claim.descriptors);
     }
 
@@ -119,6 +122,7 @@ impl Policies {
                 };
                 let cost = charge.cost.saturating_mul(descriptor.hits).min(MAX_WEIGHT);
                 let claim = Claim {
+                    is_look: cost == 0 && charge.cost > 0,
                     charge: Charge { cost, ip: address, ..charge },
                     own_policy: None,
                     is_refund: descriptor.is_refund,
