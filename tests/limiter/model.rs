@@ -69,6 +69,12 @@ impl Client {
         Usage { limit, used, frees_at: departures.first_time(time, |then| used == 0 || then < used.min(limit.count())) }
     }
 
+    /// Of the limits in force `now`, the one with the least slack at `time`.
+    fn tightest(&self, charge: &Charge<'_>, now: Millis, time: Millis) -> Option<Usage> {
+        let limits = self.limits(charge.limits(), now).into_iter();
+        limits.map(|limit| self.usage(charge.policy, limit, time)).min_by_key(Usage::slack)
+    }
+
     pub fn fits_at(&self, policy: &Policy, limit: Limit, cost: Weight, now: Millis) -> Millis {
         self.departures(policy, limit, now).first_time(now, |used| used + cost <= limit.count())
     }
@@ -110,6 +116,12 @@ impl Client {
         self.entries.retain(|entry| entry.weight > 0);
     }
 
+    /// Whether a take can still be given back: its entry is there, and some limit of the policy counts it.
+    pub fn still_counts(&self, policy: &Policy, request: usize, now: Millis) -> bool {
+        let counts = |time| policy.retention().windows().any(|window| leaves_at(policy, window, time) > now);
+        self.entries.iter().any(|entry| entry.request == request && counts(entry.time))
+    }
+
     pub fn land(&mut self, request: usize) {
         self.in_flight.retain(|flight| flight.1 != request);
     }
@@ -131,6 +143,14 @@ impl Model {
         self.0.entry(log.clone()).or_default()
     }
 
+    /// As [`Self::decide`] for a policy without a ban, but nothing is spent.
+    pub fn peek(&mut self, charge: &Charge<'_>, now: Millis) -> Expected {
+        let client = self.client(&charge.log);
+        let (objection, _) = client.check(charge, now);
+        let outcome = objection.filter(|_| !charge.policy.shadow).map_or(Ok(now), |objection| Err(objection.retry_at));
+        Expected { outcome, results: vec![(objection, false, client.tightest(charge, now, now))] }
+    }
+
     pub fn decide(&mut self, request: usize, charges: &[Charge<'_>], now: Millis) -> Expected {
         let checks: Vec<_> = charges.iter().map(|charge| self.client(&charge.log).check(charge, now)).collect();
         let enforced = || charges.iter().zip(&checks).filter(|(charge, _)| !charge.policy.shadow).map(|pair| pair.1);
@@ -146,11 +166,7 @@ impl Model {
                 client.spend(request, if limits.is_empty() { 0 } else { charge.cost }, time);
                 client.in_flight.push((time, request));
             }
-            (
-                objection,
-                recorded,
-                limits.iter().map(|&limit| client.usage(charge.policy, limit, time)).min_by_key(Usage::slack),
-            )
+            (objection, recorded, client.tightest(charge, now, time))
         });
         Expected { outcome, results: results.collect() }
     }

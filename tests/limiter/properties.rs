@@ -1,13 +1,16 @@
 //! Seeded runs over random mixes of features. `SEEDS=5000` runs more of them.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use fastrand::Rng;
 use jiff::tz::TimeZone;
 use weirgate::keyspace::Shards;
 use weirgate::limiter::{Decision, Ticket, Verdict};
 use weirgate::policy::{ActualCost, Charge, Limit, Limits, Period, Policy, Span, Tier, Window};
-use weirgate::zset::{Entry, Millis, Weight};
+use weirgate::take::{Answer, Take, Taken, Takes};
+use weirgate::zset::{Entry, EntryId, Millis, Weight};
 
 use crate::bench::{Bench, START, Store, policy, respond};
 use crate::model::{Expected, Model, leaves_at};
@@ -92,6 +95,7 @@ fn some_policies(rng: &mut Rng, scale: &Scale) -> Vec<Policy> {
         policy.concurrent = NonZeroU32::new(if is_concurrent { rng.u32(1..5) } else { 0 });
         policy.max_wait = if waits { scale.span(rng, 80) } else { Span::ZERO };
         policy.shadow = rng.u8(..5) == 0;
+        policy.lease = scale.span(rng, 150);
         policy
     };
     let mut policies: Vec<Policy> = (0..3).map(some_policy).collect();
@@ -168,7 +172,83 @@ impl Open<'_> {
     }
 }
 
-async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Model, now: Millis) {
+/// An admitted take, which a worker may yet settle.
+struct OpenTake<'b> {
+    request: usize,
+    charge: Charge<'b>,
+    id: EntryId,
+    reserved: Weight,
+}
+
+/// Takes, looks and settles, on the logs that the requests use.
+struct Worker<'b> {
+    takes: Takes,
+    open: Vec<OpenTake<'b>>,
+    seen: BTreeSet<&'static str>,
+}
+
+impl<'b> Worker<'b> {
+    async fn take(&mut self, bench: &Bench<'_>, model: &mut Model, request: usize, charge: Charge<'b>, looks: bool) {
+        let now = bench.keyspace().clock().now();
+        let Charge { policy, index, tier, .. } = charge;
+        let cost = if looks { 0 } else { charge.cost };
+        bench.limiter.shared().inspect(|shared| shared.recheck(&charge.log));
+        let take = Take { rules: bench.rules.clone(), index, log: charge.log.clone(), tier, cost, wait: Span::ZERO };
+        let Taken { answer, remaining } = self.takes.take(take).await.unwrap();
+
+        let ban = policy.ban.filter(|_| !looks);
+        let impatient = Arc::new(Policy { max_wait: Span::ZERO, ban, ..Policy::clone(policy) });
+        let as_request = [Charge { policy: &impatient, cost: cost.max(1), ..charge.clone() }];
+        let expected = if looks { model.peek(&as_request[0], now) } else { model.decide(request, &as_request, now) };
+        let (_, is_recorded, tightest) = expected.results[0];
+        assert_eq!(remaining, tightest.map(|usage| usage.remaining()), "request {request}");
+        match (answer, expected.outcome) {
+            (Answer::WouldPass, Ok(_)) if looks => _ = self.seen.insert("looked"),
+            (Answer::Admitted(id), Ok(time)) if !looks && id.millis() == time => {
+                let reserved = tightest.map_or(0, |_| cost);
+                self.open.extend(is_recorded.then_some(OpenTake { request, charge, id, reserved }));
+            }
+            (Answer::RetryAfter(wait), Err(time)) if now + wait == time => _ = self.seen.insert("refused"),
+            mismatch => panic!("request {request}: {mismatch:?}"),
+        }
+    }
+
+    /// Ends the leases that are over, and settles some takes once or twice.
+    async fn advance(&mut self, rng: &mut Rng, scale: &Scale, model: &mut Model, now: Millis) {
+        self.takes.end_expired_leases();
+        for take in std::mem::take(&mut self.open) {
+            let OpenTake { request, charge: Charge { policy, log, .. }, id, reserved } = &take;
+            let client = model.client(log);
+            let is_lease_over = id.millis() + policy.lease.millis() <= now;
+            if is_lease_over {
+                client.land(*request);
+            }
+            if rng.u8(..6) > 0 {
+                self.open.push(take);
+                continue;
+            }
+            let mut cost = [0, *reserved, scale.cost(rng), scale.cost(rng)][rng.usize(..4)];
+            // By now the entry may or may not have been merged, so only an excess has a certain effect.
+            if is_lease_over && policy.retention().has_calendar() {
+                cost = cost.max(*reserved);
+            }
+            if *reserved > 0 && cost != *reserved {
+                self.seen.insert(match (cost > *reserved, client.still_counts(policy, *request, now)) {
+                    (true, true) => "raised",
+                    (true, false) => "raised late",
+                    (false, _) => "lowered",
+                });
+                client.settle(*request, *reserved, cost, now);
+            }
+            client.land(*request);
+            for _ in 0..rng.u8(1..=2) {
+                self.takes.settle(policy, log, *id, cost).await;
+            }
+        }
+    }
+}
+
+async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Model, takes: &[usize], now: Millis) {
     let index = rng.usize(..bench.rules.policies.all().len());
     let (charge, length) = (some_charge(rng, scale, bench, index), scale.span(rng, 200));
     let (policy, name, client) = (charge.policy, charge.client().as_bytes(), model.client(&charge.log));
@@ -215,24 +295,36 @@ async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Mo
             // A shared store lists the requests that wait to be settled only where it needs to.
             let needs_to = policy.concurrent.is_some() || policy.ban.is_some() || policy.retention().has_calendar();
             let is_listed = policy.tracks_flight() && (needs_to || bench.limiter.shared().is_none());
-            assert_eq!(status.in_flight, if is_listed { client.in_flight.len() } else { 0 });
+            // Under a calendar limit takes are always listed, to keep them from being merged.
+            let takes = client.in_flight.iter().filter(|(_, request)| takes.contains(request)).count();
+            let unlisted = if policy.retention().has_calendar() { takes } else { 0 };
+            assert_eq!(status.in_flight, if is_listed { client.in_flight.len() } else { unlisted });
         }
     }
 }
 
 async fn every_mix_of_features_agrees_with_the_model(store: &Store) {
-    let mut seen = std::collections::BTreeSet::new();
+    let mut seen = BTreeSet::new();
     for seed in seeds(store) {
         let mut rng = Rng::with_seed(seed);
         let scale = &Scale::any(&mut rng);
         let bench = Bench::new(store, some_policies(&mut rng, scale));
         let (mut model, mut open, mut now) = (Model::default(), Vec::<Open<'_>>::new(), scale.start(&mut rng));
+        let mut worker = Worker { takes: Takes::new(bench.limiter.clone()), open: Vec::new(), seen: BTreeSet::new() };
         for request in 0..250 {
             now += scale.pause(&mut rng);
             bench.at(now - START);
             open.retain_mut(|open| !(rng.u8(..3) == 0 && open.advance(&mut rng, scale, &mut model, now)));
+            worker.advance(&mut rng, scale, &mut model, now).await;
             if rng.u8(..8) == 0 {
-                operate(&mut rng, scale, &bench, &mut model, now).await;
+                let takes: Vec<usize> = worker.open.iter().map(|take| take.request).collect();
+                operate(&mut rng, scale, &bench, &mut model, &takes, now).await;
+            }
+            if rng.u8(..4) == 0 {
+                let index = rng.usize(..bench.rules.policies.all().len());
+                let charge = some_charge(&mut rng, scale, &bench, index);
+                worker.take(&bench, &mut model, request, charge, rng.u8(..5) == 0).await;
+                continue;
             }
             let charges = some_charges(&mut rng, scale, &bench);
             // A remembered refusal keeps its figures for up to a second; here they must be fresh.
@@ -250,8 +342,9 @@ async fn every_mix_of_features_agrees_with_the_model(store: &Store) {
             open.push(Open { request, ticket, release, is_waiting: release > now, is_answered: false, holds });
         }
         check_logs(&bench, &mut model, now, seed).await;
+        seen.extend(worker.seen.iter().map(|outcome| outcome.to_string()));
     }
-    assert_eq!(seen.len(), 6, "some outcome never came up: {seen:?}");
+    assert_eq!(seen.len(), 11, "some outcome never came up: {seen:?}");
 }
 
 /// Logs hold the model's entries, or each day's weight, and last as long as their newest.
