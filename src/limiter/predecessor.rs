@@ -68,7 +68,11 @@ impl Predecessor {
         let (places, terms): (Vec<_>, Vec<_>) =
             sent.iter().enumerate().filter_map(|(place, sent)| Some((place, Terms::of(&policies, sent)?))).unzip();
         let charges: Vec<_> = terms.iter().map(Terms::charge).collect();
-        let verdict = self.limiter.decide_with(intent, &charges).await;
+        // The old process knows only the blocks from before the upgrade.
+        let verdict = match self.limiter.block_refusal(&charges) {
+            Some(refusal) => refusal,
+            None => self.limiter.decide_with(intent, &charges).await,
+        };
         let mut results = vec![PolicyResult::default(); sent.len()];
         for ((place, charge), result) in places.into_iter().zip(&charges).zip(&verdict.results) {
             if result.recorded && charge.policy.tracks_flight() {

@@ -81,7 +81,7 @@ fn a_shared_store_stays_exact_too() {
 #[test]
 fn a_request_on_an_old_connection_is_decided_on_the_new_logs_and_settings() {
     let mut service = Service::start("policy.api.limit = '2/h'");
-    let [mut first, mut second] = [half_sent(&service), half_sent(&service)];
+    let [mut first, mut second, mut third] = [(); 3].map(|()| half_sent(&service));
     assert_eq!(service.status("GET /", &[]), 200);
     service.upgrade();
     fs::write(service.path("weirgate.toml"), "policy.api.limit = '4/h'").unwrap();
@@ -93,6 +93,8 @@ fn a_request_on_an_old_connection_is_decided_on_the_new_logs_and_settings() {
     assert!(response.header("ratelimit").unwrap().contains(";r=1;"), "{response:?}");
     assert_eq!(service.passes(5, "GET /", &[]), 1);
     assert_eq!(second.write("\r\n").read().unwrap().status(), 429);
+    service.admin::<()>("RL.BLOCK 127.0.0.1 1h");
+    assert_eq!(third.write("\r\n").read().unwrap().status(), 403);
     assert!(service.gate.wait().success());
 }
 
