@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use crate::commands::{ask, on_both_stores};
 use crate::common::{Gate, Origin, Redis, eventually};
-use crate::fleet::{Fleet, refusal, replica};
+use crate::fleet::{Fleet, passes, refusal, replica};
 
 const SITE: &str = r#"
 trusted_proxies = "127.0.0.1"
@@ -36,6 +36,7 @@ on_both_stores!(
     a_waiting_request_is_refused_once_its_network_is_blocked,
     bans_are_listed_with_their_reason_and_lifted,
     rankings_group_by_network_and_order_by_share,
+    the_ranking_follows_a_change_of_plan_without_a_request,
     mistakes_about_blocks_are_named
 );
 
@@ -181,6 +182,26 @@ fn rankings_group_by_network_and_order_by_share(store: &str) {
         column(&gate, "RL.TOP 3 BY SHARE", &["client", "used", "limit", "percent"]),
         json!([["198.51.100.1", 2, "2/min", 100], ["@192.0.2.1", 1, "2/min", 50], ["2001:db8:1:1::/64", 1, "3/h", 33]])
     );
+}
+
+fn the_ranking_follows_a_change_of_plan_without_a_request(store: &str) {
+    let origin = Origin::echo();
+    let folder = tempfile::tempdir().unwrap();
+    let accounts = folder.path().join("keys.csv");
+    let give_acme = |plan: &str| std::fs::write(&accounts, format!("key,account,plan\nk1,acme,{plan}\nk2,bob,free\n"));
+    give_acme("free").unwrap();
+    let settings = format!(
+        "accounts = {{ from = 'header:X-Key', file = 'keys.csv' }}\n\
+         policy.api = {{ key = 'account', limit = '4/h', tier = [{{ name = 'pro', plan = 'pro', limit = '100/h' }}] }}{store}"
+    );
+    let gate = Gate::start_in(folder.into(), &settings, &origin.address);
+    assert_eq!([passes(&gate, 3, "k1"), passes(&gate, 2, "k2")], [3, 2]);
+    let ranking = |command| column(&gate, command, &["client", "limit"]);
+    assert_eq!(ranking("RL.TOP 1 BY SHARE"), json!([["acme", "4/h"]]));
+    give_acme("pro").unwrap();
+    gate.admin::<()>("RL.RELOAD");
+    assert_eq!(ranking("RL.TOP 1 BY SHARE"), json!([["bob", "4/h"]]));
+    assert_eq!(ranking("RL.TOP 1"), json!([["acme", "100/h"]]));
 }
 
 fn mistakes_about_blocks_are_named(store: &str) {
