@@ -15,7 +15,7 @@ from harness.processes import until
 from harness.resp import SLIDING_WINDOW, Client
 from harness.tools import from_apt
 from rows import KIB, Row
-from server import Server, free_port
+from server import LOAD_CORE, Server, free_port
 
 ADMIT_PER_MINUTE = 10_000_000
 LUA_MODULES = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in ("ndk_http", "ngx_http_lua"))
@@ -86,6 +86,15 @@ def weirgate_accounts(server: Server, setup: Setup) -> None:
     random.Random(1).shuffle(rows)
     server.write("keys.csv", "key,account,plan\n" + "".join(rows))
     accounts = "accounts = { from = 'header:X-Api-Key', file = 'keys.csv' }"
+    weirgate(server, setup, accounts, {"api": "key = 'account'\non_missing_key = 'reject'"})
+
+
+def weirgate_lookup(server: Server, setup: Setup) -> None:
+    """The application is an nginx that gives each key an account of its own. Its CPU is not counted."""
+    application = Server(server.folder, f"127.0.0.1:{free_port()}", (LOAD_CORE,), server.cleanup)
+    answer = """ngx.req.read_body() ngx.print('{"plan":"pro","account":"account-', ngx.req.get_body_data():match("%d+"), '"}')"""
+    run_nginx(application, f"server {{ listen {application.address}; location / {{ content_by_lua_block {{ {answer} }} }} }}", lua=True)
+    accounts = f"accounts = {{ from = 'header:X-Api-Key', lookup_url = 'http://{application.address}/who', lookup_secret = 's' }}"
     weirgate(server, setup, accounts, {"api": "key = 'account'\non_missing_key = 'reject'"})
 
 
@@ -200,6 +209,7 @@ PEERS: dict[str, Peer] = {
     "weirgate": weirgate,
     "weirgate-1000-policies": weirgate_1000_policies,
     "weirgate-accounts": weirgate_accounts,
+    "weirgate-lookup": weirgate_lookup,
     "weirgate-jwt": weirgate_tokens,
     "weirgate-long-jwt": partial(weirgate_tokens, padding=400),
     "weirgate-long-key": partial(weirgate_tokens, padding=400, verify=False),

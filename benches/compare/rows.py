@@ -59,6 +59,7 @@ ROWS = [
     Row("decide", decide=True),
     Row("1000-policies", ("weirgate-1000-policies", "weirgate"), path="/v1/service500/items"),
     Row("accounts", ("weirgate", "weirgate-accounts")),
+    Row("lookup", ("weirgate", "weirgate-lookup")),
     Row("jwt", ("weirgate", "weirgate-jwt")),
     Row("jwt-long", ("weirgate-long-key", "weirgate-long-jwt")),
     Row("weights", ("weirgate", "weirgate-cost-20000", "weirgate-month")),
