@@ -196,3 +196,16 @@ fn policies_that_cannot_work_are_refused() {
         assert!(!output.status.success() && message.contains(problem), "{policy}: {message}");
     }
 }
+
+#[tokio::test]
+async fn a_call_with_a_blocked_address_is_refused_and_spends_nothing() {
+    let (gate, mut client) = start(POLICIES).await;
+    gate.admin::<()>("RL.BLOCK 203.0.113.0/24 1h");
+    let script = "
+        user=a, remote_address=203.0.113.7 -> ok -, over -
+        user=probe remote_address=203.0.113.7 -> ok -
+        user=a, remote_address=192.0.2.1 -> ok 4, ok 0
+    ";
+    check(&mut client, script).await;
+    assert_eq!(gate.metric(r#"weirgate_refusals_total{policy="",reason="block"}"#), 1.0);
+}
