@@ -27,6 +27,9 @@ pub fn max_connections() -> usize {
     Descriptors::of_process().admin()
 }
 
+/// Of a take, which unlike a request brings its client's name ready made.
+pub const MAX_CLIENT_NAME: usize = 512;
+
 /// How many entries a command may handle while it holds logs: a few milliseconds' worth.
 pub const WORK_WHILE_HOLDING_LOGS: usize = 20_000;
 

@@ -12,7 +12,14 @@ const GROUPS: &[Group] = &[
     ("sorted-set", &[members::COMMANDS, range::COMMANDS, pop::COMMANDS, algebra::COMMANDS, sample::COMMANDS]),
     (
         "limiter",
-        &[rl::report::COMMANDS, rl::ranking::COMMANDS, rl::bans::COMMANDS, rl::edit::COMMANDS, rl::forget::COMMANDS],
+        &[
+            rl::take::COMMANDS,
+            rl::report::COMMANDS,
+            rl::ranking::COMMANDS,
+            rl::bans::COMMANDS,
+            rl::edit::COMMANDS,
+            rl::forget::COMMANDS,
+        ],
     ),
     ("generic", &[keys::COMMANDS, keyspace::COMMANDS, expiry::COMMANDS]),
     ("transactions", &[transaction::COMMANDS]),

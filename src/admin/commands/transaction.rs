@@ -3,7 +3,7 @@
 use crate::admin::db::{Db, has_room};
 use crate::admin::limits::MAX_INPUT;
 use crate::admin::protocol::{Args, Error, Reply, Result, args, is};
-use crate::admin::state::Run::{Async, OnKeys, OnSession};
+use crate::admin::state::Run::{Async, Batched, OnKeys, OnSession};
 use crate::admin::state::{Call, Command, Flags, Keys, Queue, Session, SessionCall, State, Watch, row};
 
 #[rustfmt::skip]
@@ -27,7 +27,7 @@ pub fn queues(session: &Session, command: &Command) -> bool {
 pub fn enqueue(session: &mut Session, command: &Command, argv: Args, args: Args, reply: &mut Reply) -> Result {
     let queued = if let State::InTransaction(queue) = &session.state { queue.bytes } else { 0 };
     let bytes = queued + argv.iter().map(|arg| arg.len() + BYTES_PER_ARGUMENT).sum::<usize>();
-    let error = if matches!(command.run, Async(_)) {
+    let error = if matches!(command.run, Async(_) | Batched(_)) {
         "ERR Command not allowed inside a transaction".into()
     } else if bytes > MAX_INPUT {
         format!("ERR a transaction may queue {} MiB", MAX_INPUT >> 20).into()

@@ -5,19 +5,20 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
+use super::batch::Batch;
 use super::buffered::Buffered;
 use super::dispatch::{self, Pending};
 use super::migrate;
 use crate::admin::limits::{AUTHENTICATED, MAX_INPUT, MAX_UNREAD, TIME_TO_AUTHENTICATE, TIME_TO_READ, UNAUTHENTICATED};
 use crate::admin::protocol::parser::{Limits, MAX_INLINE, Malformed, Parser};
-use crate::admin::protocol::{Error, Protocol, Reply, Result};
-use crate::admin::state::{Destination, SavedSession, Session, State, Wait};
+use crate::admin::protocol::{Args, Error, Protocol, Reply, Result};
+use crate::admin::state::{Destination, Later, SavedSession, Session, Started, State, Wait};
 
 /// Replies are sent once there are this many bytes of them, while they are still in the cache.
 const SEND_AT: usize = 128 << 10;
@@ -26,6 +27,9 @@ pub struct Connection {
     session: Session,
     io: Buffered,
     parser: Parser,
+    /// The length of the command that the parser has, if that command waits for the batch to end.
+    parsed: Option<usize>,
+    batch: Batch,
     /// A second handle on the socket, made when the client first blocks, by which others see whether it has left.
     socket: Option<Rc<OwnedFd>>,
     /// The last command that blocked, encoded. After an upgrade the new process runs it again.
@@ -36,13 +40,27 @@ pub struct Connection {
 enum Pause {
     NeedsInput,
     HasOutput,
-    Pending(Pending),
+    Blocked(Wait),
+    Later {
+        reply: Later,
+        writes: bool,
+    },
+    /// The batch's last command may wait for long.
+    BlockedInBatch,
     Closing,
 }
 
 impl Connection {
     pub fn new(session: Session, io: Buffered) -> Self {
-        Self { session, io, parser: Parser::default(), socket: None, blocking_command: Vec::new() }
+        Self {
+            session,
+            io,
+            parser: Parser::default(),
+            parsed: None,
+            batch: Batch::default(),
+            socket: None,
+            blocking_command: Vec::new(),
+        }
     }
 
     pub fn restore(&mut self, saved: SavedSession) {
@@ -87,7 +105,9 @@ impl Connection {
     async fn run_until_closed(&mut self) -> io::Result<Option<Destination>> {
         let mut last_authenticated = Instant::now();
         loop {
-            if let Some(destination) = self.session.server.settings.migration.destination() {
+            if let Some(destination) = self.session.server.settings.migration.destination()
+                && self.parsed.is_none()
+            {
                 return Ok(Some(destination));
             }
             self.io.update_reply_share();
@@ -113,25 +133,37 @@ impl Connection {
 
     fn run_commands(&mut self) -> Pause {
         let enough = self.io.unsent() + SEND_AT;
-        while self.io.unsent() < enough {
+        while self.io.unsent() < enough && !self.batch.is_full() {
             let limits = self.limits();
             let input = self.io.input.unread();
-            let length = match self.parser.parse(input, limits) {
+            let length = match self.parsed.take().map_or_else(|| self.parser.parse(input, limits), |it| Ok(Some(it))) {
                 Ok(Some(length)) => length,
                 Ok(None) => return Pause::NeedsInput,
                 Err(malformed) => return self.refuse_malformed(malformed),
             };
             let argv: Vec<_> = self.parser.arguments(input).collect();
-            let pending = dispatch::execute(&mut self.session, &argv, &mut self.io.reply);
-            if let Some(Pending::Blocked(_)) = pending {
-                let mut encoded = Reply::new(Protocol::Resp2);
-                encoded.bulks(&argv);
-                self.blocking_command = encoded.bytes().into();
+            let pending = if self.batch.is_empty() {
+                dispatch::execute(&mut self.session, &argv, &mut self.io.reply)
+            } else if dispatch::is_batched(&argv) {
+                self.batch
+                    .keep_order(self.io.reply.protocol, |reply| dispatch::execute(&mut self.session, &argv, reply))
+            } else {
+                self.parsed = Some(length);
+                return Pause::HasOutput;
+            };
+            if let Some(Pending::Blocked(_) | Pending::Batched(Started { may_block: true, .. })) = pending {
+                self.blocking_command = encode(&argv);
             }
             self.parser.shrink();
             self.io.input.consume(length);
             match pending {
-                Some(pending) => return Pause::Pending(pending),
+                Some(Pending::Blocked(wait)) => return Pause::Blocked(wait),
+                Some(Pending::Later { reply, writes }) => return Pause::Later { reply, writes },
+                Some(Pending::Batched(Started { reply, may_block })) => match self.batch.start(reply) {
+                    Some(reply) => self.add_late_reply(reply, true),
+                    None if may_block => return Pause::BlockedInBatch,
+                    None => {}
+                },
                 None if matches!(self.session.state, State::Closing { .. }) => return Pause::Closing,
                 None => {}
             }
@@ -158,16 +190,20 @@ impl Connection {
                 return Pause::Closing;
             }
         };
-        self.io.reply.error(&format!("ERR Protocol error: {cause}").into());
+        self.batch.push_ready(Err(format!("ERR Protocol error: {cause}").into()));
         Pause::Closing
     }
 
     /// Waits until commands can run again, and says whether they ever will.
     async fn wait_out(&mut self, pause: Pause) -> io::Result<bool> {
+        if !matches!(pause, Pause::BlockedInBatch) {
+            poll_fn(|cx| self.poll_batch(cx)).await;
+        }
         match pause {
+            Pause::BlockedInBatch => return Box::pin(self.block_in_batch()).await,
             Pause::Closing => return Ok(false),
-            Pause::Pending(Pending::Blocked(wait)) => return Box::pin(self.block(wait)).await,
-            Pause::Pending(Pending::Later { reply, writes }) => self.add_late_reply(reply.await, writes),
+            Pause::Blocked(wait) => return Box::pin(self.block(wait)).await,
+            Pause::Later { reply, writes } => self.add_late_reply(reply.await, writes),
             Pause::HasOutput => self.send_replies().await?,
             Pause::NeedsInput => {
                 if self.io.unsent() >= self.most_unread() {
@@ -243,6 +279,55 @@ impl Connection {
         }
     }
 
+    /// Ready once every command of the batch has its reply.
+    fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Some(reply) = ready!(self.batch.poll_next(cx)) {
+            self.add_late_reply(reply, true);
+        }
+        Poll::Ready(())
+    }
+
+    /// Sends and reads ahead for a blocked client. Ready if it has left, or has sent more than there is room for.
+    fn poll_departure(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        _ = self.io.poll_send(cx)?;
+        if self.io.poll_read_ahead(cx, MAX_INPUT)?.is_ready() || self.io.input.unread().len() >= MAX_INPUT {
+            return Poll::Ready(Ok(()));
+        }
+        if self.io.input.is_full() {
+            self.refuse_input();
+            return Poll::Ready(Ok(()));
+        }
+        Poll::Pending
+    }
+
+    /// Waits for a batch whose last command may block, and says whether the connection is still open.
+    async fn block_in_batch(&mut self) -> io::Result<bool> {
+        let server = self.session.server.clone();
+        let mut migration = pin!(server.settings.migration.begun());
+        let mut shutdown = pin!(server.shutdown_begun());
+        let is_open = poll_fn(|cx| {
+            if self.poll_batch(cx).is_ready() {
+                return Poll::Ready(Ok(true));
+            }
+            if self.batch.len() > 1 {
+                return Poll::Pending;
+            }
+            if migration.as_mut().poll(cx).is_ready() {
+                self.io.input.put_back(&self.blocking_command);
+                return Poll::Ready(Ok(true));
+            }
+            if shutdown.as_mut().poll(cx).is_ready() {
+                self.add_late_reply(Err("ERR the rate limiter is shutting down".into()), true);
+                return Poll::Ready(Ok(true));
+            }
+            self.poll_departure(cx).map_ok(|()| false)
+        });
+        let is_open = is_open.await;
+        // Gives back what a command that is still waiting had reserved.
+        self.batch = Batch::default();
+        is_open
+    }
+
     /// Waits for a blocking command's reply or timeout, and says whether the connection is still open.
     async fn block(&mut self, wait: Wait) -> io::Result<bool> {
         if self.socket.is_none() {
@@ -261,12 +346,8 @@ impl Connection {
                 self.io.input.put_back(&self.blocking_command);
                 return Poll::Ready(Ok(true));
             }
-            _ = self.io.poll_send(cx)?;
-            if self.io.poll_read_ahead(cx, MAX_INPUT)?.is_ready() || self.io.input.unread().len() >= MAX_INPUT {
+            if self.poll_departure(cx)?.is_ready() {
                 return Poll::Ready(Ok(false));
-            }
-            if self.io.input.is_full() {
-                return Poll::Ready(Ok(self.refuse_input()));
             }
             expired.as_mut().poll(cx).map(|()| self.io.reply.null_array()).map(|()| Ok(true))
         });
@@ -274,4 +355,10 @@ impl Connection {
         server.blocked.leave(&server.keyspace, &waiter);
         is_open
     }
+}
+
+fn encode(argv: Args) -> Vec<u8> {
+    let mut encoded = Reply::new(Protocol::Resp2);
+    encoded.bulks(argv);
+    encoded.bytes().into()
 }

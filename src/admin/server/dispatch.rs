@@ -5,18 +5,32 @@ use crate::admin::commands::transaction;
 use crate::admin::db::{Db, is_log_key};
 use crate::admin::protocol::{Args, Error, Reply, Result};
 use crate::admin::registry::TABLE;
-use crate::admin::state::{Call, Command, Flags, Later, Run, Session, SessionCall, Wait};
+use crate::admin::state::{Call, Command, Flags, Later, Role, Run, Session, SessionCall, Started, Wait};
+
+/// What a worker's password allows, beside the commands that need no password. A transaction is allowed so that a
+/// pipeline which opens one fails whole, and does not take quota behind an error.
+#[rustfmt::skip]
+const FOR_WORKERS: &[&str] = &[
+    "rl.take", "rl.settle", "rl.status", "rl.client", "rl.policies", "ping", "echo", "select", "info", "multi", "exec",
+    "discard", "client|id", "client|setname", "client|getname", "client|setinfo",
+];
 
 /// A command whose reply is not written yet.
 pub enum Pending {
     Blocked(Wait),
     Later { reply: Later, writes: bool },
+    Batched(Started),
 }
 
 impl Pending {
     fn later(command: &Command, reply: Later) -> Self {
         Self::Later { reply, writes: command.flags.has(Flags::WRITE) }
     }
+}
+
+/// Whether the command may start while earlier ones of its kind wait for their replies.
+pub fn is_batched(argv: Args) -> bool {
+    argv.first().and_then(|name| TABLE.get(name)).is_some_and(|command| matches!(command.run, Run::Batched(_)))
 }
 
 /// Runs or queues one command. An empty one gets no reply.
@@ -44,6 +58,9 @@ fn check<'a>(session: &Session, argv: Args<'a>) -> Result<(&'static Command, Arg
     let (command, args) = TABLE.resolve(argv)?;
     if !session.is_authenticated() && !command.flags.has(Flags::NO_AUTH) {
         return Err("NOAUTH Authentication required.".into());
+    }
+    if session.role == Role::Worker && !command.flags.has(Flags::NO_AUTH) && !FOR_WORKERS.contains(&command.name) {
+        return Err(format!("NOPERM a worker's password does not allow the '{}' command", command.name).into());
     }
     session.server.check_writable(command.flags)?;
     if session.server.limiter.shared().is_some() {
@@ -75,6 +92,7 @@ fn run(session: &mut Session, command: &'static Command, args: Args, reply: &mut
         }
         Run::OnSession(run) => run(&mut SessionCall { command, table, session, reply }, args).map(|()| None),
         Run::Async(start) => Ok(Some(Pending::later(command, start(session, args)?))),
+        Run::Batched(start) => Ok(Some(Pending::Batched(start(session, args)?))),
         Run::Container => Err(Error::arity(command.name)),
     }
 }

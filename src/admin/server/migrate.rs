@@ -32,6 +32,7 @@ pub fn save(session: &Session, unread: Vec<u8>) -> SavedSession {
     }
     SavedSession {
         is_authenticated: session.is_authenticated(),
+        role: session.role,
         is_watching: session.watch.is_some(),
         commands,
         unread,
@@ -42,6 +43,7 @@ pub fn save(session: &Session, unread: Vec<u8>) -> SavedSession {
 pub fn restore(session: &mut Session, saved: &SavedSession, reply: &mut Reply) {
     if saved.is_authenticated {
         session.state = State::Ready;
+        session.role = saved.role;
     }
     // Nobody has watched the keys on the way here, so `EXEC` tells the client to try again.
     session.watch = saved.is_watching.then(|| Watch::triggered(session.server.keyspace.clone()));

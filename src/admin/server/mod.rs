@@ -1,5 +1,6 @@
 //! Accepts connections.
 
+mod batch;
 mod budget;
 mod buffered;
 mod connection;
@@ -9,9 +10,10 @@ mod migrate;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::limits::{TIME_TO_AUTHENTICATE, max_connections};
 use super::state::{Presence, Reload, SavedSession, Server, Session, Settings};
@@ -21,12 +23,15 @@ use budget::{Budget, Share};
 use buffered::Buffered;
 use connection::Connection;
 
+const LEASE_CHECK_EVERY: Duration = Duration::from_millis(200);
+
 /// Serves for ever. Run it in a `LocalSet`, on a thread that does nothing else: a command may keep it for seconds.
 pub async fn serve(listener: Listener, settings: Settings, limiter: Arc<Limiter>, reload: Reload) {
     let server = Rc::new(Server::new(settings, limiter, reload));
     let input = Budget::for_input();
     let replies = Budget::for_replies();
     spawn_local(serve_limiters_writes(server.clone()));
+    spawn_local(end_leases(server.clone()));
     spawn_local(serve_arrivals(server.clone(), input.clone(), replies.clone()));
     loop {
         let incoming = listener.accept().await;
@@ -64,5 +69,14 @@ async fn serve_limiters_writes(server: Rc<Server>) {
     loop {
         server.blocked.changed().await;
         server.blocked.serve(server.limiter.local());
+    }
+}
+
+/// After an upgrade, an old process stays for as long as its takes hold slots, as it does for its requests.
+async fn end_leases(server: Rc<Server>) {
+    loop {
+        server.takes.end_expired_leases();
+        let _presence = server.takes.holds_slots().then(|| server.settings.migration.presence());
+        sleep(LEASE_CHECK_EVERY).await;
     }
 }

@@ -31,6 +31,8 @@ pub enum Run {
     OnSession(fn(&mut SessionCall, Args) -> Result),
     /// With nothing locked, and awaited before the connection's next command. It cannot be part of a transaction.
     Async(fn(&Session, Args) -> Result<Later>),
+    /// As `Async`, but the next such command of a pipeline starts before this one has its reply.
+    Batched(fn(&Session, Args) -> Result<Started>),
     /// Only its subcommands run.
     Container,
 }
@@ -66,6 +68,12 @@ pub struct SessionCall<'c> {
 
 /// The reply of an `Async` command.
 pub type Later = Pin<Box<dyn Future<Output = Result<Reply>>>>;
+
+pub struct Started {
+    pub reply: Later,
+    /// It may wait for long, so nothing starts after it, and it is dropped if its connection closes.
+    pub may_block: bool,
+}
 
 pub fn later(session: &Session, work: impl AsyncFnOnce(&mut Reply) -> Result + 'static) -> Result<Later> {
     let mut reply = Reply::new(session.client.protocol.get());
@@ -119,7 +127,7 @@ impl Command {
     pub fn reported_flags(&self) -> Flags {
         match self.run {
             Run::OnKeys(_) | Run::Container => self.flags,
-            Run::OnSession(_) | Run::Async(_) => self.flags.and(Flags::NO_SCRIPT),
+            Run::OnSession(_) | Run::Async(_) | Run::Batched(_) => self.flags.and(Flags::NO_SCRIPT),
         }
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, mpsc, watch};
 
+use super::server::Role;
+
 /// Takes a connection to the other process.
 pub type Destination = Arc<dyn Fn(BorrowedFd<'_>, SavedSession) + Send + Sync>;
 
@@ -13,6 +15,7 @@ pub type Destination = Arc<dyn Fn(BorrowedFd<'_>, SavedSession) + Send + Sync>;
 #[derive(Serialize, Deserialize)]
 pub struct SavedSession {
     pub(in crate::admin) is_authenticated: bool,
+    pub(in crate::admin) role: Role,
     pub(in crate::admin) is_watching: bool,
     /// Commands that bring a new session to the same state. The client has had their replies.
     pub(in crate::admin) commands: Vec<Vec<Vec<u8>>>,

@@ -11,10 +11,12 @@ mod session;
 mod watch;
 
 pub use blocked::Wait;
-pub use command::{Call, Command, Group, Later, Run, SessionCall, Table, Unresolved, container, help, later, row};
+pub use command::{
+    Call, Command, Group, Later, Run, SessionCall, Started, Table, Unresolved, container, help, later, row,
+};
 pub use flags::Flags;
 pub use keys::Keys;
 pub use migration::{Destination, Migration, Presence, SavedSession};
-pub use server::{AccountOf, REDIS_VERSION, Reload, Server, Settings};
+pub use server::{AccountOf, REDIS_VERSION, Reload, Role, Server, Settings};
 pub use session::{Queue, Session, State};
 pub use watch::Watch;

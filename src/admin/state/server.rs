@@ -4,8 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 
 use super::blocked::Blocked;
 use super::clients::Clients;
@@ -13,8 +15,10 @@ use super::flags::Flags;
 use super::migration::Migration;
 use crate::admin::lua::Scripts;
 use crate::admin::protocol::Result;
+use crate::engine::take::Takes;
 use crate::keyspace::Keyspace;
 use crate::limiter::Limiter;
+use crate::net::Stage;
 
 /// The version of Redis whose replies the port gives. Clients choose their commands by it.
 pub const REDIS_VERSION: &str = "8.8.0";
@@ -29,14 +33,26 @@ pub type Reload = Arc<dyn Fn() -> std::result::Result<String, String> + Send + S
 pub struct Settings {
     pub account_of: Option<AccountOf>,
     pub password: Option<String>,
+    pub worker_password: Option<String>,
     pub read_only: bool,
+    /// Tells takes that wait of a shutdown.
+    pub stages: Option<watch::Receiver<Stage>>,
     pub migration: Arc<Migration>,
+}
+
+/// Whose password a connection gave.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    #[default]
+    Operator,
+    Worker,
 }
 
 pub struct Server {
     pub settings: Settings,
     pub keyspace: Arc<Keyspace>,
     pub limiter: Arc<Limiter>,
+    pub takes: Takes,
     pub reload: Reload,
     pub clients: Clients,
     pub blocked: Blocked,
@@ -54,6 +70,7 @@ impl Server {
         Self {
             settings,
             keyspace: limiter.local().keyspace().clone(),
+            takes: Takes::new(limiter.clone()),
             limiter,
             reload,
             clients: Clients::default(),
@@ -71,9 +88,20 @@ impl Server {
     }
 
     /// Compares digests, so that the time taken tells nothing of the password, not even its length.
-    pub fn accepts(&self, attempt: &[u8]) -> bool {
+    pub fn role_of(&self, attempt: &[u8]) -> Option<Role> {
         let matches = |password: &String| Sha256::digest(password)[..].ct_eq(&Sha256::digest(attempt)[..]).into();
-        self.settings.password.as_ref().is_none_or(matches)
+        let is_operator = self.settings.password.as_ref().is_none_or(matches);
+        let is_worker = self.settings.worker_password.as_ref().is_some_and(matches);
+        is_operator.then_some(Role::Operator).or(is_worker.then_some(Role::Worker))
+    }
+
+    pub async fn shutdown_begun(&self) {
+        if let Some(mut stages) = self.settings.stages.clone()
+            && stages.wait_for(|stage| matches!(stage, Stage::ShuttingDown { .. })).await.is_ok()
+        {
+            return;
+        }
+        std::future::pending().await
     }
 
     pub fn check_writable(&self, flags: Flags) -> Result {

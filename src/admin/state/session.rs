@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::clients::Client;
-use super::{Server, Watch};
+use super::{Role, Server, Watch};
 use crate::admin::protocol::Result;
 
 pub enum State {
@@ -31,6 +31,7 @@ pub struct Session {
     pub server: Rc<Server>,
     pub client: Rc<Client>,
     pub state: State,
+    pub role: Role,
     pub watch: Option<Watch>,
 }
 
@@ -43,7 +44,13 @@ impl State {
 impl Session {
     pub fn new(server: Rc<Server>, peer: String) -> Self {
         server.connections_received.update(|count| count + 1);
-        Self { client: server.clients.add(peer), state: State::initial(&server), server, watch: None }
+        Self {
+            client: server.clients.add(peer),
+            state: State::initial(&server),
+            role: Role::default(),
+            server,
+            watch: None,
+        }
     }
 
     pub fn is_authenticated(&self) -> bool {
@@ -55,9 +62,8 @@ impl Session {
     }
 
     pub fn authenticate(&mut self, user: &[u8], password: &[u8]) -> Result {
-        if !(self.server.accepts(password) && user == b"default") {
-            return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
-        }
+        let role = self.server.role_of(password).filter(|_| user == b"default");
+        self.role = role.ok_or("WRONGPASS invalid username-password pair or user is disabled.")?;
         self.state = State::Ready;
         Ok(())
     }

@@ -158,7 +158,7 @@ impl Running {
 
     async fn shut_down(self, mut stop: Stop, may_linger: bool) -> Result<(), Error> {
         let Self { service, ports, proxy, workers, endpoint, snapshotter, predecessors, socket_file, .. } = self;
-        let Service { limiter, stage, .. } = service;
+        let Service { limiter, stage, admin } = service;
         drop(ports);
         systemd::notify("STOPPING=1");
         endpoint.ready.store(false, Relaxed);
@@ -174,6 +174,15 @@ impl Running {
             // Their requests settle here.
             _ = timeout(shutdown.timeout.duration(), until(|| predecessors.is_empty())).await;
             until(|| workers.have_ended()).await;
+            // Takes that were waiting give their quota back, on the admin port's thread.
+            if let Some((_, runtime)) = admin {
+                let limiter = limiter.clone();
+                let given_back = runtime.spawn(async move {
+                    until(|| !limiter.has_waiters()).await;
+                    limiter.flush().await;
+                });
+                _ = timeout(shutdown.timeout.duration(), given_back).await;
+            }
         };
         tokio::select! {
             () = drained => {}

@@ -169,7 +169,9 @@ fn start_admin(
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
+        worker_password: None,
         read_only: written.read_only,
+        stages: Some(stages.clone()),
         migration: migration.clone(),
         account_of: Some(Arc::new(move |credential| {
             let config = proxy.engine.config();

@@ -6,4 +6,5 @@ pub mod forget;
 pub mod ranking;
 pub mod report;
 mod rows;
+pub mod take;
 mod target;

@@ -9,7 +9,7 @@ use crate::admin::protocol::{Args, Error, Result, excerpt};
 use crate::admin::state::Session;
 use crate::keyspace::LogName;
 use crate::limiter::{Limiter, StoreError};
-use crate::policy::{Name, Policy, Source, Span};
+use crate::policy::{Name, Policies, Policy, Source, Span};
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
@@ -18,9 +18,14 @@ impl From<StoreError> for Error {
     }
 }
 
+pub fn place_of_policy(policies: &Policies, name: &[u8]) -> Result<usize> {
+    let found = policies.all().binary_search_by(|policy| policy.name.as_bytes().cmp(name));
+    found.map_err(|_| format!("ERR no policy is named '{}': RL.POLICIES lists them", excerpt(name)).into())
+}
+
 pub fn policy_named(session: &Session, name: &[u8]) -> Result<Arc<Policy>> {
-    let found = session.server.limiter.rules().policies.named(name).cloned();
-    found.ok_or_else(|| format!("ERR no policy is named '{}': RL.POLICIES lists them", excerpt(name)).into())
+    let policies = &session.server.limiter.rules().policies;
+    Ok(policies.all()[place_of_policy(policies, name)?].clone())
 }
 
 pub fn parse<T: FromStr<Err = String>>(argument: &[u8]) -> Result<T> {
@@ -40,6 +45,28 @@ pub fn account_of(session: &Session, source: &Source, value: &[u8]) -> Option<St
     session.server.settings.account_of.as_ref().filter(|_| *source == Source::Account)?(value)
 }
 
+/// Gives the name of the client's log, if the policy can have such a client.
+pub fn check_name(session: &Session, policy: &Policy, client: &[u8]) -> Result<Name> {
+    let name = policy.log_name(client);
+    let is_log = LogName::parse(&name).is_some_and(|name| name.companion.is_none());
+    let is_printable = !client.is_empty() && client.iter().all(|byte| byte.is_ascii_graphic() && !b"{}".contains(byte));
+    let exists = || {
+        let key = session.server.keyspace.key(&name);
+        session.server.keyspace.lock(key.shard().into()).get(key).is_some()
+    };
+    // A raw API key in place of the client's name is refused: it would match no log, and be written to ours.
+    let is_credential = || {
+        let mut parts = policy.key.sources.iter().zip(client.split(|&byte| byte == b'|'));
+        parts.any(|(source, part)| account_of(session, source, part).is_some_and(|name| name.as_bytes() != part))
+    };
+    // Where no request names clients, workers name them as they like.
+    let can_spell = || policy.matchers.is_empty() || policy.key.can_spell(client);
+    if is_log && is_printable && (exists() || (can_spell() && !is_credential())) {
+        return Ok(name);
+    }
+    Err(if excerpt(client).parse::<IpNet>().is_ok() { Target::A_NETWORK } else { Target::NOT_A_NAME })
+}
+
 /// The client that a command's first two arguments name.
 pub struct Target {
     pub limiter: Arc<Limiter>,
@@ -52,23 +79,7 @@ impl Target {
     pub fn read(session: &Session, args: Args) -> Result<Self> {
         let policy = policy_named(session, args[0])?;
         let client = Name::from_slice(args[1]);
-        let name = policy.log_name(&client);
-        let is_log = LogName::parse(&name).is_some_and(|name| name.companion.is_none());
-        let key = session.server.keyspace.key(&name);
-        let exists = || session.server.keyspace.lock(key.shard().into()).get(key).is_some();
-        let mut parts = policy.key.sources.iter().zip(client.split(|&byte| byte == b'|'));
-        let is_credential =
-            parts.any(|(source, part)| account_of(session, source, part).is_some_and(|name| name.as_bytes() != part));
-        // A raw API key in place of the client's name is refused: it would match no log, and be written to ours.
-        let is_name = (policy.key.can_spell(&client) && !is_credential) || exists();
-        if !is_log
-            || !is_name
-            || client.is_empty()
-            || client.iter().any(|byte| !byte.is_ascii_graphic() || b"{}".contains(byte))
-        {
-            let is_network = excerpt(&client).parse::<IpNet>().is_ok();
-            return Err(if is_network { Self::A_NETWORK } else { Self::NOT_A_NAME });
-        }
+        check_name(session, &policy, &client)?;
         Ok(Self { limiter: session.server.limiter.clone(), policy, client, peer: session.client.peer.clone() })
     }
 
