@@ -68,6 +68,8 @@ pub mod net;
 #[doc(hidden)]
 pub mod policy;
 #[doc(hidden)]
+pub mod usage;
+#[doc(hidden)]
 pub mod zset;
 #[doc(hidden)]
 pub use engine::take;

@@ -126,7 +126,7 @@ fn describe(out: &mut impl Write, written: &Policy, charge: &Charge<'_>) -> io::
         ("log", Some(String::from_utf8_lossy(&charge.log).into())),
         ("limit", Some(format!("{}{tier}", charge.limits()))),
         ("cost", Some(charge.cost.to_string())),
-        ("actual_cost", policy.actual_cost.as_ref().map(|cost| format!("{} / {}", cost.header, cost.per))),
+        ("actual_cost", policy.actual_cost.as_ref().map(ToString::to_string)),
         ("count_status", statuses),
         ("ban", policy.ban.map(|ban| ban.to_string())),
         ("concurrent", policy.concurrent.map(|most| most.to_string())),

@@ -8,8 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ConfigError;
+use super::error::require;
 use super::value::{HIDDEN, List, Text};
-use crate::policy::{Glob, Matcher, PathPattern, ValueRule};
+use crate::policy::{Glob, JsonRule, Matcher, PathPattern, ValueRule};
 
 /// Every field that is given must hold; in a list, any item will do.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -34,6 +35,9 @@ pub struct MatchSettings {
     /// The entries of one of that call's descriptors, as for `header`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     descriptor: BTreeMap<String, List<Wanted>>,
+    /// By JSON pointer into the request's body: a value with `*` for any text.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    json: BTreeMap<String, List<Wanted>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -68,6 +72,7 @@ impl MatchSettings {
         Ok(Matcher {
             domains: given("domain", &self.domain)?.iter().map(|domain| Glob::new(domain.as_bytes())).collect(),
             descriptor: self.descriptor.iter().map(entry).collect::<Result<_, ConfigError>>()?,
+            json: self.json.iter().map(json_rule).collect::<Result<_, _>>()?,
             paths: given("path", &self.path)?,
             methods: given("method", &self.method)?,
             hosts: given("host", &self.host)?.iter().map(host).collect::<Result<_, _>>()?,
@@ -79,8 +84,8 @@ impl MatchSettings {
 
     /// An exact value is often a token that lets a caller through.
     pub(super) fn hide_secrets(&mut self) {
-        const PUBLIC: [&str; 6] = ["accept", "content-type", "origin", "referer", "upgrade", "user-agent"];
-        for (name, wanted) in self.header.iter_mut().chain(&mut self.query) {
+        const PUBLIC: [&str; 7] = ["/model", "accept", "content-type", "origin", "referer", "upgrade", "user-agent"];
+        for (name, wanted) in self.header.iter_mut().chain(&mut self.query).chain(&mut self.json) {
             for wanted in wanted.0.iter_mut().filter(|_| !PUBLIC.contains(&name.to_ascii_lowercase().as_str())) {
                 if let Wanted::Value(Text(value)) = wanted
                     && !value.contains('*')
@@ -106,6 +111,22 @@ fn value_rule(key: &str, wanted: &List<Wanted>) -> Result<ValueRule, ConfigError
     .ok_or_else(|| ConfigError::at(key, "expected true, false, a value or a list of values"))
 }
 
+fn json_rule((pointer, wanted): (&String, &List<Wanted>)) -> Result<JsonRule, ConfigError> {
+    let key = format!("json.{pointer}");
+    check_pointer(&key, pointer)?;
+    require(!wanted.is_empty(), &key, "expected a value or a list of values")?;
+    let glob = |wanted: &Wanted| match wanted {
+        Wanted::Value(value) => Glob::new(value.as_bytes()),
+        // JSON has these as values of its own.
+        Wanted::Presence(value) => Glob::new(value.to_string().as_bytes()),
+    };
+    Ok(JsonRule::new(pointer, wanted.0.iter().map(glob).collect()))
+}
+
+pub(super) fn check_pointer(key: &str, pointer: &str) -> Result<(), ConfigError> {
+    require(pointer.starts_with('/'), key, &format!("a JSON pointer starts with a slash: write \"/{pointer}\""))
+}
+
 pub(super) fn build_all(key: &str, list: &List<MatchSettings>) -> Result<Vec<Matcher>, ConfigError> {
     let place = |index| if list.0.len() > 1 { format!("{key}.{index}") } else { key.into() };
     list.0
@@ -113,4 +134,14 @@ pub(super) fn build_all(key: &str, list: &List<MatchSettings>) -> Result<Vec<Mat
         .enumerate()
         .map(|(index, matcher)| matcher.build().map_err(|error| error.under(&place(index))))
         .collect()
+}
+
+pub(super) fn or_all(key: &str, list: &Option<List<MatchSettings>>) -> Result<Vec<Matcher>, ConfigError> {
+    match list {
+        None => Ok(vec![Matcher::default()]),
+        Some(list) if list.is_empty() => {
+            Err(ConfigError::at(key, "an empty list matches nothing; leave it out to match all"))
+        }
+        Some(list) => build_all(key, list),
+    }
 }

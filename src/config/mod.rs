@@ -1,6 +1,7 @@
 //! Turns the file, the environment and the flags into validated types.
 
 mod accounts;
+mod actual_cost;
 mod admin_access;
 mod descriptors;
 mod error;
@@ -37,6 +38,7 @@ pub use validate::Purpose;
 pub use value::{ConfigValue, Secret, Text};
 pub use watch::Watched;
 
+use crate::address::Protocol;
 use crate::identity::Directory;
 use crate::limiter::StoreSettings;
 #[cfg(feature = "server")]
@@ -112,7 +114,15 @@ impl Config {
             policies.iter_mut().for_each(|policy| outbound::add_margin(policy, settings.margin.map(|margin| margin.0)));
         }
         let policies = Policies::new(policies, matcher::build_all("exempt", &settings.exempt)?, credentials);
-        let policies = Arc::new(policies.expanding_bodies_to(settings.bounds.key_body_size.bytes()));
+        if policies.meters_tokens() && settings.upstream_host.is_none() {
+            // A hosted model answers only to its own name.
+            let hosted = settings.upstream.as_deref().filter(|upstream| upstream.protocol == Protocol::Https);
+            settings.upstream_host = hosted.and_then(outbound::host).map(Text);
+        }
+        // Providers of language models take requests of up to 32 MB, for the images in them.
+        let body_size = Text(kinds::Size(if policies.meters_tokens() { 32 << 20 } else { 4 << 20 }));
+        let body_size = settings.bounds.key_body_size.get_or_insert(body_size);
+        let policies = Arc::new(policies.expanding_bodies_to(body_size.bytes()));
         let identities = identity::directory(&mut settings, &policies, files)?;
 
         let under_kubernetes = sources.variable("KUBERNETES_SERVICE_HOST").is_some();

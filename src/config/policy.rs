@@ -3,19 +3,19 @@
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::{HeaderValue, StatusCode};
 use jiff::tz::TimeZone;
 use schemars::JsonSchema;
 use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::ConfigError;
+use super::actual_cost::{self, ActualCostSettings};
 use super::kinds::words;
-use super::matcher::{MatchSettings, build_all};
+use super::matcher::{MatchSettings, build_all, or_all};
 use super::value::{HIDDEN, List, Text};
 use crate::policy::{
-    ActualCost, Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Share, Source, Span, Tier,
-    parse_count,
+    Cost, KeySpec, Limits, Matcher, OnMissingKey, Policy, RefusalStyle, Share, Source, Span, Tier, parse_count,
 };
 
 words!(OnMissingKey { Address = "ip", Skip = "skip", Reject = "reject" });
@@ -74,8 +74,8 @@ pub struct PolicySettings {
     /// What a request spends: a number, or a list of { match, cost } of which the first that fits counts.
     #[serde(skip_serializing_if = "List::is_empty")]
     cost: List<CostSettings>,
-    /// Settle the cost to what the upstream reports.
-    actual_cost: Option<ActualCostSettings>,
+    /// Settle the cost by the response: "tokens", "bytes", { header }, { json }, or a list of { match, tokens }.
+    actual_cost: Option<List<ActualCostSettings>>,
     /// Other limits for some clients; the first that fits counts.
     #[serde(skip_serializing_if = "List::is_empty")]
     tier: List<TierSettings>,
@@ -130,15 +130,6 @@ struct TierSettings {
     /// Limits, or "unlimited".
     limit: List<Text<Limits>>,
     r#match: Option<List<MatchSettings>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ActualCostSettings {
-    /// The response header or trailer that holds the cost.
-    header: Text<HeaderName>,
-    /// How many reported units make a cost of 1.
-    per: Option<NonZeroU32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -220,8 +211,7 @@ impl PolicySettings {
             time_zone: time_zone.clone(),
             costs: self.cost.0.iter().map(cost).collect::<Result<_, ConfigError>>()?,
             count_status: self.count_status.as_ref().map(List::values),
-            actual_cost: (self.actual_cost.as_ref())
-                .map(|cost| ActualCost { header: cost.header.0.clone(), per: cost.per.unwrap_or(NonZeroU32::MIN) }),
+            actual_cost: self.actual_cost.as_ref().map(actual_cost::build).transpose()?,
             ban: self.ban.map(|ban| ban.0).filter(|ban| !ban.is_zero()),
             concurrent: self.concurrent,
             max_wait: self.max_wait.unwrap_or_default().0,
@@ -274,6 +264,7 @@ impl PolicySettings {
                 matchers.push(rule.r#match.as_mut());
             }
         }
+        matchers.extend(self.actual_cost.iter_mut().flat_map(|list| &mut list.0).map(ActualCostSettings::matchers_mut));
         for tier in &mut self.tier.0 {
             matchers.push(tier.r#match.as_mut());
             if key.sources.iter().any(|source| source.is_credential() || key.hashes(source)) {
@@ -312,16 +303,6 @@ impl TierSettings {
             anonymous: self.anonymous,
             limits: joined("limit", &self.limit)?,
         })
-    }
-}
-
-fn or_all(key: &str, list: &Option<List<MatchSettings>>) -> Result<Vec<Matcher>, ConfigError> {
-    match list {
-        None => Ok(vec![Matcher::default()]),
-        Some(list) if list.is_empty() => {
-            Err(ConfigError::at(key, "an empty list matches nothing; leave it out to match all"))
-        }
-        Some(list) => build_all(key, list),
     }
 }
 

@@ -237,8 +237,8 @@ impl Default for Timeouts {
 pub struct Bounds {
     /// A request's line and headers together.
     pub header_size: Text<Size>,
-    /// A body that must be read for a `form:` or `json:` key.
-    pub key_body_size: Text<Size>,
+    /// A request body that a policy reads. The default is 4MiB, or 32MiB if a policy meters tokens.
+    pub key_body_size: Option<Text<Size>>,
     /// Clients' connections in all. The default leaves room within the limit on open files.
     pub connections: Option<NonZeroUsize>,
     /// Connections from one untrusted address. The default is 4096 or half of `connections`; 7/8 for loopback.
@@ -256,7 +256,7 @@ impl Default for Bounds {
         const STREAMS: NonZeroU32 = NonZeroU32::new(256).expect("not zero");
         Self {
             header_size: Text(Size(64 << 10)),
-            key_body_size: Text(Size(4 << 20)),
+            key_body_size: None,
             connections: None,
             connections_per_address: None,
             upstream_connections: None,

@@ -199,6 +199,11 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
             "key",
             "it needs the body, which mode \"decide\" never sees",
         )?;
+        require(
+            policy.all_matchers().all(|matcher| matcher.json.is_empty()),
+            "match",
+            "`json` needs the body, which mode \"decide\" never sees",
+        )?;
         let admits = policy.refusal.status.is_some_and(|status| status.is_success());
         require(!admits, "status", "in mode \"decide\", a 2xx status would let the request through")?;
     }

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderValue, Response};
 use super::{Request, Snapshot};
 use crate::http::failure::Failure;
 use crate::http::refusal::{Refusal, Responder};
-use crate::http::{cors, quota};
+use crate::http::{cors, quota, sdk_error};
 use crate::limiter::{Decision, Outcome, Ticket, Verdict};
 use crate::policy::{Bill, Body, Charge, Problem, Rejection};
 use crate::zset::{EntryId, MAX_WEIGHT, Weight};
@@ -61,6 +61,12 @@ impl<'s> Check<'s> {
                 return Err(Refusal::Failed(Failure::NoBufferRoom));
             }
         }
+        if self.bill.quote.is_some() {
+            // A reservation above an operator's override could never be admitted.
+            for charge in self.bill.charges.iter_mut().filter(|charge| charge.policy.price_rules().is_some()) {
+                charge.cost = charge.cost.min(limiter.local().smallest_override(charge).unwrap_or(MAX_WEIGHT));
+            }
+        }
         billed.map_err(|rejection| self.reject(rejection))
     }
 
@@ -97,7 +103,12 @@ impl<'s> Check<'s> {
 
     /// The response that says why. It reuses the memory of `headers`, and has yet to get [`Self::add_headers`].
     pub fn refuse(&self, refusal: &Refusal<'_>, grpc_type: Option<HeaderValue>, headers: HeaderMap) -> Response<Bytes> {
-        Responder { headers, grpc_type }.refuse(refusal, &self.bill.charges, self.verdict.as_ref())
+        let verdict = self.verdict.as_ref();
+        let mut response = Responder { headers, grpc_type }.refuse(refusal, &self.bill.charges, verdict);
+        if self.snapshot.config.policies.meters_tokens() {
+            sdk_error::adapt(&mut response, refusal, &self.bill.charges, verdict);
+        }
+        response
     }
 
     /// Adds the quota headers to a response, and lets the page at `origin` read them.

@@ -5,13 +5,15 @@
 //! 1. Identify the client's address: [`Snapshot::identify`].
 //! 2. Charge: [`Check::charge`] for a request, or [`Check::charge_client`] for other work.
 //! 3. Decide: [`Check::decide`].
-//! 4. Settle: tell [`Check::ticket`] what the work came to, and drop it when the work has ended.
+//! 4. Settle: tell [`Check::ticket`] what the work came to, and drop it when the work has ended. Where the
+//!    response's body decides, [`prepare_request`] comes before the work, and a [`Meter`] takes the ticket after it.
 //!
 //! Work in another process cannot hold a ticket, and goes through [`take::Takes`].
 
 mod check;
 #[cfg(feature = "server")]
 mod descriptors;
+mod meter;
 pub mod take;
 mod usage;
 
@@ -24,6 +26,7 @@ use http::{HeaderMap, Method, Uri};
 pub use check::Check;
 #[cfg(feature = "server")]
 pub use descriptors::DescriptorStatus;
+pub use meter::{Meter, prepare_request};
 
 use crate::config::Config;
 use crate::keyspace::{Clock, Keyspace};

@@ -9,4 +9,5 @@ pub mod hop_by_hop;
 pub mod quota;
 pub mod refusal;
 pub mod request_info;
+pub mod sdk_error;
 pub mod usage;

@@ -10,6 +10,7 @@ use bytes::{Bytes, BytesMut};
 use http_body::{Body, Frame, SizeHint};
 
 use crate::config::Config;
+use crate::engine::Meter;
 use crate::http::failure::Failure;
 use crate::http::forwarding::clean_trailers;
 use crate::limiter::Ticket;
@@ -17,7 +18,7 @@ use crate::limiter::Ticket;
 /// The body of a request or response that passes a [`super::RateLimit`].
 pub struct LimitedBody<B> {
     /// Frames that go first: what was read for a key, or a refusal's text.
-    buffered: VecDeque<Frame<Bytes>>,
+    pub(super) buffered: VecDeque<Frame<Bytes>>,
     rest: Option<B>,
     side: Side,
 }
@@ -27,6 +28,8 @@ enum Side {
     Request(Arc<Config>),
     /// Its trailers settle the cost, and its end frees the request's slots.
     Response(Ticket),
+    /// A response whose bytes settle the cost.
+    Metered(Box<Meter>),
 }
 
 impl<B> LimitedBody<B> {
@@ -36,6 +39,10 @@ impl<B> LimitedBody<B> {
 
     pub(super) fn response(body: B, ticket: Ticket) -> Self {
         Self { buffered: VecDeque::new(), rest: Some(body), side: Side::Response(ticket) }
+    }
+
+    pub(super) fn metered(body: B, meter: Box<Meter>) -> Self {
+        Self { buffered: VecDeque::new(), rest: Some(body), side: Side::Metered(meter) }
     }
 
     pub(super) fn refusal(text: Bytes) -> Self {
@@ -67,13 +74,16 @@ impl<B: Body<Data = Bytes> + Unpin> LimitedBody<B> {
 
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
+        if let Side::Metered(meter) = &mut self.side {
+            return meter.poll_frame(Pin::new(rest), cx);
+        }
         let mut frame = ready!(Pin::new(&mut *rest).poll_frame(cx));
         let has_more = matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !rest.is_end_stream();
         let trailers = frame.as_mut().and_then(|frame| frame.as_mut().ok()?.trailers_mut());
         match (&mut self.side, trailers) {
             (Side::Request(config), Some(trailers)) => clean_trailers(trailers, config),
             (Side::Response(ticket), Some(trailers)) => ticket.on_trailers(trailers),
-            (_, None) => {}
+            _ => {}
         }
         if !has_more {
             // Before the last frame is sent, so that a client that has its answer also has its slot back.
@@ -96,11 +106,19 @@ impl<B: Body<Data = Bytes> + Unpin> Body for LimitedBody<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.buffered.is_empty() && self.rest.as_ref().is_none_or(B::is_end_stream)
+        match &self.side {
+            Side::Metered(meter) => meter.is_end_stream(),
+            _ => self.buffered.is_empty() && self.rest.as_ref().is_none_or(B::is_end_stream),
+        }
     }
 
     fn size_hint(&self) -> SizeHint {
         let buffered = self.buffered.iter().filter_map(Frame::data_ref).map(|data| data.len() as u64).sum();
-        SizeHint::with_exact(buffered) + self.rest.as_ref().map_or(SizeHint::with_exact(0), B::size_hint)
+        let rest = self.rest.as_ref().map_or(SizeHint::with_exact(0), B::size_hint);
+        if let Side::Metered(meter) = &self.side {
+            meter.size_hint(rest)
+        } else {
+            SizeHint::with_exact(buffered) + rest
+        }
     }
 }

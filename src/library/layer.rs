@@ -48,6 +48,7 @@ impl<S, In, Out> Service<Request<In>> for RateLimit<S>
 where
     S: Service<Request<LimitedBody<In>>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
     In: Body<Data = Bytes> + Unpin + Send + 'static,
+    Out: Body,
 {
     type Response = Response<LimitedBody<Out>>;
     type Error = S::Error;
@@ -67,15 +68,14 @@ where
             let account_headers = &config.policies.credentials().account_headers;
             account_headers.remove_from(&mut head.headers);
             let mut body = LimitedBody::request(body, config.clone());
-            let read_body = body.buffer(config.settings.bounds.key_body_size.bytes());
+            let read_body = body.buffer(config.policies.most_body_bytes());
             let mut admission = match limiter.admit(&head, peer(&head), policy::Body::Unread, Some(read_body)).await {
                 Ok(admission) => admission,
                 Err(refusal) => return Ok(refusal.map(LimitedBody::refusal)),
             };
             account_headers.add(&mut head.headers, std::mem::take(&mut admission.account_headers));
-            let mut response = inner.call(Request::from_parts(head, body)).await?;
-            admission.finish(&mut response);
-            Ok(response.map(|body| LimitedBody::response(body, admission.ticket)))
+            admission.prepare_frames(&mut head.headers, &mut body.buffered);
+            Ok(admission.meter(inner.call(Request::from_parts(head, body)).await?))
         })
     }
 }

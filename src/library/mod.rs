@@ -5,28 +5,30 @@ mod builder;
 mod layer;
 mod take;
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::future::Ready;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, ORIGIN};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, ORIGIN};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
+use http_body::Frame;
 
 pub use body::LimitedBody;
 pub use builder::{Builder, Error};
 pub use layer::{RateLimit, RateLimitLayer};
 pub use take::{Permit, TakeError};
 
-use crate::engine::{Check, Request, Snapshot};
+use crate::engine::{self, Check, Meter, Request, Snapshot};
 use crate::http::failure::Failure;
 use crate::http::quota;
 use crate::http::refusal::Refusal;
 use crate::http::request_info::is_grpc;
 use crate::limiter::Ticket;
-use crate::policy::Body;
+use crate::policy::{Body, Quote};
 
 /// Decides requests and other work by weirgate's policies. Clones share their logs.
 ///
@@ -41,7 +43,7 @@ impl RateLimiter {
     /// Admits a request from `peer`, or gives the response to send instead, such as a 429 with `Retry-After`.
     ///
     /// `peer` is the connection's address; `trusted_proxies` applies. `body` is as it was sent. `form:` and `json:`
-    /// keys refuse a request without it, and a `_method` in it is seen only if it is given.
+    /// keys refuse a request without it. Only if it is given do `json` matchers, `_method` and a token estimate see it.
     pub async fn check(&self, head: &Parts, peer: IpAddr, body: Option<&[u8]>) -> Result<Admission, Response<Bytes>> {
         self.admit(head, Some(peer), body.map_or(Body::Unavailable, Body::Whole), None::<Ready<_>>).await
     }
@@ -69,7 +71,13 @@ impl RateLimiter {
         }
         let mut headers = HeaderMap::new();
         check.add_headers(&mut headers, origin, false);
-        Ok(Admission { account_headers: check.bill.account_headers, ticket: check.ticket, headers })
+        Ok(Admission {
+            account_headers: check.bill.account_headers,
+            ticket: check.ticket,
+            quote: check.bill.quote,
+            headers,
+            is_head: head.method == Method::HEAD,
+        })
     }
 }
 
@@ -81,11 +89,13 @@ impl fmt::Debug for RateLimiter {
 
 /// An admitted request. Its `concurrent` slots are held until this is dropped.
 #[derive(Debug)]
-#[must_use = "pass the response to `finish`"]
+#[must_use = "pass the response to `finish` or `meter`"]
 pub struct Admission {
     ticket: Ticket,
+    quote: Option<Box<Quote>>,
     headers: HeaderMap,
     account_headers: Vec<(HeaderName, HeaderValue)>,
+    is_head: bool,
 }
 
 impl Admission {
@@ -94,8 +104,41 @@ impl Admission {
         &self.account_headers
     }
 
-    /// Settles `count_status` and `actual_cost` by the response's head, and adds the quota headers to it.
+    /// Settles `count_status` and `actual_cost` by the response's head, and adds the quota headers to it. A cost in
+    /// bytes is its `Content-Length`.
     pub fn finish<B>(&mut self, response: &mut Response<B>) {
+        self.on_head(response);
+        let length = response.headers().get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+        if let Some(length) = if self.is_head { Some(0) } else { length } {
+            self.ticket.on_bytes(length);
+        }
+    }
+
+    /// Makes the request ask for a reply that [`Self::meter`] can read, and returns the body to send. `body` is the one
+    /// that was given to [`RateLimiter::check`].
+    pub fn prepare(&self, head: &mut Parts, body: Bytes) -> Bytes {
+        let mut frames = VecDeque::from([Frame::data(body)]);
+        self.prepare_frames(&mut head.headers, &mut frames);
+        let parts: Vec<Bytes> = frames.into_iter().filter_map(|frame| frame.into_data().ok()).collect();
+        if let [unchanged] = &parts[..] { unchanged.clone() } else { parts.concat().into() }
+    }
+
+    /// As [`Self::finish`], and also settles by the body as it is read: tokens, bytes, a number in JSON or a trailer.
+    pub fn meter<B: http_body::Body>(mut self, mut response: Response<B>) -> Response<LimitedBody<B>> {
+        self.on_head(&mut response);
+        if !Meter::is_needed(&self.ticket, self.quote.as_deref()) {
+            return response.map(|body| LimitedBody::response(body, self.ticket));
+        }
+        let (mut head, body) = response.into_parts();
+        let meter = Meter::new(self.ticket, self.quote, head.status, &mut head.headers, body.size_hint().exact());
+        Response::from_parts(head, LimitedBody::metered(body, meter))
+    }
+
+    fn prepare_frames(&self, headers: &mut HeaderMap, frames: &mut VecDeque<Frame<Bytes>>) {
+        engine::prepare_request(&self.ticket, self.quote.as_deref(), headers, frames);
+    }
+
+    fn on_head<B>(&mut self, response: &mut Response<B>) {
         self.ticket.on_response(response.status(), response.headers());
         quota::merge(response.headers_mut(), std::mem::take(&mut self.headers));
     }

@@ -55,11 +55,12 @@ pub use store_error::StoreError;
 pub use store_settings::{OnFailure, StoreSettings};
 pub use store_url::{Login, StoreUrl, Topology};
 pub use successor::{Answer, Call, CallError, Successor};
-pub use ticket::Ticket;
+pub use ticket::{Spending, Ticket};
 pub use verdict::{Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 
 use crate::keyspace::Keyspace;
 use crate::policy::{Bill, Charge, Policies};
+use crate::zset::Entry;
 use raised_alerts::RaisedAlerts;
 use reservations::Reservations;
 use slot_queue::SlotQueues;
@@ -232,10 +233,12 @@ impl Limiter {
         }
     }
 
-    fn settle(&self, settlement: &Settlement<'_>) {
+    /// Returns the entry that it added for an excess.
+    fn settle(&self, settlement: &Settlement<'_>) -> Option<Entry> {
         let hold = settlement.hold;
+        let mut excess = None;
         if settlement.releases_slot || settlement.spent != hold.reserved {
-            let excess = self.local.settle(settlement);
+            excess = self.local.settle(settlement);
             #[cfg(feature = "store")]
             if let Some(shared) = &self.shared {
                 shared.settle(settlement, excess);
@@ -244,6 +247,7 @@ impl Limiter {
         if settlement.releases_slot && !hold.policy.longest_wait().is_zero() {
             self.slot_queues.slot_freed(&hold.log);
         }
+        excess
     }
 
     /// Rather than refuse a request for being one too many in flight, lets it wait its turn.
@@ -304,6 +308,9 @@ impl Limiter {
                 (None, Decision::Refused { .. } | Decision::Blocked) => continue,
             };
             rules.count(charge.index, outcome);
+            if result.recorded && !charge.policy.settles_later() {
+                rules.count_spent(charge.index, result.weight(charge));
+            }
         }
         Ticket::new(self, &bill.charges, verdict)
     }

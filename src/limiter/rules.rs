@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Cause;
 use crate::policy::Policies;
+use crate::zset::Weight;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -51,6 +52,8 @@ struct Counts {
     outcomes: [AtomicU64; Outcome::ALL.len()],
     /// [`Outcome::Refused`], by its cause.
     refusals: [AtomicU64; Cause::ALL.len()],
+    spent: AtomicU64,
+    missing_usage: AtomicU64,
 }
 
 #[derive(Default)]
@@ -64,10 +67,7 @@ pub struct Rules {
 impl Rules {
     /// A policy that keeps its name keeps its counts.
     pub(super) fn succeeded_by(&self, policies: Arc<Policies>) -> Self {
-        let inherited = |name: &str| {
-            let at = self.policies.all().binary_search_by(|old| old.name.as_str().cmp(name));
-            at.map_or_else(|_| Arc::default(), |at| self.counts[at].clone())
-        };
+        let inherited = |name: &str| self.counts_of(name).cloned().unwrap_or_default();
         let counts = policies.all().iter().map(|policy| inherited(&policy.name)).collect();
         Self { counts, policies, blocked: self.blocked.clone() }
     }
@@ -90,6 +90,7 @@ impl Rules {
     pub(super) fn add(&self, other: &Self) {
         for (own, other) in self.counts.iter().zip(&other.counts) {
             let pairs = own.outcomes.iter().zip(&other.outcomes).chain(own.refusals.iter().zip(&other.refusals));
+            let pairs = pairs.chain([(&own.spent, &other.spent)]);
             pairs.for_each(|(own, other)| _ = own.fetch_add(other.load(Relaxed), Relaxed));
         }
     }
@@ -108,5 +109,39 @@ impl Rules {
 
     pub fn blocked(&self) -> u64 {
         self.blocked.load(Relaxed)
+    }
+
+    pub(super) fn count_spent(&self, policy: usize, units: Weight) {
+        self.counts[policy].spent.fetch_add(units, Relaxed);
+    }
+
+    /// For a request that may have outlasted the version of the policies that admitted it.
+    pub(super) fn count_spent_in(&self, policy: &str, units: Weight) {
+        if let Some(counts) = self.counts_of(policy) {
+            counts.spent.fetch_add(units, Relaxed);
+        }
+    }
+
+    pub fn spent(&self, policy: usize) -> Weight {
+        self.counts[policy].spent.load(Relaxed)
+    }
+
+    /// Only a policy's first is logged.
+    pub(super) fn count_missing_usage(&self, policy: &str) {
+        if self.counts_of(policy).is_some_and(|counts| counts.missing_usage.fetch_add(1, Relaxed) == 0) {
+            tracing::warn!(
+                policy,
+                "a reply did not report its usage, so its request was charged an estimate; \
+                 weirgate_usage_missing_total counts any more"
+            );
+        }
+    }
+
+    pub fn missing_usage(&self, policy: usize) -> u64 {
+        self.counts[policy].missing_usage.load(Relaxed)
+    }
+
+    fn counts_of(&self, policy: &str) -> Option<&Arc<Counts>> {
+        self.counts.get(self.policies.all().binary_search_by(|known| known.name.as_str().cmp(policy)).ok()?)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
-use super::{Limits, Name, Policy, Problem, Source};
+use super::{Limits, Name, Policy, Problem, Quote, Source};
 use crate::keyspace::LOG_PREFIX;
 use crate::zset::Weight;
 
@@ -45,6 +45,8 @@ pub struct Bill<'p> {
     pub shadow_rejections: Vec<usize>,
     /// What the application is told of the request's account.
     pub account_headers: Vec<(HeaderName, HeaderValue)>,
+    /// `None` unless a policy that meters tokens applies.
+    pub quote: Option<Box<Quote>>,
 }
 
 #[derive(Clone, Copy, Debug)]

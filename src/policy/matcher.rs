@@ -6,10 +6,12 @@ use http::header::HOST;
 use http::{HeaderName, Method};
 use ipnet::IpNet;
 
+use super::body::{Field, Found};
 use super::forwarding::ipv4_inside;
 use super::glob::{Glob, Reading};
 use super::method;
 use super::path::{PathPattern, segments};
+use super::problem::Problem;
 use super::request::Facts;
 
 /// What a header or a query parameter must be.
@@ -35,6 +37,42 @@ impl ValueRule {
     }
 }
 
+/// What a field of the request's body must be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JsonRule {
+    field: Field,
+    globs: Vec<Glob>,
+}
+
+impl JsonRule {
+    pub fn new(pointer: &str, globs: Vec<Glob>) -> Self {
+        Self { field: Field::of_pointer(pointer), globs }
+    }
+
+    fn holds(&self, facts: &Facts<'_>, reading: Reading) -> bool {
+        let fits = |found: &Found| {
+            let values = found.items.iter().chain(Some(&found.unexpanded).filter(|value| value.0.is_some()));
+            reading.holds(values, |value| {
+                value.0.as_ref().is_some_and(|text| self.globs.iter().any(|glob| glob.fits(text, reading)))
+            })
+        };
+        // The field is looked for in the query too, which the application may ignore.
+        let fits_without_query = || {
+            facts.request.uri.query().is_none()
+                || facts.content().and_then(|content| content.find(&self.field, b"")).is_ok_and(|found| fits(&found))
+        };
+        match facts.field(self.field.clone()) {
+            Ok(found) => fits(&found) && (reading == Reading::Any || fits_without_query()),
+            Err(Problem::BodyUnread) => {
+                facts.leave_undecided();
+                false
+            }
+            // The application may still read it, and find anything.
+            Err(_) => reading == Reading::Any,
+        }
+    }
+}
+
 /// Every field must hold. An empty one always does; in a list, any item will do.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Matcher {
@@ -46,6 +84,7 @@ pub struct Matcher {
     pub query: Vec<(String, ValueRule)>,
     pub domains: Vec<Glob>,
     pub descriptor: Vec<(String, ValueRule)>,
+    pub json: Vec<JsonRule>,
 }
 
 impl Matcher {
@@ -67,6 +106,7 @@ impl Matcher {
                 rule.holds(request.header_values(name), reading) && !(reading == Reading::All && look_alike_only())
             })
             && (self.methods.is_empty() || method::fits(&self.methods, facts, reading))
+            && self.json.iter().all(|rule| rule.holds(facts, reading))
     }
 
     fn fits_descriptor(&self, facts: &Facts<'_>, reading: Reading) -> bool {
@@ -86,7 +126,8 @@ impl Matcher {
             && self.methods.is_empty()
             && self.hosts.is_empty()
             && self.headers.is_empty()
-            && self.query.is_empty())
+            && self.query.is_empty()
+            && self.json.is_empty())
     }
 
     /// The IPv4 address inside a NAT64 or tunnel address restricts its client too.
@@ -116,6 +157,7 @@ impl Matcher {
             && covered(&self.ips, &other.ips, |a, b| a.contains(b))
             && self.headers.iter().all(|rule| other.headers.contains(rule))
             && self.query.iter().all(|rule| other.query.contains(rule))
+            && self.json.iter().all(|rule| other.json.contains(rule))
     }
 }
 

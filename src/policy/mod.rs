@@ -1,6 +1,7 @@
 //! Turns a request's facts into charges: which logs, which limits, what cost. It touches no clock, lock or socket.
 
 mod account_headers;
+mod actual_cost;
 mod authorization;
 mod body;
 mod caller;
@@ -21,9 +22,13 @@ mod method;
 mod network;
 mod own_limit;
 mod path;
+mod price;
 mod problem;
+mod prompt;
+mod quote;
 mod reader;
 mod request;
+mod reservation;
 mod rule;
 mod share;
 mod source;
@@ -39,6 +44,7 @@ use http::{HeaderName, Method};
 use jiff::tz::TimeZone;
 
 pub use account_headers::AccountHeaders;
+pub use actual_cost::{ActualCost, PriceRule};
 pub use caller::{Presented, Quotas};
 pub use charge::{Bill, Charge, Rejection};
 pub use claims::{CallClaims, Claim};
@@ -51,13 +57,16 @@ pub use glob::Glob;
 pub use headers::{clean_headers, clean_trailers};
 pub use key::{KeySpec, Name, OnMissingKey};
 pub use limit::{Limit, Limits};
-pub use matcher::{Matcher, ValueRule};
+pub use matcher::{JsonRule, Matcher, ValueRule};
 pub use network::{Prefixes, parse_network};
 pub use own_limit::{OWN_TIER, window_in_name};
 pub use path::PathPattern;
+pub use price::{Price, Rate};
 pub use problem::Problem;
+pub use prompt::Edit;
+pub use quote::Quote;
 pub use request::{Account, Body, Claims, Identities, Request};
-pub use rule::{ActualCost, Cost, Policy, RefusalStyle, Tier};
+pub use rule::{Cost, Policy, RefusalStyle, Tier};
 pub use share::Share;
 pub use source::{Credentials, Source};
 pub use span::Span;
@@ -103,6 +112,7 @@ pub struct Policies {
     headers_read: Vec<HeaderName>,
     /// How far a compressed body is expanded.
     most_body_bytes: usize,
+    meters_tokens: bool,
 }
 
 impl Policies {
@@ -118,13 +128,34 @@ impl Policies {
         }
         let for_preflights = policies.iter().map(|policy| Arc::new(policy.for_preflights())).collect();
         let headers_read = headers_read(&policies, &exempt, &credentials);
+        let meters_tokens = policies.iter().any(|policy| policy.price_rules().is_some());
         let all = policies.into_iter().map(Arc::new).collect();
-        Self { all, for_preflights, index, descriptor_index, exempt, credentials, headers_read, most_body_bytes: 0 }
+        Self {
+            all,
+            for_preflights,
+            index,
+            descriptor_index,
+            exempt,
+            credentials,
+            headers_read,
+            most_body_bytes: 0,
+            meters_tokens,
+        }
     }
 
     /// Lets keys read compressed bodies that expand to at most this size.
     pub fn expanding_bodies_to(self, most_body_bytes: usize) -> Self {
         Self { most_body_bytes, ..self }
+    }
+
+    /// The largest body that is read for a policy, as sent and once expanded.
+    pub fn most_body_bytes(&self) -> usize {
+        self.most_body_bytes
+    }
+
+    /// Whether the upstream is a language model, to judge by the policies.
+    pub fn meters_tokens(&self) -> bool {
+        self.meters_tokens
     }
 
     /// The headers that some matcher, key or credential names.
@@ -168,9 +199,10 @@ impl Policies {
     pub fn bill<'p>(&'p self, request: Request<'_>, bill: &mut Bill<'p>) -> Result<(), Rejection<'p>> {
         let facts = self.facts(request)?;
         let mut lacks_body = None;
-        if first_fit(&self.exempt, &facts, Reading::All).is_none() {
+        if first_fit(&self.exempt, &facts, Reading::All).is_none() && !facts.take_undecided() {
             for index in self.index.candidates(facts.paths(Reading::Any)) {
                 match self.apply(index, &facts) {
+                    _ if facts.take_undecided() => {}
                     Outcome::Charged(charge) => bill.charges.push(charge),
                     Outcome::ChargedEach(charges) => bill.charges.extend(charges),
                     Outcome::Rejected(rejection) if rejection.problem == Problem::BodyUnread => {
@@ -188,6 +220,7 @@ impl Policies {
                 headers => bill.account_headers = headers?,
             }
         }
+        bill.quote = facts.quote.take();
         lacks_body.or(facts.wants_body().then_some(BODY_UNREAD)).map_or(Ok(()), Err)
     }
 
@@ -288,15 +321,12 @@ impl Policies {
             (Ok(Some(source)), OnMissingKey::Reject) => return reject(Problem::MissingKey, Some(source)),
             (Ok(missing), _) => missing.is_some(),
         };
-        match policy.tier_of(reader, &log[client_start..], anonymous) {
-            Ok(tier) => Outcome::Charged(Charge {
-                policy,
-                index,
-                log,
-                tier,
-                cost: policy.cost_of(facts),
-                ip: Some(facts.request.ip),
-            }),
+        let with_cost = |tier| match policy.price_rules() {
+            Some(rules) => Ok((tier, reservation::reserve(policy, rules, tier, facts)?)),
+            None => Ok((tier, policy.cost_or(1, facts))),
+        };
+        match policy.tier_of(reader, &log[client_start..], anonymous).and_then(with_cost) {
+            Ok((tier, cost)) => Outcome::Charged(Charge { policy, index, log, tier, cost, ip: Some(facts.request.ip) }),
             Err(problem) => reject(problem, None),
         }
     }

@@ -16,10 +16,12 @@ use super::glob::Reading;
 use super::headers::header_values;
 use super::method::Overrides;
 use super::problem::Problem;
+use super::quote::Quote;
 use super::spelling::{Spellings, stems};
 use super::text::{first_pair, fold_case, form_decoded};
 
-/// The body, which is read only if a policy is keyed on it, or if a `_method` in it would change what applies.
+/// The body, which is read only if a policy is keyed on it, matches on it or meters tokens, or if a `_method` in it
+/// would change what applies.
 #[derive(Clone, Copy, Debug)]
 pub enum Body<'a> {
     /// The caller reads it on [`Problem::BodyUnread`], and asks again.
@@ -127,6 +129,8 @@ pub(super) struct Facts<'a> {
     content: OnceCell<Content<'a>>,
     fields: RefCell<Vec<(Field, Rc<Found>)>>,
     wants_body: Cell<bool>,
+    is_undecided: Cell<bool>,
+    pub quote: RefCell<Option<Box<Quote>>>,
 }
 
 impl<'a> Facts<'a> {
@@ -144,6 +148,8 @@ impl<'a> Facts<'a> {
             content: OnceCell::new(),
             fields: RefCell::default(),
             wants_body: Cell::new(false),
+            is_undecided: Cell::new(false),
+            quote: RefCell::default(),
         })
     }
 
@@ -161,6 +167,15 @@ impl<'a> Facts<'a> {
     /// Whether something has asked for a body that is still unread, so that the outcome is not final.
     pub fn wants_body(&self) -> bool {
         self.wants_body.get()
+    }
+
+    /// Notes that the rule which is being applied cannot be judged until the body has been read.
+    pub fn leave_undecided(&self) {
+        self.is_undecided.set(matches!(self.request.body, Body::Unread));
+    }
+
+    pub fn take_undecided(&self) -> bool {
+        self.is_undecided.take()
     }
 
     pub fn content(&self) -> Result<&Content<'a>, Problem> {

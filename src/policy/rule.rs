@@ -4,9 +4,10 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 
 use ahash::AHashSet;
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::{HeaderValue, StatusCode};
 use jiff::tz::TimeZone;
 
+use super::actual_cost::{ActualCost, PriceRule};
 use super::glob::Reading;
 use super::matcher::first_fit;
 use super::reader::Reader;
@@ -72,13 +73,6 @@ pub struct Cost {
     pub cost: Weight,
 }
 
-/// The upstream reports what a request cost, in units of which `per` make a cost of 1.
-#[derive(Clone, Debug)]
-pub struct ActualCost {
-    pub header: HeaderName,
-    pub per: NonZeroU32,
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct RefusalStyle {
     pub status: Option<StatusCode>,
@@ -134,7 +128,8 @@ impl Policy {
     pub fn all_matchers(&self) -> impl Iterator<Item = &Matcher> {
         let tiers = self.tiers.iter().flat_map(|tier| &tier.matchers);
         let costs = self.costs.iter().flat_map(|cost| &cost.matchers);
-        self.matchers.iter().chain(&self.unless).chain(tiers).chain(costs)
+        let prices = self.price_rules().into_iter().flatten().flat_map(|rule| &rule.matchers);
+        self.matchers.iter().chain(&self.unless).chain(tiers).chain(costs).chain(prices)
     }
 
     /// Such a policy applies to Envoy's descriptors and to no HTTP request. For any other it is the reverse.
@@ -158,6 +153,11 @@ impl Policy {
     /// `offset` is the wall clock less the limiter's, in milliseconds.
     pub fn calendar(&self, offset: i64) -> Calendar<'_> {
         Calendar { time_zone: &self.time_zone, offset }
+    }
+
+    /// `None` unless it meters tokens.
+    pub fn price_rules(&self) -> Option<&[PriceRule]> {
+        if let Some(ActualCost::Tokens(rules)) = &self.actual_cost { Some(rules) } else { None }
     }
 
     /// Whether a request can spend more than 1.
@@ -219,9 +219,10 @@ impl Policy {
         }
     }
 
-    pub(super) fn cost_of(&self, facts: &Facts<'_>) -> Weight {
+    /// `default` is for a request that no rule of `cost` fits.
+    pub(super) fn cost_or(&self, default: Weight, facts: &Facts<'_>) -> Weight {
         // From the last rule up, so that each is read against the cost that would apply without it.
-        self.costs.iter().rev().fold(1, |otherwise, rule| {
+        self.costs.iter().rev().fold(default, |otherwise, rule| {
             let reading = if rule.cost < otherwise { Reading::All } else { Reading::Any };
             first_fit(&rule.matchers, facts, reading).map_or(otherwise, |_| rule.cost)
         })

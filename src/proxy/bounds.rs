@@ -152,9 +152,10 @@ impl Default for BufferedBodies {
 impl BufferedBodies {
     /// For a body from `address` of up to `largest` bytes.
     pub fn lease(self: &Arc<Self>, address: IpAddr, largest: usize) -> BufferLease {
-        let share = HELD_BYTES_PER_ADDRESS.max(largest.saturating_add(LAST_READ));
         // One IPv6 customer often has a /48.
         let address = client_network(address, 48).addr();
+        let several = largest.saturating_mul(4).min(HELD_BYTES / 2);
+        let share = HELD_BYTES_PER_ADDRESS.max(several).max(largest.saturating_add(LAST_READ));
         BufferLease { bodies: self.clone(), address, share, bytes: 0 }
     }
 }

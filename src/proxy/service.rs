@@ -12,13 +12,13 @@ use http::{Request, Response, Version};
 use hyper::body::Incoming;
 use tokio::time::Instant;
 
-use super::body::{Content, RequestBody, ResponseBody};
+use super::body::{self, Content, RequestBody, ResponseBody};
 use super::client::{Client, Upgrade};
 use super::connection_state::{InFlight, Part};
 use super::shutdown::unless_shutting_down;
 use super::worker::View;
 use super::{access_log, envoy, http2, meters, upstream, vendor};
-use crate::engine::{self, Check};
+use crate::engine::{self, Check, Meter};
 use crate::http::failure::Failure;
 use crate::http::forward_auth;
 use crate::http::forwarding::{Outbound, clean_head};
@@ -59,13 +59,22 @@ async fn answer(
             request,
             &call.info,
             user_agent.as_ref(),
-            &call.check,
+            &mut call.check,
             refusal.as_ref(),
             response.status(),
             arrived,
         );
     }
-    let ticket = take(&mut call.check.ticket);
+    let mut ticket = take(&mut call.check.ticket);
+    if Meter::is_needed(&ticket, call.check.bill.quote.as_deref()) {
+        let quote = call.check.bill.quote.take();
+        match &refusal {
+            None => body::meter(&mut response, take(&mut ticket), quote),
+            // The upstream may still be at work, so the reservation stands.
+            Some(Refusal::Failed(Failure::ResponseTimeout)) => {}
+            Some(_) => ticket.on_failure(),
+        }
+    }
     drop(call);
     Ok(response.map(|content| ResponseBody::new(content, ticket, in_flight)))
 }
@@ -122,6 +131,7 @@ impl<'v> Call<'v> {
             return Ok(approval.map(Content::Whole));
         };
         account_headers.add(&mut self.head.headers, take(&mut self.check.bill.account_headers));
+        self.prepare_for_metering();
         self.forward(id, dialer).await.map_err(|failure| {
             meters::report_failure(&failure);
             Refusal::Failed(failure)
@@ -141,10 +151,21 @@ impl<'v> Call<'v> {
     async fn charge(&mut self, body: Body<'_>) -> Result<(), Refusal<'v>> {
         let read_body = async {
             let Some(body) = &mut self.body else { return Ok(Some(Default::default())) };
-            let most = self.view.config().settings.bounds.key_body_size.bytes();
+            let most = self.view.config().policies.most_body_bytes();
             Box::pin(body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most))).await
         };
         self.check.charge(engine::Request::new(&self.head, self.ip), body, Some(read_body)).await
+    }
+
+    fn prepare_for_metering(&mut self) {
+        let Check { ticket, bill, .. } = &self.check;
+        let quote = bill.quote.as_deref();
+        let headers = &mut self.head.headers;
+        match &mut self.body {
+            _ if !Meter::is_needed(ticket, quote) => {}
+            Some(body) => body.edit_held(|frames| engine::prepare_request(ticket, quote, headers, frames)),
+            None => engine::prepare_request(ticket, quote, headers, &mut Default::default()),
+        }
     }
 
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {

@@ -200,6 +200,7 @@ impl<'p> Replay<'p> {
             duration: if line.time_is_start { duration } else { since_start }.try_into().unwrap_or(u32::MAX),
             // With these, the application's own answer is unknown, and a request without one counts.
             status: line.status.filter(|status| !matches!(status.as_u16(), 429 | 499)),
+            bytes: line.bytes,
             is_rejected: billed.is_rejected,
             rejections: billed.rejections,
             response: (!response.is_empty()).then(|| Box::new(response.clone())),

@@ -5,7 +5,7 @@ use std::fmt;
 use http::HeaderName;
 use http::header::{AUTHORIZATION, COOKIE, HOST};
 
-use crate::policy::{Credentials, Matcher, Policy, Source};
+use crate::policy::{ActualCost, Credentials, Matcher, Policy, Source};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Field {
@@ -14,6 +14,8 @@ pub(super) enum Field {
     Body,
     Status,
     Duration,
+    Bytes,
+    ResponseBody,
     Header(HeaderName),
     ResponseHeader(HeaderName),
 }
@@ -26,6 +28,8 @@ impl fmt::Display for Field {
             Self::Body => f.write_str("the body"),
             Self::Status => f.write_str("the status"),
             Self::Duration => f.write_str("the duration"),
+            Self::Bytes => f.write_str("the response's size"),
+            Self::ResponseBody => f.write_str("the response's body"),
             Self::Header(name) => write!(f, "the header {name}"),
             Self::ResponseHeader(name) => write!(f, "the response header {name}"),
         }
@@ -56,8 +60,12 @@ pub(super) fn of_policy(policy: &Policy, credentials: &Credentials) -> Vec<Need>
     }
     needs.extend(policy.count_status.as_ref().map(|_| (Field::Status, Purpose::CountStatus)));
     needs.extend(policy.concurrent.map(|_| (Field::Duration, Purpose::Concurrent)));
-    let reported = policy.actual_cost.as_ref();
-    needs.extend(reported.map(|cost| (Field::ResponseHeader(cost.header.clone()), Purpose::ActualCost)));
+    let reported = policy.actual_cost.as_ref().map(|cost| match cost {
+        ActualCost::Header { header, .. } => Field::ResponseHeader(header.clone()),
+        ActualCost::Bytes { .. } => Field::Bytes,
+        ActualCost::Json { .. } | ActualCost::Tokens(_) => Field::ResponseBody,
+    });
+    needs.extend(reported.map(|field| (field, Purpose::ActualCost)));
     needs
 }
 
@@ -67,6 +75,7 @@ pub(super) fn of_matchers<'a>(matchers: impl IntoIterator<Item = &'a Matcher>) -
         fields.extend((!matcher.paths.is_empty() || !matcher.methods.is_empty()).then_some(Field::Path));
         fields.extend((!matcher.hosts.is_empty()).then_some(Field::Header(HOST)));
         fields.extend((!matcher.query.is_empty()).then_some(Field::Query));
+        fields.extend((!matcher.json.is_empty()).then_some(Field::Body));
         fields.extend(matcher.headers.iter().map(|(name, _)| Field::Header(name.clone())));
     }
     fields.into_iter().map(|field| (field, Purpose::Match)).collect()

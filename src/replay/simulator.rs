@@ -12,7 +12,7 @@ use super::report::{Chart, PolicyReport, Report};
 use super::timeline::Timeline;
 use crate::engine::Snapshot;
 use crate::limiter::{Decision, Ticket};
-use crate::policy::{Charge, Policies, Policy, Prefixes};
+use crate::policy::{ActualCost, Charge, Policies, Policy, Prefixes};
 use crate::zset::Millis;
 
 /// Upkeep visits every client, so it waits for at least as many requests.
@@ -24,6 +24,7 @@ pub(super) struct Arrival {
     /// In milliseconds.
     pub duration: u32,
     pub status: Option<StatusCode>,
+    pub bytes: Option<u64>,
     /// Whether it is turned away before the limiter sees it.
     pub is_rejected: bool,
     /// How many policies turn it away, or would if they were not shadows.
@@ -89,7 +90,11 @@ impl Simulator {
         let mut record = |charge: &Charge<'_>, admitted: bool, refused: bool| {
             let stats = &mut self.policy_stats[charge.index];
             let counts = arrival.status.is_none_or(|status| charge.policy.counts(status));
-            stats.clients.record(charge.client_bytes(), now, if counts { charge.cost } else { 0 }, refused);
+            let cost = match (&charge.policy.actual_cost, arrival.bytes) {
+                (Some(ActualCost::Bytes { per }), Some(bytes)) => bytes.div_ceil(per.get().into()),
+                _ => charge.cost,
+            };
+            stats.clients.record(charge.client_bytes(), now, if counts { cost } else { 0 }, refused);
             stats.requests += 1;
             stats.admitted += u64::from(admitted && !refused);
             if refused {
@@ -127,6 +132,9 @@ impl Simulator {
             let (mut ticket, arrival) = first.remove();
             if let Some(status) = arrival.status {
                 ticket.on_response(status, arrival.response.as_deref().unwrap_or(&HeaderMap::new()));
+            }
+            if let Some(bytes) = arrival.bytes {
+                ticket.on_bytes(bytes);
             }
         }
         local.keyspace().clock().advance_to(self.now);

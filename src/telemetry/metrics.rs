@@ -40,6 +40,11 @@ impl Metrics {
                 counter!("weirgate_refusals_total", "policy" => policy.name.clone(), "reason" => cause.name())
                     .absolute(rules.refusals(index, cause));
             }
+            counter!("weirgate_spent_total", "policy" => policy.name.clone()).absolute(rules.spent(index));
+            if policy.actual_cost.is_some() {
+                counter!("weirgate_usage_missing_total", "policy" => policy.name.clone())
+                    .absolute(rules.missing_usage(index));
+            }
         }
         counter!("weirgate_refusals_total", "policy" => "", "reason" => "block").absolute(rules.blocked());
         gauge!("weirgate_blocks").set(limiter.local().blocks().count() as f64);
@@ -64,6 +69,8 @@ fn describe() {
         "weirgate_account_lookups_total",
         "Keys that lookup_url was or would have been asked about, by outcome"
     );
+    describe_counter!("weirgate_spent_total", "Quota spent, in each policy's own unit");
+    describe_counter!("weirgate_usage_missing_total", "Replies that should have reported their usage and did not");
     describe_counter!("weirgate_upstream_responses_total", "The upstream's responses by status");
     describe_counter!("weirgate_upstream_errors_total", "Exchanges with the upstream that failed, by kind");
     describe_gauge!("weirgate_upstream_connections", "Connections to the upstream, in use or idle");
@@ -87,7 +94,7 @@ fn describe() {
         "Connections closed at once, by the bound that was reached"
     );
     describe_counter!("weirgate_descriptors_refused_total", "Sockets closed to keep file descriptors in reserve");
-    describe_gauge!("weirgate_held_body_bytes", "Request bodies in memory for a form: or json: key");
+    describe_gauge!("weirgate_held_body_bytes", "Request bodies in memory because a policy reads them");
     describe_counter!("weirgate_held_bodies_refused_total", "Bodies that there was no room to hold, by bound");
     describe_counter!("weirgate_malformed_requests_total", "Requests whose head could not be parsed, by kind");
     describe_gauge!("weirgate_admin_input_bytes", "What admin connections have sent that has not run yet");

@@ -6,20 +6,27 @@ use std::collections::HashMap;
 use super::common::{Message, Wire, eventually};
 use super::*;
 
-const JSON: &str = "Content-Type: application/json";
+pub const JSON: &str = "Content-Type: application/json";
 const FORM: &str = "Content-Type: application/x-www-form-urlencoded";
 
-struct Fleet {
+pub struct Fleet {
     gates: Vec<Gate>,
-    origin: Origin,
+    pub origin: Origin,
     turn: Cell<usize>,
 }
 
+fn read(name: &str) -> String {
+    fs::read_to_string(format!("{}/examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
 impl Fleet {
-    fn start(example: &str, store: Option<&str>, origin: Origin) -> Self {
-        let read = |name| fs::read_to_string(format!("{}/examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    pub fn start(example: &str, store: Option<&str>, origin: Origin) -> Self {
+        Self::serving(&read(example), store, origin)
+    }
+
+    pub fn serving(settings: &str, store: Option<&str>, origin: Origin) -> Self {
         let section = store.map(|url| format!("[store]\nurl = '{url}'\nprefix = 'test:'\ntimeout = '10s'"));
-        let settings = format!("trusted_proxies = '127.0.0.1'\n{}\n{}", read(example), section.unwrap_or_default());
+        let settings = format!("trusted_proxies = '127.0.0.1'\n{settings}\n{}", section.unwrap_or_default());
         let replica = |_| {
             let folder = Arc::new(tempfile::tempdir().unwrap());
             fs::write(folder.path().join("keys.csv"), read("keys.csv")).unwrap();
@@ -28,11 +35,11 @@ impl Fleet {
         Self { gates: (0..1 + store.iter().len()).map(replica).collect(), origin, turn: Cell::new(0) }
     }
 
-    fn gate(&self) -> &Gate {
+    pub fn gate(&self) -> &Gate {
         &self.gates[self.turn.replace(self.turn.get() + 1) % self.gates.len()]
     }
 
-    fn ask(&self, request: &str, headers: &[&str], body: &str) -> Message {
+    pub fn ask(&self, request: &str, headers: &[&str], body: &str) -> Message {
         self.gate().connect().ask(request, headers, body.as_bytes())
     }
 
@@ -40,12 +47,15 @@ impl Fleet {
         (0..count).filter(|_| self.ask(request, headers, "").status() != 429).count()
     }
 
+    pub fn used(&self, log: &str) -> u64 {
+        let weight = |member: &String| member.split_once(':').map_or(1, |(_, weight)| weight.parse().unwrap());
+        self.gate().admin::<Vec<String>>(&format!("ZRANGE {log} 0 -1")).iter().map(weight).sum()
+    }
+
     /// A shared store is corrected just after the response.
     #[track_caller]
-    fn settles_at(&self, log: &str, total: u64) {
-        let weight = |member: &String| member.split_once(':').map_or(1, |(_, weight)| weight.parse().unwrap());
-        let used = || self.gate().admin::<Vec<String>>(&format!("ZRANGE {log} 0 -1")).iter().map(weight).sum::<u64>();
-        eventually(&format!("{log} has {total}"), || used() == total);
+    pub fn settles_at(&self, log: &str, total: u64) {
+        eventually(&format!("{log} has {total}"), || self.used(log) == total);
     }
 
     fn guess(&self, from: u8, request: &str, kind: &str, body: &str) -> u16 {
@@ -92,7 +102,7 @@ fn github_like(store: Option<&str>) {
     assert_eq!((status("override"), fleet.passes(6, "GET /", &[])), ("63/h".into(), 3));
 }
 
-fn llm(store: Option<&str>) {
+fn cost_in_a_header(store: Option<&str>) {
     // Reports the tokens that the request's X-Use names: in a trailer if the path is /v1/stream.
     let origin = Origin::scripted(|mut wire, _| {
         while let Ok(request) = wire.read() {
@@ -105,7 +115,18 @@ fn llm(store: Option<&str>) {
             }
         }
     });
-    let (fleet, globex) = (Fleet::start("llm.toml", store, origin), bearer("demo-globex"));
+    let settings = r#"
+        accounts = { from = "bearer", file = "keys.csv" }
+        policy.requests = { key = "account", on_missing_key = "reject", limit = "60/min" }
+        [policy.tokens]
+        match = { method = "POST" }
+        key = ["account", "json:/model"]
+        hash_key = false
+        limit = "40k/min"
+        cost = 1000
+        actual_cost = { header = "X-Tokens" }"#;
+    let fleet = Fleet::serving(settings, store, origin);
+    let globex = bearer("demo-globex");
     let chat = |path: &str, model: &str, tokens: &str| {
         let body = format!("{{ \"messages\": [{{\"model\": \"x\"}}],\n\"model\":\"{model}\" }}");
         let answer = fleet.ask(&format!("POST /v1/{path}"), &[&globex, JSON, &format!("X-Use: {tokens}")], &body);
@@ -196,4 +217,6 @@ macro_rules! on_both_stores {
     )*};
 }
 
-on_both_stores!(github_like, llm, login);
+pub(super) use on_both_stores;
+
+on_both_stores!(github_like, cost_in_a_header, login);

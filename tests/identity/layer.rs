@@ -44,10 +44,15 @@ async fn serve(limiter: &RateLimiter, routes: Router) -> SocketAddr {
 }
 
 async fn send(address: SocketAddr, method: &str, body: &str) -> Response<Incoming> {
+    send_to(address, method, "/", body).await
+}
+
+async fn send_to(address: SocketAddr, method: &str, path: &str, body: &str) -> Response<Incoming> {
     let (mut sender, connection) =
         http1::handshake(TokioIo::new(TcpStream::connect(address).await.unwrap())).await.unwrap();
     tokio::spawn(connection);
-    let request = Request::builder().method(method).header("host", "a").body(Full::new(Bytes::from(body.to_owned())));
+    let request =
+        Request::builder().method(method).uri(path).header("host", "a").body(Full::new(Bytes::from(body.to_owned())));
     sender.send_request(request.unwrap()).await.unwrap()
 }
 
@@ -94,6 +99,23 @@ async fn a_slot_is_held_until_the_body_ends_and_trailers_settle_the_cost() {
     MAY_END.add_permits(1);
     text(first).await;
     assert_eq!(limiter.take("api", "127.0.0.1", 1).await.unwrap().remaining, Some(59));
+}
+
+#[tokio::test]
+async fn a_handlers_stream_is_metered_in_tokens_and_in_bytes() {
+    const DONE: &str = "data: [DONE]\n\n";
+    let settings = "policy.t = { limit = '9000/h', actual_cost = 'tokens' }\n\
+                    policy.b = { limit = '100/h', actual_cost = 'bytes' }";
+    let limiter = limiter(settings);
+    let complete = async |request: String| {
+        assert_eq!(request, r#"{"stream_options":{"include_usage":true},"stream":true}"#);
+        let usage = r#"data: {"choices":[],"usage":{"prompt_tokens":2000,"completion_tokens":500}}"#;
+        ([("content-type", "text/event-stream")], format!("{usage}\n\n{DONE}"))
+    };
+    let address = serve(&limiter, Router::new().route("/completions", post(complete))).await;
+    assert_eq!(text(send_to(address, "POST", "/completions", r#"{"stream":true}"#).await).await, DONE);
+    assert_eq!(limiter.take("t", "127.0.0.1", 1).await.unwrap().remaining, Some(6499));
+    assert_eq!(limiter.take("b", "127.0.0.1", 1).await.unwrap().remaining, Some(99 - DONE.len() as u64));
 }
 
 #[tokio::test]

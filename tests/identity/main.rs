@@ -11,6 +11,7 @@ mod examples;
 mod layer;
 mod library;
 mod lookups;
+mod metering;
 mod tokens;
 mod usage;
 

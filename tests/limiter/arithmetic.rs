@@ -110,7 +110,8 @@ async fn wrong_passwords_earn_a_ban_that_refusals_do_not_extend(store: &Store) {
 }
 
 async fn an_overshoot_delays_later_requests_and_is_capped(store: &Store) {
-    let actual_cost = Some(ActualCost { header: "x-tokens".parse().unwrap(), per: NonZeroU32::new(100).unwrap() });
+    let actual_cost =
+        Some(ActualCost::Header { header: "x-tokens".parse().unwrap(), per: NonZeroU32::new(100).unwrap() });
     let bench = Bench::new(store, [costing(10, Policy { actual_cost, ..policy("llm", "50/min") })]);
     respond(&mut bench.admit("a").await.1, 200, Some(201));
     assert_eq!(bench.used("llm", "a").await, [3]);

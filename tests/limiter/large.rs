@@ -12,7 +12,7 @@ use crate::common::{Redis, eventually};
 on_both_stores!(a_reported_billion_is_one_entry, counts_go_up_to_two_to_the_53, a_cost_above_the_limit_never_passes);
 
 async fn a_reported_billion_is_one_entry(store: &Store) {
-    let actual_cost = Some(ActualCost { header: "x-tokens".parse().unwrap(), per: NonZeroU32::MIN });
+    let actual_cost = Some(ActualCost::Header { header: "x-tokens".parse().unwrap(), per: NonZeroU32::MIN });
     let bench = Bench::new(store, [Policy { actual_cost, ..policy("llm", "1000000000/day") }]);
     respond(&mut bench.admit("a").await.1, 200, Some(1_000_000_000));
     assert_eq!((bench.used("llm", "a").await, bench.stored("rate:llm:a").await.0.len()), (vec![1_000_000_000], 2));

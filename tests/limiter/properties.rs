@@ -80,7 +80,7 @@ fn some_limits(rng: &mut Rng, scale: &Scale, is_allowed: impl Fn(Window) -> bool
 }
 
 fn metered() -> ActualCost {
-    ActualCost { header: "x-tokens".parse().unwrap(), per: NonZeroU32::new(10).unwrap() }
+    ActualCost::Header { header: "x-tokens".parse().unwrap(), per: NonZeroU32::new(10).unwrap() }
 }
 
 fn some_policies(rng: &mut Rng, scale: &Scale) -> Vec<Policy> {

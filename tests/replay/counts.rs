@@ -89,3 +89,11 @@ fn the_text_says_what_is_missing_and_cannot_command_a_terminal() {
     }
     assert!(!text.contains('\u{1b}'));
 }
+
+#[test]
+fn a_limit_in_bytes_spends_each_lines_size() {
+    let common = (0..3).map(|second| get(second, "192.0.2.1"));
+    let caddy = (3..6).map(|second| format!("{}\n", json!({ "ts": START + second, "ip": "192.0.2.1", "size": 500 })));
+    let found = report("[policy.p]\nlimit = '1KB/h'\nactual_cost = 'bytes'", &common.chain(caddy).collect::<String>());
+    assert_eq!((outcome(&found), &found["policies"][0]["peaks"][0]["max"]), ((5, 1), &json!(1536)));
+}

@@ -7,7 +7,7 @@ use weirgate::config::{Config, Purpose, Settings, Sources, Watched, warnings};
 
 /// From the bottom up. A folder may import only from earlier rows.
 const LAYERS: [&[&str]; 12] = [
-    &["zset", "text_file", "address"],
+    &["zset", "text_file", "usage", "address"],
     &["keyspace"],
     &["policy"],
     &["limiter"],

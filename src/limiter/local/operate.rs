@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::{BanAndOverride, Local, companions, window};
 use crate::keyspace::{Companion, LogName, Record, Shards};
 use crate::limiter::Usage;
-use crate::policy::{Limits, Name, Policies, Policy, Span};
+use crate::policy::{Charge, Limits, Name, Policies, Policy, Span};
 use crate::zset::{Millis, Score, Weight, ZSet};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +53,12 @@ impl Local {
         let key = self.keyspace.log_key(log);
         self.is_banned_in_successor(log)
             .unwrap_or_else(|| companions::banned_until(&self.keyspace.lock(key.shard().into()), key).is_some())
+    }
+
+    /// The smallest count in an override of the charge's limits. One in a shared store is known once it has been met.
+    pub fn smallest_override(&self, charge: &Charge<'_>) -> Option<Weight> {
+        let key = self.keyspace.log_key(&charge.log);
+        companions::overridden_until(&self.keyspace.lock(key.shard().into()), key)?.0.smallest_count()
     }
 
     /// After an operator has edited a log or its override, makes the log last for as long as its entries count.

@@ -39,12 +39,17 @@ impl<'a> Content<'a> {
         Self { headers, sent, expanded: coding::expand(headers, sent, most_bytes) }
     }
 
+    /// Owned if it was sent compressed.
+    pub fn expanded(&self) -> Result<&Cow<'a, [u8]>, Problem> {
+        self.expanded.as_ref().map_err(|problem| *problem)
+    }
+
     pub fn find(&self, field: &Field, query: &[u8]) -> Result<Found, Problem> {
         let mut value = Value::default();
         let mut unexpanded = Value::default();
         let mut items = Vec::new();
         field.find_in_form(query, |found| value.add(found))?;
-        let body = self.expanded.as_ref().map_err(|problem| *problem)?;
+        let body = self.expanded()?;
         if !body.is_empty() {
             let is_compressed = matches!(body, Cow::Owned(_));
             let media_type = MediaType::of(self.headers)?;

@@ -23,6 +23,8 @@ use crate::proxy::connection_state::{ConnectionState, InFlight, Part};
 /// A refused request's body is read and dropped if it is this small and comes this soon, to save the connection.
 const DISCARDED_BYTES: u64 = 64 * 1024;
 const DISCARD_TIMEOUT: Duration = Duration::from_millis(100);
+/// A held body of up to this size is copied once. A client could announce a larger one and never send it.
+const FIRST_CAPACITY: u64 = 256 * 1024;
 
 pub(in crate::proxy) struct RequestBody {
     /// Frames that were read for a key, and go first.
@@ -62,7 +64,7 @@ impl RequestBody {
             return Ok(None);
         }
         self.lease = Some(lease);
-        let mut data = BytesMut::new();
+        let mut data = BytesMut::with_capacity(self.length.unwrap_or(0).min(FIRST_CAPACITY) as usize);
         let mut trailers = None;
         let mut has_room = true;
         while has_room
@@ -80,6 +82,14 @@ impl RequestBody {
         let data = data.freeze();
         self.held.extend([Frame::data(data.clone())].into_iter().chain(trailers));
         if has_room { Ok((data.len() <= most).then_some(data)) } else { Err(Failure::NoBufferRoom) }
+    }
+
+    /// Lets `edit` change what has been held, which must be all of the body if it does.
+    pub fn edit_held(&mut self, edit: impl FnOnce(&mut VecDeque<Frame<Bytes>>)) {
+        edit(&mut self.held);
+        if let (Some(length), None) = (&mut self.length, &self.rest) {
+            *length = self.held.iter().filter_map(Frame::data_ref).map(|data| data.len() as u64).sum();
+        }
     }
 
     /// Reads and drops a small body. True if none of it is left, so that the connection can take another request.

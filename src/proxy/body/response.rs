@@ -12,9 +12,11 @@ use crate::limiter::Ticket;
 use crate::proxy::connection_state::InFlight;
 use crate::proxy::meters;
 
+pub(in crate::proxy) type Download = Pin<Box<dyn Body<Data = Bytes, Error = Failure>>>;
+
 pub(in crate::proxy) enum Content {
     Whole(Bytes),
-    Streamed(Pin<Box<dyn Body<Data = Bytes, Error = Failure>>>),
+    Streamed(Download),
 }
 
 impl Default for Content {

@@ -78,7 +78,7 @@ async fn should_rate_limit(
             Some(_) => StatusCode::TOO_MANY_REQUESTS,
         };
         let request = engine::Request::new(head, client.peer);
-        access_log::write(request, &RequestInfo::default(), None, &check, refusal.as_ref(), status, arrived);
+        access_log::write(request, &RequestInfo::default(), None, &mut check, refusal.as_ref(), status, arrived);
     }
     let mut raw_body = Bytes::new();
     head.headers.clear();

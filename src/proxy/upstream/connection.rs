@@ -67,7 +67,7 @@ impl Connection {
     }
 
     /// A connection that is idle, or waiting for a slow upstream, holds no buffer.
-    fn release_buffer(&mut self) {
+    pub fn release_buffer(&mut self) {
         if self.received.is_empty() {
             self.received = BytesMut::new();
         }

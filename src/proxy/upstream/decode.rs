@@ -40,13 +40,14 @@ impl Decoder {
             let mut take = |most: u64| received.split_to(most.min(received.len() as u64) as usize).freeze();
             match *self {
                 Self::UntilClose => return Ok(Some(Frame::data(take(u64::MAX)))),
-                Self::Length(left) | Self::Chunk(left) => {
+                Self::Length(left) => {
                     let data = take(left);
-                    *self = match (*self, left - data.len() as u64) {
-                        (Self::Length(_), left) => Self::Length(left),
-                        (_, 0) => Self::ChunkEnd,
-                        (_, left) => Self::Chunk(left),
-                    };
+                    *self = Self::Length(left - data.len() as u64);
+                    return Ok(Some(Frame::data(data)));
+                }
+                Self::Chunk(left) => {
+                    let (data, left) = join_chunks(received, left);
+                    *self = if left == 0 { Self::ChunkEnd } else { Self::Chunk(left) };
                     return Ok(Some(Frame::data(data)));
                 }
                 _ if received.len() < 2 => break,
@@ -82,6 +83,36 @@ impl Decoder {
         }
         Ok(None)
     }
+}
+
+/// Takes the `left` bytes of a chunk, and the data of the chunks that came with it, as one piece. Also returns what is
+/// left of the last. A stream of small events is then passed on in as few writes as it took reads.
+fn join_chunks(received: &mut BytesMut, mut left: u64) -> (Bytes, u64) {
+    let mut joined = 0;
+    let mut read = 0;
+    loop {
+        let length = left.min((received.len() - read) as u64) as usize;
+        if joined < read {
+            received.copy_within(read..read + length, joined);
+        }
+        joined += length;
+        read += length;
+        left -= length as u64;
+        let Some((framing, size)) = small_chunk(&received[read..]) else { break };
+        read += framing;
+        left = size;
+    }
+    let mut data = received.split_to(read);
+    data.truncate(joined);
+    (data.freeze(), left)
+}
+
+/// For bytes that end a chunk and begin one of under 4 KiB: the length of that framing, and the new chunk's size.
+fn small_chunk(bytes: &[u8]) -> Option<(usize, u64)> {
+    let line = bytes.strip_prefix(b"\r\n")?;
+    let digits = line.iter().take(3).map_while(|&byte| char::from(byte).to_digit(16));
+    let (count, size) = digits.fold((0, 0), |(count, size), digit| (count + 1, size * 16 + u64::from(digit)));
+    (size > 0 && line[count..].starts_with(b"\r\n")).then_some((count + 4, size))
 }
 
 /// Parsers disagree on whether a bare line feed ends a line here, and so on where the response ends.

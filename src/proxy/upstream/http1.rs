@@ -240,7 +240,11 @@ impl Body for Streaming {
                 return Poll::Ready(Some(Ok(frame)));
             }
             let expected = this.decoder.remaining().unwrap_or(2 * this.last_read);
-            match ready!(exchange.poll_more(cx, expected))? {
+            let more = exchange.poll_more(cx, expected);
+            if more.is_pending() && this.decoder.remaining().is_none() {
+                exchange.connection.release_buffer();
+            }
+            match ready!(more)? {
                 true => exchange.connection.stall.progress(),
                 false if this.decoder == Decoder::UntilClose => this.decoder = Decoder::Length(0),
                 false => return Poll::Ready(Some(Err(Failure::Closed))),

@@ -45,7 +45,10 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
             rest = after;
         }
     }
-    Ok(LogEntry { time, time_is_start: true, peer, status, duration: None })
+    // Apache writes `-` for none.
+    let size = |word: &[u8]| if word == b"-" { Some(0) } else { str::from_utf8(word).ok()?.parse().ok() };
+    let bytes = if parser.wants_bytes { words(after).nth(1).and_then(size) } else { None };
+    Ok(LogEntry { time, time_is_start: true, peer, status, duration: None, bytes })
 }
 
 fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {

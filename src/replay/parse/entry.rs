@@ -16,4 +16,6 @@ pub struct LogEntry {
     pub peer: IpAddr,
     pub status: Option<StatusCode>,
     pub duration: Option<Millis>,
+    /// The size of the response's body.
+    pub bytes: Option<u64>,
 }

@@ -20,6 +20,7 @@ enum Slot {
     Host,
     Status,
     Duration,
+    Bytes,
     Policy,
     Client,
 }
@@ -52,6 +53,8 @@ fn slot_of(name: &str) -> Option<(Slot, u8)> {
         "request_time" | "duration" => (Slot::Duration, 0),
         "duration_ms" => (Slot::Duration, 1),
         "Duration" => (Slot::Duration, 2),
+        "bytes_sent" | "bytes" => (Slot::Bytes, 0),
+        "body_bytes_sent" | "size" | "DownstreamContentSize" => (Slot::Bytes, 1),
         "policy" => (Slot::Policy, 0),
         "client" => (Slot::Client, 0),
         _ => return None,
@@ -90,6 +93,7 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
     };
     let status = fields.number(Slot::Status).and_then(|(status, _)| StatusCode::from_u16(status as u16).ok());
     let duration = fields.number(Slot::Duration).map(|(length, unit)| length * MILLIS_PER_UNIT[usize::from(unit)]);
+    let bytes = fields.number(Slot::Bytes).map(|(bytes, _)| bytes as u64);
     let parser = &mut *fields.parser;
     let (time, rank) = match fields.slots[Slot::Time as usize].as_ref().ok_or(time::ERROR)? {
         (Scalar::Text(text), rank) => (parser.times.read(text.as_bytes())?, *rank),
@@ -115,7 +119,7 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
         (**client).clone_into(&mut parser.client.1);
     }
     let time_is_start = rank == START_RANKS;
-    Ok(LogEntry { time, time_is_start, peer, status, duration: duration.map(|d| d.ceil() as Millis) })
+    Ok(LogEntry { time, time_is_start, peer, status, duration: duration.map(|d| d.ceil() as Millis), bytes })
 }
 
 #[derive(Clone, Copy)]

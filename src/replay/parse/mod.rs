@@ -22,6 +22,7 @@ impl Parser {
         let line = if text.starts_with(b"{") { json::parse(self, text) } else { common::parse(self, text) }?;
         self.seen_status |= line.status.is_some();
         self.seen_duration |= line.duration.is_some();
+        self.seen_bytes |= line.bytes.is_some();
         Ok(line)
     }
 }

@@ -71,6 +71,8 @@ pub struct Parser {
     seen_query: bool,
     pub(super) seen_status: bool,
     pub(super) seen_duration: bool,
+    pub(super) seen_bytes: bool,
+    pub(super) wants_bytes: bool,
     pub seen_host_names: bool,
 }
 
@@ -80,6 +82,7 @@ impl Parser {
             Field::Header(name) => self.request.want(name),
             Field::ResponseHeader(name) => self.response.want(name),
             Field::Path | Field::Query => self.wants_target = true,
+            Field::Bytes => self.wants_bytes = true,
             _ => {}
         }
     }
@@ -94,7 +97,8 @@ impl Parser {
         match field {
             Field::Path => self.seen_path,
             Field::Query => self.seen_query,
-            Field::Body => false,
+            Field::Body | Field::ResponseBody => false,
+            Field::Bytes => self.seen_bytes,
             Field::Status => self.seen_status,
             Field::Duration => self.seen_duration,
             Field::Header(name) => self.request.has_seen(name),

@@ -1,0 +1,23 @@
+//! Reading what a reply says that it cost, as its bytes pass. Pure, and in constant memory.
+//!
+//! | file | job |
+//! |---|---|
+//! | `reader` | a reply's headers choose how it is read |
+//! | `coding` | undoing compression |
+//! | `events` | server-sent events and JSON lines |
+//! | `scanner`, `paths` | finding the wanted values in JSON |
+//! | `report` | where each API puts its usage, and what the values add up to |
+
+mod coding;
+mod events;
+mod paths;
+mod reader;
+mod report;
+mod scanner;
+#[cfg(test)]
+mod tests;
+
+pub use paths::Paths;
+pub use reader::Reader;
+pub use report::{Report, Tokens, token_paths};
+pub use scanner::string_end;
