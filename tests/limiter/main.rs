@@ -21,6 +21,7 @@ macro_rules! on_both_stores {
     };
 }
 
+mod adjusting;
 mod arithmetic;
 mod bench;
 mod calendar;

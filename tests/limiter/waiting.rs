@@ -29,7 +29,7 @@ async fn poll<F: Future>(mut future: Pin<&mut F>) -> Poll<F::Output> {
 }
 
 /// Lets a request get its verdict, and checks that it is then still held.
-async fn is_held(bench: &Bench<'_>, mut request: Pin<&mut impl Future>) -> bool {
+pub async fn is_held(bench: &Bench<'_>, mut request: Pin<&mut impl Future>) -> bool {
     let asked = poll(request.as_mut()).await;
     bench.flush().await;
     asked.is_pending() && poll(request).await.is_pending()

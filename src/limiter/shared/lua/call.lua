@@ -76,12 +76,12 @@ local function decide_plainly(k, id_tail)
   oldest = oldest or now
   if size > count or oldest > now or oldest % 1 ~= 0 then return end
   local frees_at = oldest + window
-  if size == count then return pack('<dddddddddds', now, now, 1, frees_at, 0, size, frees_at, size, 0, 0, '') end
+  if size == count then return pack('<ddddddddddds', now, now, 1, frees_at, 0, size, frees_at, size, size, 0, 0, '') end
   call('ZADD', log, score, id_start .. id_tail)
   local expires = size + 1 < LONG_LOG and expiry or digits_of(expiry + LONG_LOG_GRACE)
   -- To GT, a key without an expiry has the latest of all.
   if size == 0 or call('PEXPIREAT', log, expires, 'GT') == 0 then call('PEXPIREAT', log, expires, 'NX') end
-  return pack('<dddddddddds', now, now, 0, 0, 0, size + 1, frees_at, size + 1, 0, 0, '')
+  return pack('<ddddddddddds', now, now, 0, 0, 0, size + 1, frees_at, size + 1, size + 1, 0, 0, '')
 end
 
 local answers, k = {}, 1
