@@ -27,7 +27,11 @@ async fn a_log_is_kept_for_the_window_in_its_name(store: &Store) {
     // Memory runs out, and one long log has to be merged.
     let flood = &bench.policy("api").with_limits("1M/s".parse().unwrap()).into();
     for number in 0..30_000 {
-        bench.at(60_000 + number / 100).limiter.local().decide(&[Charge { policy: flood, ..bench.charge(0, "b", 0, 1) }]);
+        bench
+            .at(60_000 + number / 100)
+            .limiter
+            .local()
+            .decide(&[Charge { policy: flood, ..bench.charge(0, "b", 0, 1) }]);
     }
     assert_eq!(bench.limiter.local().decide(&charges).decision, Decision::Refused { retry_at: START + 3_600_000 });
 }

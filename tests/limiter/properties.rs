@@ -22,6 +22,8 @@ on_both_stores!(
     threads_admit_exactly_the_limit
 );
 
+mod adjusted;
+
 const HOUR: Millis = 3_600_000;
 /// Daylight saving: none; by half an hour; and at midnight, so that a day starts at one o'clock or has two midnights.
 const TIME_ZONES: [&str; 5] = ["UTC", "Europe/Berlin", "Australia/Lord_Howe", "America/Havana", "America/Santiago"];
