@@ -112,5 +112,5 @@ fn is_credential(source: &Source) -> bool {
 
 /// Only the conditions on who is calling.
 fn without_route(matcher: &Matcher) -> Matcher {
-    Matcher { paths: Vec::new(), methods: Vec::new(), query: Vec::new(), ..matcher.clone() }
+    Matcher { paths: Vec::new(), methods: Vec::new(), query: Vec::new(), json: Vec::new(), ..matcher.clone() }
 }

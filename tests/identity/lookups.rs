@@ -84,12 +84,19 @@ fn changes_take_effect_by_themselves_and_an_outage_changes_nothing() {
 }
 
 #[test]
-fn an_application_that_hangs_gives_503_and_shadow_policies_refuse_nothing() {
+fn an_application_that_hangs_fails_only_new_keys_under_policies_that_enforce() {
     let application = Application::start();
+    application.set("known", "acme", "pro");
+    let shadow = "lookup_ttl = '1s'\n[policy.trial]\nkey = 'account'\nlimit = '1/h'\nshadow = true";
+    let (gate, _origin) = start_with(&settings(&application, &format!("{PATIENT}\n{shadow}")), &[]);
+    assert_eq!(call(&gate, "known"), 200);
+    gate.reload(&settings(&application, &format!("lookup_timeout = '50ms'\n{shadow}")));
     application.set_held(true);
-    let shadow = "lookup_timeout = '50ms'\n[policy.trial]\nkey = 'account'\nlimit = '1/h'\nshadow = true";
-    let (gate, _origin) = start_with(&settings(&application, shadow), &[]);
-    assert_eq!([call(&gate, "k"), gate.status("GET /other", &[&bearer("j")])], [503, 200]);
+    eventually("a refresh has timed out", || {
+        assert_eq!(call(&gate, "known"), 200);
+        gate.log().contains("it did not answer within")
+    });
+    assert_eq!([call(&gate, "known"), call(&gate, "k"), gate.status("GET /other", &[&bearer("j")])], [200, 503, 200]);
 }
 
 #[test]

@@ -54,6 +54,14 @@ fn the_page_shows_the_callers_own_advertised_quotas_and_spends_nothing() {
 }
 
 #[test]
+fn the_page_shows_a_budget_of_tokens_for_one_model() {
+    let settings = "usage_path = '/u'\naccounts.file = 'keys.csv'
+        [policy.big]\nkey = 'account'\nmatch.json = { '/model' = 'big-*' }\nlimit = '1M/30d'\nactual_cost = 'tokens'";
+    let (gate, _origin) = start_with(settings, &KEYS);
+    assert_eq!(gate.ask("GET /u", &[&bearer("k2")]).json()["quotas"][0]["remaining"], 1_000_000);
+}
+
+#[test]
 fn only_a_listed_origin_can_read_the_page() {
     let (gate, _origin) = start_with(SETTINGS, &KEYS);
     let asks = ["Access-Control-Request-Method: GET", "Access-Control-Request-Headers: authorization"];
