@@ -5,6 +5,7 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::block::{Member, network_of};
+use super::filter::Filter;
 use crate::zset::Millis;
 
 #[derive(Default)]
@@ -13,6 +14,7 @@ pub struct Index {
     networks: AHashMap<IpNet, SmallVec<[(Member, Millis); 1]>>,
     /// For IPv4 and for IPv6, the prefix lengths that have been seen.
     lengths: [Vec<u8>; 2],
+    filter: Filter,
 }
 
 impl Index {
@@ -24,6 +26,9 @@ impl Index {
     pub fn set(&mut self, member: &[u8], until: Option<Millis>) {
         let Some(network) = network_of(member) else { return };
         let members = self.networks.entry(network).or_default();
+        if let (IpNet::V4(new), true) = (network, members.is_empty() && until.is_some()) {
+            self.filter.add(new);
+        }
         members.retain(|(other, _)| **other != *member);
         members.extend(until.map(|until| (member.into(), until)));
         let lengths = &mut self.lengths[usize::from(network.addr().is_ipv6())];
@@ -43,6 +48,9 @@ impl Index {
 
     /// When the last block that covers all of `network` ends.
     pub fn blocked_until(&self, network: IpNet) -> Option<Millis> {
+        if matches!(network, IpNet::V4(network) if !self.filter.may_cover(network.addr())) {
+            return None;
+        }
         let lengths = self.lengths[usize::from(network.addr().is_ipv6())].iter();
         let wider = lengths.filter(|&&length| length <= network.prefix_len());
         let wider = wider.filter_map(|&length| IpNet::new(network.addr(), length).ok());

@@ -4,6 +4,7 @@
 //! index of it. [`Blocks::apply`] changes both together; after any other write the index is built again.
 
 mod block;
+mod filter;
 mod index;
 #[cfg(test)]
 mod tests;
