@@ -178,15 +178,19 @@ def upgrades(run: Run) -> None:
         print(f"upgrades, {name}: GOAWAY sent {load.redirected} requests that had not started to a new connection")
 
 
+def log_name(number: int) -> str:
+    return f"rate:api:10.{number >> 16}.{number >> 8 & 255}.{number & 255}"
+
+
 def pauses(run: Run) -> None:
     """wrk asks for decisions on random clients, so that logs change as fast as they can during the copy."""
-    settings = "mode = 'decide'\ntrusted_proxies = '127.0.0.1'\nmax_memory = '1GiB'\npolicy.api.limit = '1000/d'"
-    for logs, count in [(100_000, 10), (1_000_000, 3)]:
+    settings = "mode = 'decide'\ntrusted_proxies = '127.0.0.1'\nmax_memory = '1GiB'\npolicy.api.limit = '100M/d'"
+    for logs, entries, count in [(100_000, 100_000, 10), (1_000_000, 1_000_000, 3), (1, 1_000_000, 3)]:
         (run.folder / "state").unlink(missing_ok=True)
         (run.folder / "clients.lua").write_text(RANDOM_CLIENTS % logs)
         with run.gate(settings, upstream=None) as gate, upgrading(gate) as upgrade:
             now = int(time.time() * 1000)
-            Client(gate.admin).run(["ZADD", f"rate:api:10.{n >> 16}.{n >> 8 & 255}.{n & 255}", now, id_at(now, n)] for n in range(logs))
+            Client(gate.admin).run(["ZADD", log_name(n % logs), now, id_at(now, n)] for n in range(entries))
             flags = f"-t1 -c16 -d120s -s clients.lua http://127.0.0.1:{gate.port}/".split()
             with subprocess.Popen([from_apt("wrk", "wrk"), *flags], cwd=run.folder, stdout=subprocess.PIPE, text=True) as wrk:
                 for _ in range(count):
@@ -200,7 +204,8 @@ def pauses(run: Run) -> None:
         pause = max(map(float, re.findall(r"pause_ms=([\d.]+)", gate.log.read_text())))
         slowest = report.split("Latency")[1].split()[2]
         rate = float(report.split("Requests/sec:")[1].split()[0])
-        print(f"pauses: {logs:,} logs, {count} upgrades at {rate:,.0f} requests/s: longest pause {pause:.1f} ms, slowest request {slowest}")
+        size = f"{entries:,} entries in {logs:,} logs"
+        print(f"pauses: {size}, {count} upgrades at {rate:,.0f} requests/s: longest pause {pause:.1f} ms, slowest request {slowest}")
 
 
 def failed_upgrades(run: Run) -> None:
