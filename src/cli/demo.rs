@@ -35,7 +35,8 @@ pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
 
 fn introduce(ports: &Ports, limit: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    let url = format!("http://{}/hello", ports.proxy);
+    let Some(proxy) = &ports.proxy else { return Ok(()) };
+    let url = format!("http://{proxy}/hello");
     writeln!(out, "\nweirgate is in front of a built-in echo API, with {limit}. In another terminal, try:\n")?;
     writeln!(out, "  for i in 1 2 3 4 5 6 7; do curl -s -o /dev/null -w '%{{http_code}} ' {url}; done")?;
     writeln!(out, "  curl -i {url}")?;

@@ -44,7 +44,7 @@ pub(super) struct SettingsFlags {
     /// The application: host:port, or a URL with http://, https://, h2c:// or unix:
     #[arg(long, value_name = "ADDRESS")]
     upstream: Option<String>,
-    /// Where clients connect [default: 127.0.0.1:8080]
+    /// Where clients connect, or "none" [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
     /// The port that speaks the Redis protocol, or "none" [default: 127.0.0.1:6380]

@@ -25,7 +25,7 @@ fn of_policies(policies: &Policies) -> Vec<String> {
     let denials: Vec<&Policy> =
         policies.all().iter().map(|policy| &**policy).filter(|p| p.deny && !p.shadow && p.unless.is_empty()).collect();
     let mut warnings = Vec::new();
-    for policy in policies.all() {
+    for policy in policies.all().iter().filter(|policy| !policy.matchers.is_empty()) {
         let name = &policy.name;
         let mut alike = denials.iter().filter(|denial| denial.is_for_descriptors() == policy.is_for_descriptors());
         let denied_by = alike.find(|denial| !policy.deny && covers(&denial.matchers, policy));

@@ -92,7 +92,14 @@ impl Config {
     ) -> Result<Self, ConfigError> {
         let admin = &mut settings.admin;
         files.secret("admin.password", &mut admin.password, &mut admin.password_file)?;
+        files.secret("admin.worker_password", &mut admin.worker_password, &mut admin.worker_password_file)?;
         validate::settings(&settings, purpose)?;
+        for (name, policy) in &mut settings.policy {
+            let is_unused_by_http = settings.listen.is_none() || policy.matches_nothing();
+            if is_unused_by_http && !files.layers.is_given(&format!("policy.{name}.key")) {
+                policy.name_clients_freely();
+            }
+        }
         if settings.is_outbound() {
             let host = settings.upstream.as_deref().and_then(outbound::host).map(Text);
             settings.upstream_host = settings.upstream_host.or(host);
@@ -103,7 +110,7 @@ impl Config {
 
         let credentials = identity::credentials(&settings)?;
         let policies = settings.policy.iter().map(|(name, written)| {
-            let checked = |policy| validate::policy(&policy, *settings.mode, &credentials).map(|()| policy);
+            let checked = |policy| validate::policy(&policy, &settings, &credentials).map(|()| policy);
             written
                 .build(name, &settings.time_zone)
                 .and_then(checked)
@@ -178,6 +185,7 @@ impl Config {
             ("admin.listen", new.admin.listen != old.admin.listen),
             ("admin.socket_mode", new.admin.socket_mode != old.admin.socket_mode),
             ("admin.password", new.admin.password != old.admin.password),
+            ("admin.worker_password", new.admin.worker_password != old.admin.worker_password),
             ("admin.read_only", new.admin.read_only != old.admin.read_only),
             ("admin.tls", new.admin.tls.is_some() != old.admin.tls.is_some()),
             ("metrics.listen", new.metrics != old.metrics),

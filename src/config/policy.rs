@@ -66,7 +66,7 @@ pub struct PolicySettings {
     content_type: Option<Text<HeaderValue>>,
     /// The body of a refusal; `{retry_after}` stands for the seconds to wait.
     body: Option<String>,
-    /// The requests that the policy applies to. The default is all.
+    /// The requests that the policy applies to. The default is all; [] is none, for a policy that only RL.TAKE uses.
     r#match: Option<List<MatchSettings>>,
     /// Requests to leave out.
     #[serde(skip_serializing_if = "List::is_empty")]
@@ -203,7 +203,7 @@ impl PolicySettings {
         }
         Ok(Policy {
             name: name.into(),
-            matchers: or_all("match", &self.r#match)?,
+            matchers: if self.matches_nothing() { Vec::new() } else { or_all("match", &self.r#match)? },
             unless: build_all("unless", &self.unless)?,
             deny: self.deny,
             limits: self.limit.as_ref().map(|list| joined("limit", list)).transpose()?.unwrap_or_default(),
@@ -237,6 +237,15 @@ impl PolicySettings {
         if !has_key {
             self.key = List(vec![Text(Source::Global)]);
         }
+    }
+
+    pub(super) fn matches_nothing(&self) -> bool {
+        self.r#match.as_ref().is_some_and(List::is_empty)
+    }
+
+    /// Where no request comes there is no address either: a client is whatever a worker calls it.
+    pub(super) fn name_clients_freely(&mut self) {
+        self.key = List(vec![Text(Source::Account)]);
     }
 
     fn key_spec(&self) -> KeySpec {

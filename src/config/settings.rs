@@ -36,8 +36,8 @@ fn loopback(port: u16) -> Address {
 pub struct Settings {
     /// "proxy" forwards requests; "decide" only answers another proxy; "outbound" paces calls to a vendor.
     pub mode: Text<Mode>,
-    /// Where clients connect.
-    pub listen: Text<Address>,
+    /// Where clients connect, or "none" to serve only the admin port.
+    pub listen: Text<Option<Address>>,
     /// The permissions of `listen`, if it is a Unix socket. The default follows the umask.
     pub socket_mode: Option<Text<SocketMode>>,
     /// The application that admitted requests go to.
@@ -93,7 +93,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             mode: Text::default(),
-            listen: Text(loopback(8080)),
+            listen: Text(Some(loopback(8080))),
             socket_mode: None,
             upstream: None,
             upstream_ca_file: None,
@@ -165,6 +165,10 @@ pub struct AdminSettings {
     pub password: Option<Secret>,
     /// A file that holds the password.
     pub password_file: Option<Text<PathBuf>>,
+    /// A second password, which allows only taking, settling and looking.
+    pub worker_password: Option<Secret>,
+    /// A file that holds it.
+    pub worker_password_file: Option<Text<PathBuf>>,
     /// Refuse every command that writes.
     pub read_only: bool,
     pub tls: Option<TlsSettings>,
@@ -177,6 +181,8 @@ impl Default for AdminSettings {
             socket_mode: None,
             password: None,
             password_file: None,
+            worker_password: None,
+            worker_password_file: None,
             read_only: false,
             tls: None,
         }

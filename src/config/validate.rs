@@ -18,11 +18,16 @@ const MOST_THREADS: usize = 256;
 
 pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), ConfigError> {
     let deciding = *settings.mode == Mode::Decide;
-    let has_trusted_peers = !settings.trusted_proxies.is_empty() || matches!(*settings.listen, Address::Unix(_));
+    let has_trusted_peers = !settings.trusted_proxies.is_empty() || matches!(*settings.listen, Some(Address::Unix(_)));
     require(
-        settings.upstream.is_some() || deciding || purpose == Purpose::Inspect,
+        settings.upstream.is_some() || deciding || settings.listen.is_none() || purpose == Purpose::Inspect,
         "upstream",
         "it is required: name the application, as in `--upstream 127.0.0.1:3000`",
+    )?;
+    require(
+        settings.listen.is_some() || (settings.admin.listen.is_some() && !settings.admin.read_only),
+        "listen",
+        "with \"none\" only RL.TAKE spends quota, so it needs an admin port that is not `read_only`",
     )?;
     require(
         !settings.policy.is_empty(),
@@ -61,10 +66,10 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
             "an h2c upstream always speaks HTTP/2: write http:// or unix: for HTTP/1.1",
         )?;
         let loops = upstream.authority().parse().is_ok_and(|address: Address| match (&address, &*settings.listen) {
-            (Address::Tcp(to), Address::Tcp(own)) if own.ip().is_unspecified() => {
+            (Address::Tcp(to), Some(Address::Tcp(own))) if own.ip().is_unspecified() => {
                 address.is_local() && to.port() == own.port()
             }
-            (to, own) => to == own,
+            (to, own) => Some(to) == own.as_ref(),
         });
         require(!loops, "upstream", "it is weirgate's own `listen` address: give one of them another port")?;
     }
@@ -93,7 +98,7 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
     }
     let admin = &settings.admin;
     let ports = [
-        ("listen", Some(&*settings.listen)),
+        ("listen", settings.listen.as_ref()),
         ("admin.listen", admin.listen.as_ref()),
         ("metrics.listen", settings.metrics.listen.as_ref()),
     ];
@@ -113,6 +118,14 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
         "admin.password",
         "it is empty",
     )?;
+    if let Some(password) = &admin.worker_password {
+        require(!password.expose().is_empty(), "admin.worker_password", "it is empty")?;
+        require(
+            admin.password.as_ref().is_some_and(|other| other != password),
+            "admin.worker_password",
+            "it needs a different `admin.password`, or workers could do everything",
+        )?;
+    }
     require(
         admin.password.is_some() || admin.listen.as_ref().is_none_or(Address::is_local),
         "admin.listen",
@@ -120,18 +133,21 @@ pub(super) fn settings(settings: &Settings, purpose: Purpose) -> Result<(), Conf
     )
 }
 
-pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> Result<(), ConfigError> {
+pub(super) fn policy(policy: &Policy, settings: &Settings, credentials: &Credentials) -> Result<(), ConfigError> {
     if policy.name.is_empty()
         || !policy.name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'))
     {
         return Err(ConfigError::of_all("a policy's name may hold only a-z, 0-9, `_` and `-`"));
     }
-    super::descriptors::validate(policy, mode == Mode::Decide)?;
+    super::descriptors::validate(policy, *settings.mode == Mode::Decide)?;
     let key = &policy.key;
+    // A worker names the client and the plan itself, and says when its work has ended.
+    let is_for_takes = policy.matchers.is_empty() || settings.listen.is_none();
+    require(!policy.lease.is_zero(), "lease", "expected a duration above zero")?;
     require(!key.sources.is_empty(), "key", "expected at least one source, such as \"ip\"")?;
     require((1..=32).contains(&key.ipv4_prefix), "ipv4_prefix", "expected 1 to 32")?;
     require((1..=128).contains(&key.ipv6_prefix), "ipv6_prefix", "expected 1 to 128")?;
-    for source in &key.sources {
+    for source in key.sources.iter().filter(|_| !is_for_takes) {
         match source {
             Source::Path(name) => {
                 let captures = |matcher: &crate::policy::Matcher| {
@@ -150,7 +166,7 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
             _ => {}
         }
     }
-    let has_plans = !credentials.account_from.is_empty() || credentials.plan_claim.is_some();
+    let has_plans = is_for_takes || !credentials.account_from.is_empty() || credentials.plan_claim.is_some();
     require(policy.tiers.len() < usize::from(u16::MAX), "tier", "there are too many; list clients together in one")?;
     require(
         has_plans || policy.tiers.iter().all(|tier| tier.plans.is_empty()),
@@ -189,7 +205,7 @@ pub(super) fn policy(policy: &Policy, mode: Mode, credentials: &Credentials) -> 
         "content_type",
         "it needs a `body`",
     )?;
-    if mode == Mode::Decide {
+    if *settings.mode == Mode::Decide && !is_for_takes {
         let need_responses = [("concurrent", policy.concurrent.is_some()), need_limits[1], need_limits[2]];
         for (key, given) in need_responses {
             require(!given, key, "it needs the response, which mode \"decide\" never sees")?;

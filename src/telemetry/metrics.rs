@@ -86,7 +86,8 @@ fn describe() {
         "weirgate_memory_share_refusals_total",
         "New keys refused to an address that has its share of the memory"
     );
-    describe_gauge!("weirgate_waiting", "Requests that max_wait holds");
+    describe_gauge!("weirgate_waiting", "Requests and takes that wait for quota or for a slot");
+    describe_histogram!("weirgate_wait_duration_seconds", "How long each of those waited");
     describe_counter!("weirgate_waiters_refused_total", "Requests refused because too many were waiting");
     describe_gauge!("weirgate_connections", "Open connections from clients");
     describe_counter!(

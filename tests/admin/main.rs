@@ -13,3 +13,4 @@ mod logs;
 mod manual;
 mod safety;
 mod scripts;
+mod takes;

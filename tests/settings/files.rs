@@ -84,7 +84,10 @@ fn flags_override_the_environment_which_overrides_the_file() {
     let sources = Sources { file: None, environment, flags: pairs(&[("listen", "127.0.0.1:3")]) };
     let config = load_with("w.toml", "threads = 1\nlisten = 1\npolicy.api.limit = ['1/s', '9/h']", sources).unwrap();
     let settings = &config.settings;
-    assert_eq!((settings.threads.unwrap().get(), settings.listen.to_string()), (2, "127.0.0.1:3".into()));
+    assert_eq!(
+        (settings.threads.unwrap().get(), settings.listen.as_ref().unwrap().to_string()),
+        (2, "127.0.0.1:3".into())
+    );
     assert_eq!((settings.admin.password.as_ref().unwrap().expose(), settings.admin.read_only), ("007", true));
     assert_eq!(
         (config.forwarding.trusted_proxies.len(), config.policies.all()[0].limits.to_string()),

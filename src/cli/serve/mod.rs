@@ -103,7 +103,9 @@ async fn serve(
     let probation = takeover.map(|takeover| takeover.finish(&limiter, &predecessors)).transpose()?;
 
     let (stage, stages) = watch::channel(Stage::Serving);
-    let workers = Workers::start(&proxy, listeners.proxy, settings.threads.map_or(1, usize::from), &stages)?;
+    let threads = settings.threads.map_or(1, usize::from);
+    let workers = listeners.proxy.map(|port| Workers::start(&proxy, port, threads, &stages));
+    let workers = workers.transpose()?.unwrap_or_default();
     let (reloads, reload_requests) = mpsc::channel(16);
     let admin = listeners.admin.map(|port| start_admin(port, &proxy, &limiter, reloads, migration, stages.clone()));
     let service = Service { limiter: limiter.clone(), stage, admin: admin.transpose()? };
@@ -169,7 +171,7 @@ fn start_admin(
     let written = &config.settings.admin;
     let settings = admin::Settings {
         password: written.password.as_ref().map(|secret| secret.expose().into()),
-        worker_password: None,
+        worker_password: written.worker_password.as_ref().map(|secret| secret.expose().into()),
         read_only: written.read_only,
         stages: Some(stages.clone()),
         migration: migration.clone(),
@@ -212,7 +214,7 @@ fn start_upkeep(limiter: Arc<Limiter>, metrics: Metrics) -> io::Result<()> {
 fn announce(ports: &Ports, config: &Config) {
     let shown = |port: &Option<Address>| port.as_ref().map_or_else(|| "none".into(), Address::to_string);
     tracing::info!(
-        listen = %ports.proxy,
+        listen = %shown(&ports.proxy),
         admin = %shown(&ports.admin),
         metrics = %shown(&ports.metrics),
         upstream = config.dialer.as_ref().map(|dialer| tracing::field::display(dialer.upstream())),

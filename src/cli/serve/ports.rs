@@ -9,13 +9,13 @@ use crate::net::{Address, Bound, TlsSlot};
 use crate::upgrade::PortOrigin;
 
 pub(in crate::cli) struct Ports {
-    pub proxy: Address,
+    pub proxy: Option<Address>,
     pub admin: Option<Address>,
     pub metrics: Option<Address>,
 }
 
 pub(super) struct Listeners {
-    pub proxy: Bound,
+    pub proxy: Option<Bound>,
     pub admin: Option<Bound>,
     pub metrics: Option<Bound>,
     /// A second handle on each, for the next process.
@@ -45,30 +45,35 @@ impl Listeners {
             .map(|(_, port)| port.address().clone())
             .filter(|address| !others.iter().any(|other| other.as_ref() == Some(address)))
             .collect();
+        if let (None, [first, ..]) = (&*settings.listen, &unnamed[..]) {
+            return Err(Error::Usage(format!(
+                "systemd passed {first}, which no setting names, and `listen` is \"none\""
+            )));
+        }
         if let [first, second, ..] = &unnamed[..] {
             return Err(Error::Usage(format!(
                 "systemd passed both {first} and {second}, but the proxy has one listener; \
                  a socket for the admin or metrics port needs its address in `admin.listen` or `metrics.listen`"
             )));
         }
-        let proxy = opener.open("listen", unnamed.first().unwrap_or(&settings.listen), settings.socket_mode)?;
-        let own_file = match proxy.address() {
-            Address::Unix(path) if unnamed.is_empty() => Some(path.clone()),
-            _ => None,
-        };
         let mut open = |key, address: &Option<Address>, mode| {
             address.as_ref().map(|address| opener.open(key, address, mode)).transpose()
+        };
+        let proxy = open("listen", &unnamed.first().or(settings.listen.as_ref()).cloned(), settings.socket_mode)?;
+        let own_file = match proxy.as_ref().map(Bound::address) {
+            Some(Address::Unix(path)) if unnamed.is_empty() => Some(path.clone()),
+            _ => None,
         };
         let admin = open("admin.listen", &settings.admin.listen, settings.admin.socket_mode)?;
         let metrics = open("metrics.listen", &settings.metrics.listen, settings.metrics.socket_mode)?;
         let admin = admin.map(|port| port.with_tls(admin_tls));
-        Ok(Self { proxy: proxy.with_tls(tls), admin, metrics, handles: opener.handles, own_file })
+        Ok(Self { proxy: proxy.map(|port| port.with_tls(tls)), admin, metrics, handles: opener.handles, own_file })
     }
 
     pub fn addresses(&self) -> Ports {
         let address = |port: &Bound| port.address().clone();
         Ports {
-            proxy: address(&self.proxy),
+            proxy: self.proxy.as_ref().map(address),
             admin: self.admin.as_ref().map(address),
             metrics: self.metrics.as_ref().map(address),
         }

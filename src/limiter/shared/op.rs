@@ -275,7 +275,8 @@ impl Op {
     pub fn correct(Correction { policy, log, id, reserved, cost }: Correction<'_>, excess_id: EntryId) -> Self {
         let ids = [id, id.raised(), excess_id].into_iter().flat_map(EntryId::text);
         let data = ids.chain(doubles([reserved.unwrap_or(0), cost]));
-        Self { kind: Kind::GivesBack, ..Self::on(log, data, json!({ "op": "correct", "terms": Terms::of(policy) })) }
+        let op = json!({ "op": "correct", "terms": Terms::of(policy), "lease": policy.lease.millis() });
+        Self { kind: Kind::GivesBack, ..Self::on(log, data, op) }
     }
 
     /// Removes what an unanswered [`Self::decide`] may have recorded between two times.

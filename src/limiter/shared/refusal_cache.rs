@@ -48,8 +48,10 @@ impl Changes {
     pub fn cache_key(&self, charges: &[Charge<'_>]) -> CacheKey {
         charges.iter().fold(CacheKey { hash: 0, changes: 0 }, |cache_key, charge| {
             let hash = self.hasher.hash_one(&charge.log[..]);
+            // These differ among the takes and looks on one log.
+            let of_take = (charge.policy.max_wait, charge.policy.ban.is_some());
             CacheKey {
-                hash: self.hasher.hash_one((cache_key.hash, hash, charge.tier, charge.cost, charge.policy.max_wait)),
+                hash: self.hasher.hash_one((cache_key.hash, hash, charge.tier, charge.cost, of_take)),
                 changes: cache_key.changes + self.counters[hash as usize % COUNTERS].load(Relaxed),
             }
         })

@@ -32,6 +32,7 @@ struct Inbox {
 }
 
 /// They end once the process has stopped accepting, and their connections have closed or run out of time.
+#[derive(Default)]
 pub struct Workers(Vec<JoinHandle<()>>);
 
 impl Workers {

@@ -52,6 +52,8 @@ function ops.correct(k, op, data)
   local id, raised_id, excess_id, known, cost = unpack_bytes('<c36c36c36dd', data)
   local log, time = open_log(k, op.terms, read_client(k, op.terms).retention), time_of_id(id)
   local was_in_flight = call('ZREM', KEYS[k + BUSY], id)
+  -- Another replica has settled it, and it may have been merged since.
+  if was_in_flight == 0 and #op.terms.retention > 1 and time + op.lease > now then known = 0 end
   local still_counts = time > log.start
   local present = still_counts and weight_of_id(log, id, time)
   local reserved = present or (known > 0 and not (still_counts and weight_of_id(log, raised_id, time)) and known)
