@@ -56,6 +56,7 @@ async def main(options: argparse.Namespace, folder: Path) -> bool:
     flags = ["--upstream", vendor_port, "--listen", port, "--admin", "none", "--metrics", "none", "--state-file", "none"]
     with running([release_build(), "--config", "weirgate.toml", *flags], port, folder):
         await asyncio.gather(*(work(port, options.calls // options.workers, statuses) for _ in range(options.workers)))
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
     # The first second's calls wait for nothing, so they are left out.
     share = (len(vendor.admitted) - options.rate) / (vendor.admitted[-1] - vendor.admitted[options.rate - 1]) / options.rate
     print(f"{statuses.total()} calls at {options.rate}/s: {statuses[429]} got 429, at {share:.1%} of the vendor's rate")
