@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -28,7 +29,9 @@ from harness.web import ask
 SUBJECT_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
 OPEN_STREAMS = 5000
 ROUNDS = 2
-JSON = {"Content-Type": "application/json"}
+# LiteLLM does not start without a strong key.
+KEY = f"sk-{secrets.token_hex(32)}"
+HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
 PARAGRAPH = 'The function returns "none" when the list is empty, and otherwise the first item that fits the pattern.\n' * 20
 
 
@@ -94,7 +97,8 @@ def litellm(program: str, upstream: int, folder: Path) -> Iterator[Proxy]:
     base = {"api_base": f"http://127.0.0.1:{upstream}/v1", "api_key": "none"}
     models = [{"model_name": name, "litellm_params": {"model": f"openai/{name}", **base}} for name in {row.model for row in ROWS.values()}]
     (folder / "litellm.yaml").write_text(json.dumps({"model_list": models, "litellm_settings": {"telemetry": False}}))
-    offline = ["env", "LITELLM_LOCAL_MODEL_COST_MAP=True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS=True", "LITELLM_LOCAL_BLOG_POSTS=True", "LITELLM_LOG=ERROR"]
+    downloads = ["MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES"]
+    offline = ["env", *(f"LITELLM_LOCAL_{name}=True" for name in downloads), "LITELLM_LOG=ERROR", f"LITELLM_MASTER_KEY={KEY}"]
     command = [*offline, program, "--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port, "--telemetry", "False"]
     with running(command, port, folder, [SUBJECT_CORE]) as process:
         yield Proxy("litellm", port, process.pid)
@@ -106,7 +110,7 @@ def load(proxy: Proxy, row: Row, seconds: int, folder: Path) -> int:
         # One at a time, since requests that wrk abandons would be a large part of the few that it answers.
         deadline, count = time.monotonic() + seconds, 0
         while time.monotonic() < deadline:
-            expect("the status", ask(proxy.port, row.path, JSON, row.body()).status, 200)
+            expect("the status", ask(proxy.port, row.path, HEADERS, row.body()).status, 200)
             count += 1
         return count
     (folder / "body").write_bytes(row.body())
@@ -123,7 +127,7 @@ def compare(proxies: list[Proxy], name: str, seconds: int, folder: Path) -> None
     cpu = dict.fromkeys(proxies, 0.0)
     requests = dict.fromkeys(proxies, 0)
     for proxy in proxies:
-        expect("a first reply", ask(proxy.port, row.path, JSON, row.body()).status, 200)
+        expect("a first reply", ask(proxy.port, row.path, HEADERS, row.body()).status, 200)
     for proxy in proxies * ROUNDS:
         before = cpu_seconds(proxy.pid)
         requests[proxy] += load(proxy, row, seconds, folder)
