@@ -40,7 +40,7 @@ class Server:
 
     def measure(self, count: int, pipeline: int) -> float:
         """CPU microseconds a call. redis-benchmark fails on any error reply."""
-        options = ["-h", "127.0.0.1", "-p", self.port, "-n", count, "-P", pipeline, "-c", 8, "-r", CLIENTS, "-q"]
+        options = ["-h", "127.0.0.1", "-p", self.port, "-n", count, "-P", pipeline, "-c", 50, "-r", CLIENTS, "-q"]
         load = [from_redis("redis-benchmark"), *map(str, options + self.command)]
         before = cpu_seconds(self.pid)
         subprocess.run(load, check=True, capture_output=True, timeout=60)
@@ -81,7 +81,7 @@ def main() -> None:
         os.sched_setaffinity(0, {1})
         calls = 0
         print(f"{'-P':>3} {'server':<14} {'µs':>6} {'range':>13} {'ratio':>6}")
-        for pipeline, count in ((64, 128_000), (1, 20_000)):
+        for pipeline, count in ((64, 64_000), (1, 10_000)):
             costs = [[server.measure(count, pipeline) for server in servers] for _ in range(rounds)]
             calls += rounds * count
             ours = statistics.median(cost[0] for cost in costs)
