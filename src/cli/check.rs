@@ -9,8 +9,17 @@ use super::flags::SettingsFlags;
 use crate::config::{self, Config, Purpose, Watched};
 use crate::limiter;
 
-pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
-    let config = Config::load(&flags.sources(), Purpose::Serve, &mut Watched::default())?;
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    settings: SettingsFlags,
+    /// Also connect to the shared store, and try all that weirgate needs of it
+    #[arg(long)]
+    store: bool,
+}
+
+pub(super) fn run(args: &Args) -> Result<(), Error> {
+    let config = Config::load(&args.settings.sources(), Purpose::Serve, &mut Watched::default())?;
     write!(io::stdout(), "{}", config.listing().map_err(io::Error::other)?)?;
     writeln!(io::stdout())?;
     for policy in config.policies.all() {
@@ -31,5 +40,13 @@ pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
     for warning in config::warnings(&config) {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
-    Ok(writeln!(io::stderr(), "The settings are valid.")?)
+    writeln!(io::stderr(), "The settings are valid.")?;
+    if args.store { test_store(&config) } else { Ok(()) }
+}
+
+fn test_store(config: &Config) -> Result<(), Error> {
+    let store = config.store.as_ref().ok_or_else(|| Error::Usage("--store needs a [store] section".into()))?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(store.test()).map_err(|error| Error::Failed(error.to_string()))?;
+    Ok(writeln!(io::stderr(), "The store at {} works.", store.url)?)
 }

@@ -50,7 +50,7 @@ enum Command {
     /// Serve a built-in echo API behind a small policy, and print what to try
     Demo(SettingsFlags),
     /// Validate the settings and print the effective ones, with secrets hidden
-    Check(SettingsFlags),
+    Check(check::Args),
     /// Show which policies, keys and limits apply to a request, and why
     Explain(explain::Args),
     /// Send one command to a running weirgate's admin port, and print the reply
@@ -83,7 +83,7 @@ pub fn main() -> ExitCode {
         None if settings.sources().is_empty() => Err(Error::Usage(format!("nothing to serve yet\n\n{EXAMPLES}"))),
         None => serve::run(settings.sources(), |_| {}),
         Some(Command::Demo(settings)) => demo::run(&settings),
-        Some(Command::Check(settings)) => check::run(&settings),
+        Some(Command::Check(args)) => check::run(&args),
         Some(Command::Explain(args)) => explain::run(&args),
         Some(Command::Admin(args)) => admin::run(&args),
         Some(Command::Replay(args)) => replay::run(&args),

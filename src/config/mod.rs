@@ -46,6 +46,7 @@ use crate::net::{Alpn, Dialer, ServerTls};
 use crate::policy::{Forwarding, Policies, Span};
 use files::Files;
 use layers::Layers;
+use store::StoreSection;
 
 const MOST_DEFAULT_THREADS: usize = 4;
 const KUBERNETES_DELAY: Span = Span::from_secs(5);
@@ -180,7 +181,10 @@ impl Config {
             ("socket_mode", new.socket_mode != old.socket_mode),
             ("threads", new.threads != old.threads),
             ("state_file", new.state_file != old.state_file),
-            ("store", new.store != old.store),
+            (
+                "store",
+                new.store.as_ref().map(StoreSection::fixed_part) != old.store.as_ref().map(StoreSection::fixed_part),
+            ),
             ("tls", new.tls.is_some() != old.tls.is_some()),
             ("admin.listen", new.admin.listen != old.admin.listen),
             ("admin.socket_mode", new.admin.socket_mode != old.admin.socket_mode),

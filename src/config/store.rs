@@ -73,6 +73,12 @@ impl Default for StoreSection {
 }
 
 impl StoreSection {
+    /// What only a restart can change: all but the logins and certificates.
+    pub(super) fn fixed_part(&self) -> impl PartialEq + use<'_> {
+        let url = self.url.as_deref().map(|url| StoreUrl { login: Login::default(), ..url.clone() });
+        (url, &self.prefix, self.timeout, self.on_failure, self.lease)
+    }
+
     pub(super) fn build(&mut self, files: &mut Files<'_>) -> Result<StoreSettings, ConfigError> {
         let missing = |key, example| ConfigError::at(key, format!("it is required: {example}"));
         let url =

@@ -49,7 +49,12 @@ impl Engine {
 
     /// Puts new settings in force for every request from now on.
     pub fn adopt(&self, config: Arc<Config>) {
-        self.live.store(Arc::new(Snapshot::new(config, self.live.load().limiter.clone())));
+        let limiter = self.live.load().limiter.clone();
+        #[cfg(feature = "store")]
+        if let Some((shared, store)) = limiter.shared().zip(config.store.as_ref()) {
+            shared.renew_credentials(store);
+        }
+        self.live.store(Arc::new(Snapshot::new(config, limiter)));
     }
 }
 

@@ -8,6 +8,9 @@ pub enum StoreError {
     Timeout,
     #[error("the shared store holds something other than a sorted set under this name")]
     WrongType,
+    /// It answers, but can never work as it is. The text gives the cause and the cure.
+    #[error("the shared store cannot be used: {0}")]
+    Unusable(String),
     #[error("the shared store failed: {0}")]
     Failed(String),
 }

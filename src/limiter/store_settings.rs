@@ -43,4 +43,20 @@ impl StoreSettings {
             identity: None,
         }
     }
+
+    /// Whether the prefix keeps all keys in one slot of a Cluster.
+    pub fn has_hash_tag(&self) -> bool {
+        self.prefix.contains('{')
+    }
+
+    /// With the logins and certificates of `other`, which are what a reload can change.
+    pub fn with_credentials_of(&self, other: &Self) -> Self {
+        Self {
+            url: StoreUrl { login: other.url.login.clone(), ..self.url.clone() },
+            sentinel_login: other.sentinel_login.clone(),
+            authorities: other.authorities.clone(),
+            identity: other.identity.clone(),
+            ..self.clone()
+        }
+    }
 }

@@ -30,6 +30,13 @@ pub struct StoreUrl {
     pub database: u16,
 }
 
+impl StoreUrl {
+    /// Whether they differ at most in their login.
+    pub fn is_same_store(&self, other: &Self) -> bool {
+        *self == Self { login: self.login.clone(), ..other.clone() }
+    }
+}
+
 /// No message quotes the text, which may hold a password.
 impl FromStr for StoreUrl {
     type Err = String;

@@ -29,6 +29,23 @@ pub fn replica(settings: &str, origin: &Origin) -> Gate {
     Gate::spawn(command, folder.into())
 }
 
+/// What a start with these settings fails with. `check --store` must say the same.
+#[track_caller]
+pub fn complaint(settings: &str) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("weirgate.toml");
+    std::fs::write(&file, format!("upstream = '127.0.0.1:1'\nlisten = '127.0.0.1:0'\n{API}{settings}")).unwrap();
+    let ports = ["--admin", "none", "--metrics", "none"];
+    let [checked, started] = [&["check", "--store"][..], &ports].map(|arguments| {
+        let output = weirgate().args(arguments).arg("--config").arg(&file).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && said.contains("cannot be used"), "{settings}: {said}");
+        said.lines().last().unwrap().to_owned()
+    });
+    assert_eq!(checked, started);
+    started
+}
+
 /// One command on the admin port, in RESP3.
 pub fn try_admin<T: FromRedisValue>(gate: &Gate, command: &str) -> RedisResult<T> {
     let mut connection = redis::Client::open(format!("redis://{}/?protocol=resp3", gate.admin))?.get_connection()?;

@@ -5,8 +5,8 @@ use std::time::Instant;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustix::process::Signal;
 
-use crate::common::{Origin, Redis, eventually, free_port};
-use crate::fleet::{API, Fleet, LIMIT, passes, replica, scan, section};
+use crate::common::{Redis, eventually, free_port};
+use crate::fleet::{API, Fleet, LIMIT, complaint, passes, replica, scan, section};
 
 fn is_primary(server: &Redis) -> bool {
     server.try_ask::<String>("INFO replication").is_ok_and(|info| info.contains("role:master"))
@@ -42,6 +42,7 @@ fn replicas_follow_the_primary_that_sentinels_name() {
         ["SENTINELS", "REPLICAS"].iter().all(|list| sentinel(list).unwrap().as_sequence().unwrap().len() == 2)
     });
     let url = format!("redis+sentinel://{}/main", addresses(&sentinels));
+    assert!(complaint(&section(&url)).contains("sentinel_password"));
     let fleet = Fleet::start(&format!("{API}{}sentinel_password = \"watchword\"", section(&url)));
 
     let restarts =
@@ -63,7 +64,8 @@ fn replicas_follow_the_primary_that_sentinels_name() {
 
 /// Three primaries, and a replica of the first.
 fn cluster() -> [Redis; 4] {
-    let settings = "cluster-enabled yes\ncluster-port {port}\ncluster-node-timeout 2000\nrepl-diskless-sync-delay 0";
+    let settings = "cluster-enabled yes\ncluster-port {port}\ncluster-node-timeout 2000\nrepl-diskless-sync-delay 0\n\
+                    cluster-require-full-coverage no";
     let nodes = [(); 4].map(|()| Redis::with(settings, &[]));
     let (_, bus): (String, u16) = nodes[0].ask("CONFIG GET cluster-port");
     for (epoch, (node, slots)) in (1..).zip(nodes.iter().zip(["0 5460", "5461 10922", "10923 16383"])) {
@@ -93,7 +95,11 @@ fn wait_until_whole(nodes: &[Redis]) {
 }
 
 fn cluster_fleet(nodes: &[Redis], policies: &str) -> Fleet {
-    Fleet::start(&(policies.to_owned() + &section(&format!("redis+cluster://{}", addresses(nodes)))))
+    Fleet::start(&(policies.to_owned() + &cluster_section(nodes)))
+}
+
+fn cluster_section(nodes: &[Redis]) -> String {
+    section(&format!("redis+cluster://{}", addresses(nodes)))
 }
 
 /// As `redis-cli --cluster reshard` does it.
@@ -206,6 +212,46 @@ fn several_policies_hold_together_on_a_cluster() {
 }
 
 #[test]
+#[ignore = "needs a Cluster: run by scripts/interop"]
+fn a_failed_primary_takes_only_its_own_slots_with_it() {
+    let mut nodes = cluster();
+    assert!(complaint(&nodes[0].section()).contains("redis+cluster://"));
+    let holder = |log: &str| nodes[0].ask::<usize>(&format!("CLUSTER KEYSLOT t:{log}")) * 3 / 16384;
+    let clients_on = |node| {
+        let clients = (0..).map(|number| format!("c{number}"));
+        clients.filter(|client| holder(&format!("rate:api:{client}")) == node).take(4).collect::<Vec<_>>()
+    };
+    let clients = [0, 1, 2].map(clients_on);
+    // A second policy for `/both`, whose one log is on the primary that is killed.
+    let other = (0..).map(|number| format!("p{number}")).find(|it| holder(&format!("rate:{it}:all")) == 2).unwrap();
+    let policies = format!("{API}[policy.{other}]\nmatch = {{ path = '/both' }}\nkey = 'global'\nlimit = '1000/h'\n");
+    let fleet = cluster_fleet(&nodes, &policies);
+    let stored = |log: &str| fleet.gates[0].admin::<usize>(&format!("ZCARD rate:{log}"));
+    let in_turn = |request: &str, client: &str| -> usize {
+        fleet.gates.iter().map(|gate| gate.passes(30, request, &[&format!("X-Key: {client}")])).sum()
+    };
+
+    nodes[1].signal(Signal::STOP);
+    assert_eq!((in_turn("GET /", &clients[1][0]), fleet.race(&clients[2][0])), (3 * LIMIT, LIMIT));
+    nodes[1].signal(Signal::CONT);
+    wait_until_whole(&nodes);
+    fleet.wait_until_shared(true);
+    eventually("it has what it missed", || stored(&format!("api:{}", clients[1][0])) == 3 * LIMIT);
+
+    nodes[2].kill();
+    assert_eq!((in_turn("GET /", &clients[2][1]), fleet.race(&clients[0][1])), (3 * LIMIT, LIMIT));
+    assert_eq!(in_turn("GET /both", &clients[1][1]), LIMIT);
+    let late = replica(&(policies + &cluster_section(&nodes)), &fleet.origin);
+    late.wait_for_log("limits are shared");
+    assert_eq!([&clients[1][1], &clients[2][2]].map(|client| passes(&late, 30, client)), [0, LIMIT]);
+    nodes[2].revive();
+    fleet.wait_until_shared(true);
+    let logs = [&clients[2][0], &clients[2][1], &clients[2][2]].map(|client| format!("api:{client}"));
+    eventually("it has all again", || logs.each_ref().map(|log| stored(log)) == [LIMIT, 3 * LIMIT, LIMIT]);
+    eventually("and the other part of each request", || stored(&format!("{other}:all")) == LIMIT);
+}
+
+#[test]
 #[ignore = "needs a server with TLS: run by scripts/interop"]
 fn tls_checks_the_server_and_presents_a_certificate() {
     let folder = tempfile::tempdir().unwrap();
@@ -230,5 +276,5 @@ fn tls_checks_the_server_and_presents_a_certificate() {
     assert_eq!(Fleet::start(&settings(&ca)).race("a"), LIMIT);
     // The log, and the clock.
     assert!(redis.ask::<String>("INFO keyspace").contains("db2:keys=2"));
-    replica(&settings(&write("stranger", stranger.pem())), &Origin::echo()).wait_for_log("invalid peer certificate");
+    assert!(complaint(&format!("{store}ca_file = {}", write("stranger", stranger.pem()))).contains("not trusted"));
 }

@@ -8,6 +8,7 @@ mod common;
 mod fleet;
 mod forwarding;
 mod interop;
+mod managed;
 mod on_call;
 mod outages;
 mod settings;

@@ -111,35 +111,6 @@ fn a_key_of_another_type_spoils_only_its_own_client() {
     assert_eq!(fleet.gates[0].metric("weirgate_store_outages_total"), 0.0);
 }
 
-/// The rule is the one in docs/fleets.md.
-#[test]
-#[ignore = "needs redis-server"]
-fn an_acl_user_needs_only_the_prefix_and_the_documented_commands() {
-    let (redis, folder) = (Redis::start(), tempfile::tempdir().unwrap());
-    let manual = include_str!("../../docs/fleets.md");
-    let rule = manual.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
-    redis.ask::<()>(&rule.replace("orders:", "t:"));
-    redis.ask::<()>("ACL SETUSER default -@all +acl");
-    std::fs::write(folder.path().join("password"), "PASSWORD\r\n").unwrap();
-    let login = format!("user = \"weirgate\"\npassword_file = \"{}/password\"", folder.path().display());
-    let fleet = Fleet::start(&format!("{API}concurrent = 50\nban = \"1h\"\n{}{login}", redis.section()));
-    assert!(fleet.race("a") == LIMIT && !fleet.gates[0].log().contains("PASSWORD"));
-    for command in [
-        "MEMORY USAGE rate:api:a",
-        "RL.TOP",
-        "RL.OVERRIDE api a 5/d 1h",
-        "RL.STATUS api a",
-        "RL.RESET api a",
-        "TTL rate:api:a",
-        "SCAN 0",
-    ] {
-        fleet.gates[0].admin::<()>(command);
-    }
-    // Newer clients announce themselves, which they may well be denied.
-    let denied: Vec<redis::Value> = redis.ask("ACL LOG");
-    assert!(denied.iter().all(|entry| format!("{entry:?}").contains("client|setinfo")), "{denied:?}");
-}
-
 #[test]
 #[ignore = "needs redis-server"]
 fn a_server_that_may_evict_is_warned_of() {

@@ -16,6 +16,8 @@ pub(super) struct Backlog {
     missing_since: AtomicU64,
     /// The same, for those that a resync is adding back.
     resyncing_since: AtomicU64,
+    /// The same, for those of a primary of a Cluster that is down. They wait, so that no resync sends them in vain.
+    held_back_since: AtomicU64,
     /// Whether a copy of own entries is on its way. It could undo a correction that overtakes it.
     copying: AtomicBool,
     /// Each with the time until which it must be repeated, because the call that it undoes could still run.
@@ -30,6 +32,7 @@ impl Backlog {
         Self {
             missing_since: NOTHING.into(),
             resyncing_since: NOTHING.into(),
+            held_back_since: NOTHING.into(),
             copying: false.into(),
             deferred: Mutex::default(),
             most_deferred: (max_memory / 16 / CORRECTION_BYTES).max(1000),
@@ -39,6 +42,14 @@ impl Backlog {
     /// Call it after the entries are in the mirror.
     pub fn add_entries_since(&self, time: Millis) {
         self.missing_since.fetch_min(time, SeqCst);
+    }
+
+    pub fn hold_back_entries_since(&self, time: Millis) {
+        self.held_back_since.fetch_min(time, SeqCst);
+    }
+
+    pub fn release_held_back(&self) {
+        self.add_entries_since(self.held_back_since.swap(NOTHING, SeqCst));
     }
 
     pub fn has_entries(&self) -> bool {

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use redis::Value;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::Instant;
 
 use super::call::is_unfinished;
 use super::clock::CLOCK_SLACK;
-use super::link::{Connection, Result, StoreError};
+use super::cluster::State;
+use super::link::{Batch, Connection, Result, StoreError};
 use super::op::{Kind, Op};
 use super::refusal_cache::RefusalCache;
 use super::shapes::ShapeCache;
@@ -19,8 +20,6 @@ use crate::zset::Millis;
 
 /// A call gets this long even if its requests spent their time waiting for this thread.
 const SHORTEST_CALL: Duration = Duration::from_millis(20);
-/// After a stall of this process, the timer fires before an answer that has arrived is read.
-const GRACE_AFTER_TIMEOUT: Duration = Duration::from_millis(5);
 /// Servers and firewalls close idle connections, and a request should not be the one to find out.
 const LONGEST_IDLE: Duration = Duration::from_secs(20);
 /// An operation that needs many steps, such as counting a long log again, is given up after this long.
@@ -120,11 +119,10 @@ async fn serve(mut job_queue: JobQueue) {
             jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()));
         }
         let Some(shared) = owner.upgrade() else { return };
-        let mut answers = send(&shared, &mut own, jobs).await.map(Vec::into_iter);
+        let answers = send(&shared, &mut own, jobs).await;
         is_busy = jobs.len() + queue.len() > 1;
         let mut unfinished = Vec::new();
-        for job in jobs.drain(..) {
-            let answer = answers.as_mut().map(|answers| answers.next().unwrap_or_default()).map_err(|failure| *failure);
+        for (job, answer) in jobs.drain(..).zip(answers) {
             if answer.as_ref().is_ok_and(is_unfinished) && job.first_queued.elapsed() < LONGEST_OPERATION {
                 unfinished.push(Job { op: Op { is_plain: false, ..job.op }, queued: Instant::now(), ..job });
                 continue;
@@ -141,12 +139,8 @@ async fn serve(mut job_queue: JobQueue) {
     }
 }
 
-async fn send(
-    shared: &Shared,
-    own: &mut Option<OwnConnection>,
-    jobs: &[Job],
-) -> std::result::Result<Vec<Value>, Unanswered> {
-    let Some(link) = shared.link.load_full() else { return Err(Unanswered(None)) };
+async fn send(shared: &Shared, own: &mut Option<OwnConnection>, jobs: &[Job]) -> Vec<Answer> {
+    let Some(link) = shared.link.load_full() else { return vec![Err(Unanswered(None)); jobs.len()] };
     let started = Instant::now();
     let sent_at = shared.now();
     let allowed = shared.settings.timeout;
@@ -161,16 +155,14 @@ async fn send(
     let connection = own.get(started).unwrap_or(&link.connection);
     let earliest = sent_at.saturating_sub(CLOCK_SLACK);
     let preamble = shared.preamble(earliest..=latest);
-    let mut call = std::pin::pin!(connection.run(&shared.names, &preamble, &ops));
-    let result = match timeout_at(deadline, &mut call).await {
-        Ok(result) => result,
-        Err(_) => timeout(GRACE_AFTER_TIMEOUT, call).await.unwrap_or(Err(StoreError::Timeout)),
-    };
+    let answers =
+        connection.run(&Batch { names: &shared.names, preamble, deadline, least_state: State::Up }, &ops).await;
     shared.meters.called(ops.len(), started.elapsed());
-    result.map_err(|error| {
+    let unanswered = |error| {
         shared.open_breaker(&link, &error);
-        Unanswered(Some((earliest, latest)))
-    })
+        Unanswered((error != StoreError::Unavailable).then_some((earliest, latest)))
+    };
+    answers.into_iter().map(|answer| answer.map_err(unanswered)).collect()
 }
 
 /// A connection that this thread drives, so that no call crosses threads. Until it is up, the link's serves.

@@ -4,6 +4,7 @@
 //! A journal beside the set says what has changed, so a change costs the same whatever the size of the set. The whole
 //! set is read when the journal cannot explain it, and now and then to find what was edited in the store directly.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
@@ -23,8 +24,7 @@ const REST_IF_DIFFERENT: u32 = 4;
 const REST_IF_ALIKE: u32 = 200;
 
 pub(super) struct BlockSync {
-    key: Vec<u8>,
-    journal_key: Vec<u8>,
+    names: Arc<Names>,
     /// The journal's last number that the copy has. `None` before the first contact.
     version: Option<u64>,
     is_different: bool,
@@ -34,12 +34,9 @@ pub(super) struct BlockSync {
 }
 
 impl BlockSync {
-    pub fn new(names: &Names) -> Self {
-        let mut journal_key = Vec::new();
-        names.write(BLOCKS_KEY, StoreKey::Sums, &mut journal_key);
+    pub fn new(names: Arc<Names>) -> Self {
         Self {
-            key: names.in_store(BLOCKS_KEY),
-            journal_key,
+            names,
             version: None,
             is_different: false,
             last_read: Instant::now(),
@@ -102,18 +99,18 @@ impl BlockSync {
 
     async fn call(&self, connection: &Connection, now: Millis, seen: u64, writes: &[(&[u8], String)]) -> Result<Value> {
         let mut command = redis::cmd("EVAL");
-        command.arg(SCRIPT).arg(2).arg(&self.key).arg(&self.journal_key);
+        command.arg(SCRIPT).arg(2).arg(self.names.in_store(BLOCKS_KEY)).arg(self.names.of(BLOCKS_KEY, StoreKey::Sums));
         self.send(connection, command.arg(now).arg(seen).arg(BLOCKS_PER_STEP).arg(writes).take()).await
     }
 
     async fn send(&self, connection: &Connection, command: redis::Cmd) -> Result<Value> {
-        Ok(within(BACKGROUND_TIMEOUT, connection.send(command, || self.key.clone())).await?.extract_error()?)
+        Ok(within(BACKGROUND_TIMEOUT, connection.send(&self.names, BLOCKS_KEY, &command)).await?.extract_error()?)
     }
 
     async fn add_back(&self, connection: &Connection, blocks: &Blocks) -> Result<()> {
         let (set, in_force) = blocks.read(|set, in_force| (set.clone(), in_force));
         for first in in_force.step_by(BLOCKS_PER_STEP) {
-            let mut command = redis::cmd("ZADD").arg(&self.key).arg("GT").take();
+            let mut command = redis::cmd("ZADD").arg(self.names.in_store(BLOCKS_KEY)).arg("GT").take();
             set.for_each(first..first + BLOCKS_PER_STEP, |member, until| _ = command.arg(until).arg(member));
             self.send(connection, command).await?;
         }
@@ -125,7 +122,12 @@ impl BlockSync {
         let mut stored = AHashMap::<Vec<u8>, f64>::new();
         let mut cursor = Some(0);
         while let Some(position) = cursor {
-            let command = redis::cmd("ZSCAN").arg(&self.key).arg(position).arg("COUNT").arg(BLOCKS_PER_STEP).take();
+            let command = redis::cmd("ZSCAN")
+                .arg(self.names.in_store(BLOCKS_KEY))
+                .arg(position)
+                .arg("COUNT")
+                .arg(BLOCKS_PER_STEP)
+                .take();
             let (next, members): (u64, Vec<(Vec<u8>, f64)>) = link::read(self.send(connection, command).await?)?;
             stored.extend(members);
             cursor = Some(next).filter(|next| *next != 0);

@@ -10,7 +10,7 @@ use crate::keyspace::Companion;
 use crate::policy::{Calendar, Period, Span};
 use crate::zset::Millis;
 
-static SOURCE: LazyLock<String> = LazyLock::new(|| {
+pub(super) static SOURCE: LazyLock<String> = LazyLock::new(|| {
     let included = concat!(
         include_str!("lua/window.lua"),
         include_str!("lua/log.lua"),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::Shared;
-use super::link::{self, BACKGROUND_TIMEOUT, Connection, Result, within};
+use super::link::{self, Connection, Result};
 use super::op::Op;
 use crate::zset::{EntryId, Millis};
 
@@ -23,15 +23,16 @@ struct Reading {
 }
 
 impl Shared {
-    /// Sets this replica's clock by the store's, and returns the time. Pass what the last call returned, or 0.
+    /// Sets this replica's clock by the store's, and returns the time that it read, or 0. Pass that to the next call.
     pub(super) async fn sync_clock(&self, connection: &Connection, last_time: Millis) -> Result<Millis> {
         let clock = self.mirror.keyspace().clock();
-        if clock.is_virtual() {
-            return Ok(clock.now());
+        let read = Op::clock(last_time, None);
+        if clock.is_virtual() || !self.can_run(connection, read.first_log()) {
+            return Ok(0);
         }
         let mut asked = Instant::now();
         let asked_at = clock.now();
-        let mut reading = self.read_clock(connection, Op::clock(last_time, None)).await?;
+        let mut reading = self.read_clock(connection, read).await?;
         let expected = clock.follows_store().then(|| asked_at..=clock.now());
         if let Some(time) = reading.time_without_step(expected) {
             let offset = reading.offset + time as i64 - reading.time as i64;
@@ -54,8 +55,7 @@ impl Shared {
     }
 
     async fn read_clock(&self, connection: &Connection, op: Op) -> Result<Reading> {
-        let preamble = self.preamble(0..=EntryId::MAX_MILLIS);
-        let mut answers = within(BACKGROUND_TIMEOUT, connection.run(&self.names, &preamble, &[&op])).await?;
+        let mut answers = self.run_between(connection, &[op], 0..=EntryId::MAX_MILLIS).await?;
         let (time, offset, last_seen) = link::read(answers.pop().unwrap_or_default())?;
         Ok(Reading { time, offset, last_seen })
     }

@@ -1,33 +1,31 @@
 //! Calls on a connection to a single server or to a Cluster.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use redis::aio::MultiplexedConnection;
-use redis::cluster_async::ClusterConnection;
-use redis::cluster_routing::{MultipleNodeRoutingInfo, Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
+use redis::cluster_routing::Slot;
 use redis::{Cmd, RedisError, Value};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::call::{self, Preamble};
+use super::cluster::{Address, Cluster, Primary, State};
+pub(super) use super::dial::Result;
 use super::names::Names;
+use super::nodes::Nodes;
 use super::op::Op;
 pub(super) use crate::limiter::StoreError;
 
 /// For connecting, and for whatever no request waits on.
 pub(super) const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(2);
+/// After a stall of this process, the timer fires before an answer that has arrived is read.
+const GRACE_AFTER_TIMEOUT: Duration = Duration::from_millis(5);
 /// It keeps everyone else's waiting for about a millisecond.
 const MOST_WORK_PER_CALL: usize = 1024;
 
-impl From<RedisError> for StoreError {
-    fn from(error: RedisError) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-pub(super) type Result<T> = std::result::Result<T, StoreError>;
-
 pub(super) async fn within<T>(time: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(time, work).await.unwrap_or(Err(StoreError::Timeout))
+    timeout(time, work).await.unwrap_or(Err(StoreError::Timeout))
 }
 
 pub(super) fn read<T: redis::FromRedisValue>(answer: Value) -> Result<T> {
@@ -37,50 +35,73 @@ pub(super) fn read<T: redis::FromRedisValue>(answer: Value) -> Result<T> {
     }
 }
 
+/// What the calls of one batch have in common.
+pub(super) struct Batch<'a> {
+    pub names: &'a Names,
+    pub preamble: Preamble,
+    pub deadline: Instant,
+    /// A primary of a Cluster in a lower state is not asked.
+    pub least_state: State,
+}
+
 #[derive(Clone)]
 pub(super) enum Connection {
     Server(MultiplexedConnection),
-    Cluster(ClusterConnection),
+    Cluster(Arc<Nodes>),
 }
 
 impl Connection {
+    pub fn cluster(&self) -> Option<&Cluster> {
+        match self {
+            Self::Server(_) => None,
+            Self::Cluster(nodes) => Some(&nodes.cluster),
+        }
+    }
+
+    /// The primary of a Cluster that holds the log, or an error if it is in a lower state. `None` on a single server.
+    fn primary(&self, names: &Names, log: &[u8], least: State) -> Result<Option<Arc<Primary>>> {
+        let find = |cluster: &Cluster| cluster.primary_of(Slot::for_key(names.of_log(log)));
+        let usable = |cluster| find(cluster).filter(|it| it.is_at_least(least)).ok_or(StoreError::Unavailable);
+        self.cluster().map(usable).transpose()
+    }
+
+    /// Whether the log can be worked on. Requests need [`State::Up`].
+    pub fn reaches(&self, names: &Names, log: &[u8], least: State) -> bool {
+        self.primary(names, log, least).is_ok()
+    }
+
     /// An error that the server answers is a value.
-    async fn route(&self, command: Cmd, routing: impl FnOnce() -> RoutingInfo) -> Result<Value> {
-        Ok(match self.clone() {
-            Self::Server(mut server) => server.send_packed_command(&command).await?,
-            Self::Cluster(mut cluster) => cluster.route_command(command, routing()).await?,
-        })
+    pub async fn send_to(&self, primary: Option<&Address>, command: &Cmd) -> Result<Value> {
+        match self {
+            Self::Server(server) => Ok(server.clone().send_packed_command(command).await?),
+            Self::Cluster(nodes) => Box::pin(nodes.send(primary.ok_or(StoreError::Unavailable)?, command)).await,
+        }
     }
 
-    /// Sends a command to the primary that holds `key`.
-    pub async fn send(&self, command: Cmd, key: impl FnOnce() -> Vec<u8>) -> Result<Value> {
-        let route = || SingleNodeRoutingInfo::SpecificNode(Route::with_key(key(), SlotAddr::Master));
-        self.route(command, || RoutingInfo::SingleNode(route())).await
+    /// Sends a command on one of a log's keys.
+    pub async fn send(&self, names: &Names, log: &[u8], command: &Cmd) -> Result<Value> {
+        let primary = self.primary(names, log, State::Up)?;
+        self.send_to(primary.as_ref().map(|primary| &primary.address), command).await
     }
 
-    /// `primary` is a name from [`Self::ask_primaries`].
-    pub async fn ask(&self, primary: &str, command: Cmd) -> Result<Value> {
-        let (host, port) = primary.rsplit_once(':').unwrap_or_default();
-        let node = SingleNodeRoutingInfo::ByAddress { host: host.into(), port: port.parse().unwrap_or(0) };
-        self.route(command, || RoutingInfo::SingleNode(node)).await
+    /// In order of address. A single server is one `None`.
+    pub fn primaries(&self, least: State) -> Vec<Option<Arc<Primary>>> {
+        let Some(cluster) = self.cluster() else { return vec![None] };
+        cluster.primaries().into_iter().filter(|primary| primary.is_at_least(least)).map(Some).collect()
     }
 
-    /// Each primary's name and answer, in order of name.
-    pub async fn ask_primaries(&self, command: Cmd) -> Result<Vec<(String, Value)>> {
-        let answer =
-            self.route(command, || RoutingInfo::MultiNode((MultipleNodeRoutingInfo::AllMasters, None))).await?;
-        let (Self::Cluster(_), Value::Map(answers)) = (self, &answer) else { return Ok(vec![(String::new(), answer)]) };
-        let named = answers.iter().cloned().map(|(name, answer)| Ok((read(name)?, answer)));
-        let mut answers: Vec<(String, Value)> = named.collect::<Result<_>>()?;
-        answers.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(answers)
+    /// Sends a command that has no key. If it fails, so has the primary.
+    pub async fn ask(&self, primary: Option<&Primary>, command: &Cmd) -> Result<Value> {
+        let answer = within(BACKGROUND_TIMEOUT, self.send_to(primary.map(|it| &it.address), command)).await;
+        answer.inspect_err(|error| primary.iter().for_each(|primary| primary.open_breaker(error)))
     }
 
     /// Runs the operations in as few calls as their slots allow, all sent at once. Those on one log keep their order.
-    pub async fn run(&self, names: &Names, preamble: &Preamble, ops: &[&Op]) -> Result<Vec<Value>> {
-        let slots: Vec<_> = ops.iter().map(|op| names.slot(op.first_log())).collect();
+    /// [`StoreError::Unavailable`] is the answer of one that was not sent.
+    pub async fn run(&self, batch: &Batch<'_>, ops: &[&Op]) -> Vec<Result<Value>> {
+        let slots: Vec<_> = ops.iter().map(|op| batch.names.slot(op.first_log())).collect();
         if slots.iter().all(Option::is_none) && ops.iter().map(|op| op.work()).sum::<usize>() <= MOST_WORK_PER_CALL {
-            return self.call(names, preamble, ops).await;
+            return self.call(batch, ops).await;
         }
         let mut calls = Vec::<(Vec<usize>, Vec<&Op>)>::new();
         let mut filling = ahash::AHashMap::new();
@@ -94,20 +115,39 @@ impl Connection {
             calls[*call].0.push(place);
             calls[*call].1.push(op);
         }
-        let answered = try_join_all(calls.iter().map(|(_, ops)| self.call(names, preamble, ops))).await?;
-        let mut answers = vec![Value::Nil; ops.len()];
+        let answered = join_all(calls.iter().map(|(_, ops)| self.call(batch, ops))).await;
+        let mut answers = vec![Err(StoreError::Unavailable); ops.len()];
         for (place, answer) in calls.iter().flat_map(|(places, _)| places).zip(answered.into_iter().flatten()) {
             answers[*place] = answer;
         }
-        Ok(answers)
+        answers
     }
 
-    async fn call(&self, names: &Names, preamble: &Preamble, ops: &[&Op]) -> Result<Vec<Value>> {
-        let Some(first) = ops.first() else { return Ok(Vec::new()) };
-        let key = || names.in_store(first.first_log());
-        let mut answer = self.send(call::command(names, preamble, ops, false), key).await?;
+    async fn call(&self, batch: &Batch<'_>, ops: &[&Op]) -> Vec<Result<Value>> {
+        let Some(first) = ops.first() else { return Vec::new() };
+        let primary = match self.primary(batch.names, first.first_log(), batch.least_state) {
+            Ok(primary) => primary,
+            Err(error) => return vec![Err(error); ops.len()],
+        };
+        let mut call = std::pin::pin!(self.call_script(primary.as_ref().map(|it| &it.address), batch, ops));
+        let answers = match timeout_at(batch.deadline, &mut call).await {
+            Ok(answers) => answers,
+            Err(_) => within(GRACE_AFTER_TIMEOUT, call).await,
+        };
+        match answers {
+            Ok(answers) => answers.into_iter().map(Ok).collect(),
+            Err(error) => {
+                primary.iter().for_each(|primary| primary.open_breaker(&error));
+                vec![Err(error); ops.len()]
+            }
+        }
+    }
+
+    async fn call_script(&self, primary: Option<&Address>, batch: &Batch<'_>, ops: &[&Op]) -> Result<Vec<Value>> {
+        let command = |with_source| call::command(batch.names, &batch.preamble, ops, with_source);
+        let mut answer = self.send_to(primary, &command(false)).await?;
         if matches!(&answer, Value::ServerError(error) if error.code() == "NOSCRIPT") {
-            answer = self.send(call::command(names, preamble, ops, true), key).await?;
+            answer = self.send_to(primary, &command(true)).await?;
         }
         match answer {
             Value::Array(answers) if answers.len() == ops.len() => Ok(answers),

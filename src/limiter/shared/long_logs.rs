@@ -46,6 +46,7 @@ impl Shared {
         let policies = self.mirror.policies();
         let mut logs = self.long_logs.next_few();
         logs.retain(|log| policy_of(&policies, log).is_some() || !self.long_logs.logs.lock().remove(log));
+        logs.retain(|log| self.can_run(connection, log));
         let op_for = |log: &Name| Some(Op::trim(log, Terms::of(policy_of(&policies, log)?)));
         let ops: Vec<Op> = logs.iter().filter_map(op_for).collect();
         for (log, answer) in logs.iter().zip(self.run(connection, &ops).await?) {

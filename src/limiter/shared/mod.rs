@@ -9,6 +9,8 @@
 //! | up | the store | a call fails or is late: *down*. The store restarts, or its clock steps forward: *behind* |
 //! | down | the mirror, as `on_failure` says; what is admitted joins the `backlog` | the store answers in time and has been sent the backlog (`resync`): *behind* or *up* |
 //! | behind | the store, but the mirror may overrule an admission | the rest of the backlog has been sent: *up* |
+//!
+//! On a Cluster, each primary goes down and comes back on its own (`cluster`, `partial`). The store is down once all are.
 
 mod backlog;
 mod bans;
@@ -16,15 +18,21 @@ mod batcher;
 mod blocks;
 mod call;
 mod clock;
+mod cluster;
 mod correct;
 mod decide;
+mod diagnosis;
+mod dial;
 mod discovery;
 mod link;
 mod long_logs;
 mod monitor;
 mod names;
+mod nodes;
 mod op;
 mod operate;
+mod partial;
+mod probe;
 mod ranking;
 mod refusal_cache;
 mod resync;
@@ -44,8 +52,7 @@ use tokio::sync::Notify;
 pub use operate::ScanCursor;
 
 use super::{
-    Decision, Intent, Local, OnFailure, PolicyResult, Settlement, StoreError, StoreSettings, Topology, Verdict,
-    fresh_id,
+    Decision, Intent, Local, OnFailure, PolicyResult, Settlement, StoreError, StoreSettings, Verdict, fresh_id,
 };
 use crate::policy::{Charge, Policies};
 use crate::zset::{Entry, Millis};
@@ -54,9 +61,10 @@ use batcher::Batcher;
 use blocks::BlockSync;
 use call::{Days, Preamble, is_unfinished};
 use clock::CLOCK_SLACK;
+use cluster::{Cluster, State};
 use decide::PendingDecision;
 use discovery::{Discovery, Target};
-use link::{BACKGROUND_TIMEOUT, Connection, Result, within};
+use link::{BACKGROUND_TIMEOUT, Batch, Connection, Result, within};
 use long_logs::LongLogs;
 use names::Names;
 use op::{Addition, Kind, Op, Terms, holds_slot};
@@ -64,7 +72,7 @@ use refusal_cache::Changes;
 
 pub struct Shared {
     settings: StoreSettings,
-    names: Names,
+    names: Arc<Names>,
     mirror: Arc<Local>,
     /// The breaker: without a link, no request waits for the store.
     link: ArcSwapOption<Link>,
@@ -78,6 +86,8 @@ pub struct Shared {
     lengthened: Mutex<Vec<String>>,
     cached_top: Mutex<Option<operate::CachedTop>>,
     block_sync: tokio::sync::Mutex<BlockSync>,
+    /// The last settings that a reload brought. Only their credentials can differ from `settings`.
+    reloaded: ArcSwap<StoreSettings>,
     wake_monitor: Arc<Notify>,
     meters: Meters,
 }
@@ -121,13 +131,15 @@ impl StoreSettings {
 }
 
 impl Shared {
-    /// Returns once the store has answered, or has had its chance to.
+    /// Returns once the store has answered, or has had its chance to. It fails if the store can never work.
     pub(super) fn start(settings: StoreSettings, mirror: Arc<Local>) -> Result<Arc<Self>> {
         let discovery = Discovery::new(&settings)?;
+        let names = Arc::new(Names::new(&settings));
         let shared = Arc::new(Self {
-            block_sync: BlockSync::new(&Names::new(&settings)).into(),
-            names: Names::new(&settings),
+            block_sync: BlockSync::new(names.clone()).into(),
+            names,
             backlog: Backlog::new(mirror.keyspace().max_memory()),
+            reloaded: ArcSwap::from_pointee(settings.clone()),
             settings,
             mirror,
             link: ArcSwapOption::empty(),
@@ -140,7 +152,7 @@ impl Shared {
             wake_monitor: Arc::default(),
             meters: Meters::new(),
         });
-        monitor::start(&shared, discovery).map_err(|error| StoreError::Failed(error.to_string()))?;
+        monitor::start(&shared, discovery)?;
         Ok(shared)
     }
 
@@ -160,6 +172,15 @@ impl Shared {
 
     pub fn settings(&self) -> &StoreSettings {
         &self.settings
+    }
+
+    /// Connects anew if the passwords or certificates in `reloaded` are new. The rest of it needs a restart.
+    pub fn renew_credentials(&self, reloaded: &StoreSettings) {
+        // Another server's password must not be sent to this one.
+        if reloaded.url.is_same_store(&self.settings.url) {
+            self.reloaded.store(Arc::new(self.settings.with_credentials_of(reloaded)));
+            self.wake_monitor.notify_one();
+        }
     }
 
     /// Makes the next request on this log ask the store, even if it was just refused.
@@ -193,6 +214,9 @@ impl Shared {
     }
 
     pub(super) async fn decide(self: &Arc<Self>, intent: Intent, charges: &[Charge<'_>]) -> Verdict {
+        if let Some(reached) = self.reached(charges) {
+            return Box::pin(self.decide_in_part(intent, charges, &reached)).await;
+        }
         let cache_key = self.changes.cache_key(charges);
         let asked_at = self.now();
         let is_behind = self.backlog.has_entries();
@@ -283,8 +307,11 @@ impl Shared {
         }
     }
 
-    /// Opens the breaker, unless another link has taken this one's place.
+    /// Opens the breaker, unless another link has taken this one's place, or a primary of a Cluster is still up.
     fn open_breaker(&self, link: &Arc<Link>, error: &StoreError) {
+        if link.connection.cluster().is_some_and(Cluster::is_any_up) {
+            return;
+        }
         if self.link.compare_and_swap(link, None).as_ref().is_some_and(|was| Arc::ptr_eq(was, link)) {
             self.report_outage(error);
             self.wake_monitor.notify_one();
@@ -329,8 +356,27 @@ impl Shared {
     async fn run(&self, connection: &Connection, ops: &[Op]) -> Result<Vec<Value>> {
         let now = self.now();
         let deadline = now + BACKGROUND_TIMEOUT.as_millis() as Millis;
-        let preamble = self.preamble(now.saturating_sub(CLOCK_SLACK)..=deadline + CLOCK_SLACK);
-        within(BACKGROUND_TIMEOUT, connection.run(&self.names, &preamble, &ops.iter().collect::<Vec<_>>())).await
+        self.run_between(connection, ops, now.saturating_sub(CLOCK_SLACK)..=deadline + CLOCK_SLACK).await
+    }
+
+    async fn run_between(
+        &self,
+        connection: &Connection,
+        ops: &[Op],
+        valid: RangeInclusive<Millis>,
+    ) -> Result<Vec<Value>> {
+        let batch = Batch {
+            names: &self.names,
+            preamble: self.preamble(valid),
+            deadline: tokio::time::Instant::now() + BACKGROUND_TIMEOUT,
+            least_state: State::CatchingUp,
+        };
+        connection.run(&batch, &ops.iter().collect::<Vec<_>>()).await.into_iter().collect()
+    }
+
+    /// False for a log on a primary of a Cluster that is down.
+    fn can_run(&self, connection: &Connection, log: &[u8]) -> bool {
+        connection.reaches(&self.names, log, State::CatchingUp)
     }
 
     async fn run_one<T: redis::FromRedisValue>(&self, connection: &Connection, op: Op) -> Result<T> {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use redis::Value;
 
+use super::cluster::State;
 use super::link::{self, BACKGROUND_TIMEOUT, Connection, Result, StoreError, within};
 use super::op::{Edit, Op, Terms};
 use super::resync::policy_of;
@@ -101,7 +102,8 @@ impl Shared {
         // Freeing a long log at once would stop the store.
         let name = if name == ["del"] { &["unlink"] } else { name };
         let command = redis::Cmd::new().arg(name).arg(&stored).arg(rest).take();
-        let answer = within(BACKGROUND_TIMEOUT, link.connection.send(command, || stored.clone())).await?;
+        let log = LogName::parse(key).map_or(key, |name| name.log);
+        let answer = within(BACKGROUND_TIMEOUT, link.connection.send(&self.names, log, &command)).await?;
         if writes && key == BLOCKS_KEY {
             self.after_edit_of_blocks(&link.connection).await;
         }
@@ -121,23 +123,23 @@ impl Shared {
     /// One step of a scan of the limiter's keys, and where the next starts, if there is one.
     pub async fn scan(&self, cursor: ScanCursor, count: usize) -> Result<(Vec<Vec<u8>>, Option<ScanCursor>)> {
         let link = self.link()?;
-        let primaries = primaries(&link.connection).await?;
-        self.scan_step(&link.connection, &primaries, "", cursor, count.min(10 * KEYS_PER_SCAN)).await
+        self.scan_step(&link.connection, "", cursor, count.min(10 * KEYS_PER_SCAN)).await
     }
 
     async fn scan_step(
         &self,
         connection: &Connection,
-        primaries: &[String],
         start: &str,
         cursor: ScanCursor,
         count: usize,
     ) -> Result<(Vec<Vec<u8>>, Option<ScanCursor>)> {
+        let primaries = connection.primaries(State::Down);
         let Some(primary) = primaries.get(cursor.primary) else { return Ok((Vec::new(), None)) };
         let mut command = redis::cmd("SCAN");
         command.arg(cursor.position).arg("MATCH").arg(self.names.pattern(start)).arg("COUNT").arg(count);
+        let address = primary.as_ref().map(|primary| &primary.address);
         let (position, keys): (u64, Vec<Vec<u8>>) =
-            link::read(within(BACKGROUND_TIMEOUT, connection.ask(primary, command)).await?)?;
+            link::read(within(BACKGROUND_TIMEOUT, connection.send_to(address, &command)).await?)?;
         let next = ScanCursor { primary: cursor.primary + usize::from(position == 0), position };
         let keys = keys.iter().filter_map(|key| self.names.in_admin(key)).collect();
         Ok((keys, Some(next).filter(|next| next.primary < primaries.len())))
@@ -152,11 +154,10 @@ impl Shared {
         mut answered: impl FnMut(&[u8], Value),
     ) -> Result<()> {
         let start = policy.map_or(LOG_PREFIX.into(), |policy| format!("{LOG_PREFIX}{}:", policy.name));
-        let primaries = primaries(connection).await?;
         let mut next = Some(ScanCursor::default());
         while let Some(cursor) = next {
             let keys;
-            (keys, next) = self.scan_step(connection, &primaries, &start, cursor, KEYS_PER_SCAN).await?;
+            (keys, next) = self.scan_step(connection, &start, cursor, KEYS_PER_SCAN).await?;
             let logs = keys.iter().filter(|key| LogName::parse(key).is_some_and(|name| name.companion.is_none()));
             let ops: Vec<Op> = logs.filter_map(|log| op_for(log)).collect();
             let answers = self.run(connection, &ops).await?;
@@ -198,9 +199,4 @@ pub(super) fn read_status(answer: Value, policy: &Policy, tier: u16) -> Result<C
     let usages = companions.limits(policy.limits_of(tier)).as_slice().iter().zip(numbers.as_chunks().0);
     let usages = usages.map(|(&limit, &[used, frees_at])| Usage { limit, used, frees_at }).collect();
     Ok(ClientStatus { now, tier, usages, in_flight, companions })
-}
-
-async fn primaries(connection: &Connection) -> Result<Vec<String>> {
-    let answers = within(BACKGROUND_TIMEOUT, connection.ask_primaries(redis::cmd("PING"))).await?;
-    Ok(answers.into_iter().map(|(name, _)| name).collect())
 }

@@ -1,6 +1,7 @@
 //! Brings the store up to date with this replica, and the mirror with the store.
 
 use super::Shared;
+use super::cluster::Cluster;
 use super::link::{self, Connection, Result};
 use super::op::{Addition, Edit, Op, Terms, holds_slot};
 use crate::keyspace::{Companion, LogName, Record, Shards};
@@ -40,8 +41,11 @@ impl Shared {
     async fn send_deferred(&self, connection: &Connection) -> Result<()> {
         let mut deferred = self.backlog.take_deferred();
         let now = self.now();
-        let sent = self.run_in_steps(connection, deferred.iter().map(|(op, _)| op.clone())).await;
-        deferred.retain(|(_, repeat_until)| sent.is_err() || *repeat_until >= now);
+        let are_due: Vec<bool> = deferred.iter().map(|(op, _)| self.can_run(connection, op.first_log())).collect();
+        let due = deferred.iter().zip(&are_due).filter(|(_, is_due)| **is_due).map(|((op, _), _)| op.clone());
+        let sent = self.run_in_steps(connection, due.collect()).await;
+        let mut were_sent = are_due.into_iter().map(|is_due| is_due && sent.is_ok());
+        deferred.retain(|(_, repeat_until)| were_sent.next() != Some(true) || *repeat_until >= now);
         self.backlog.put_back(deferred);
         sent
     }
@@ -56,6 +60,10 @@ impl Shared {
         for record in self.mirror.keyspace().copies(Shards::LOGS, is_wanted) {
             let Some(LogName { log, policy, companion, .. }) = LogName::parse(record.name()) else { continue };
             let Some(policy) = policies.named(policy) else { continue };
+            if !self.can_run(connection, log) {
+                since.iter().for_each(|&since| self.backlog.hold_back_entries_since(since));
+                continue;
+            }
             let Some(companion) = companion else {
                 let terms = Terms { policy, retention: self.mirror.retention(policy, log) };
                 let mut missing = additions(&record, terms, since.unwrap_or(0), self.mirror.calendar(&policies));
@@ -81,7 +89,7 @@ impl Shared {
         Ok(())
     }
 
-    async fn run_in_steps(&self, connection: &Connection, all: impl Iterator<Item = Op>) -> Result<()> {
+    async fn run_in_steps(&self, connection: &Connection, all: Vec<Op>) -> Result<()> {
         let mut ops = Vec::new();
         for op in all {
             self.enqueue(connection, &mut ops, op).await?;
@@ -91,7 +99,7 @@ impl Shared {
 
     /// Makes the logs of policies whose window has grown last that long.
     pub(super) async fn lengthen_logs(&self, connection: &Connection) -> Result<()> {
-        loop {
+        while connection.cluster().is_none_or(Cluster::are_all_up) {
             let Some(name) = self.lengthened.lock().first().cloned() else { return Ok(()) };
             if let Some(policy) = self.mirror.policies().named(name.as_bytes()) {
                 let lengthen = |log: &[u8]| Some(Op::edited(log, Terms::of(policy), Edit::Companion));
@@ -99,6 +107,7 @@ impl Shared {
             }
             self.lengthened.lock().remove(0);
         }
+        Ok(())
     }
 
     /// `None` for a log whose policy is unknown, or that is not a sorted set.

@@ -11,8 +11,18 @@ local format, floor, pack, unpack_bytes = string.format, math.floor, struct.pack
 -- Times are the store's clock plus `offset`, which cancels the steps that it has made.
 local now, offset, earliest, deadline, lease, replica, logs = unpack_bytes('<ddddddd', ARGV[1])
 if now == 0 then
-  local time = call('TIME')
-  now = time[1] * 1000 + floor(time[2] / 1000) + offset
+  local time = redis.pcall('TIME')
+  if time.err then
+    -- Some managed stores refuse TIME. The expiry that they give a key tells their time as well.
+    local key = KEYS[3 * logs + 1]
+    local left = call('PTTL', key)
+    if left == -2 then call('ZADD', key, '0', '') end
+    if left < 0 then call('PEXPIRE', key, '60000') end
+    now = call('PEXPIRETIME', key) - (left < 0 and 60000 or left) + offset
+    if left == -2 then call('UNLINK', key) elseif left == -1 then call('PERSIST', key) end
+  else
+    now = time[1] * 1000 + floor(time[2] / 1000) + offset
+  end
 end
 if now > deadline or now < earliest then
   return redis.error_reply("LATE the call came after its deadline, or the store's clock has stepped")
