@@ -44,6 +44,7 @@ impl JwtSettings {
             leeway: self.leeway.duration(),
         };
         if let Keys::Fixed(keys) = &keys
+            && !keys.is_empty()
             && !expected.algorithms.is_empty()
             && !expected.algorithms.iter().any(|&algorithm| keys.allows(algorithm))
         {

@@ -101,8 +101,11 @@ impl Refresher {
             return Err(format!("the server answered {}", response.status()).into());
         }
         let document = response.into_body();
-        let keys = KeySet::from_jwks(std::str::from_utf8(&document)?)?.without_secrets()?;
+        let keys = KeySet::from_published_jwks(std::str::from_utf8(&document)?)?;
         if document != self.document {
+            if keys.is_empty() {
+                tracing::warn!(url = %self.url, "the JWKS holds no public key for signatures, so no token verifies");
+            }
             self.latest.keys.store(Arc::new(keys));
             self.latest.version.fetch_add(1, Ordering::Release);
             self.document = document;

@@ -1,8 +1,11 @@
 //! The keys that tokens may be signed with. A key decides its algorithms; a token only picks among them.
 
-use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use jsonwebtoken::jwk::{Jwk, KeyOperations, PublicKeyUse};
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header};
 use serde::Deserialize;
+use serde_json::Value;
 
 struct Key {
     id: Option<String>,
@@ -16,8 +19,12 @@ impl Key {
         Self { id: None, algorithm: None, material }
     }
 
-    fn from_jwk(jwk: Jwk) -> Option<Self> {
-        let signs = matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature));
+    fn from_jwk(mut jwk: Value) -> Option<Self> {
+        respell_numbers(&mut jwk)?;
+        let jwk: Jwk = serde_json::from_value(jwk).ok()?;
+        let is_for_signatures = |operation| matches!(operation, &KeyOperations::Verify | &KeyOperations::Sign);
+        let signs = matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature))
+            && jwk.common.key_operations.as_ref().is_none_or(|operations| operations.iter().any(is_for_signatures));
         let material = DecodingKey::from_jwk(&jwk).ok().filter(|_| signs)?;
         let algorithm = jwk.common.key_algorithm.map(Algorithm::try_from).transpose().ok()?;
         Some(Self { id: jwk.common.key_id, algorithm, material })
@@ -26,6 +33,26 @@ impl Key {
     fn allows(&self, algorithm: Algorithm) -> bool {
         self.material.family() == algorithm.family() && self.algorithm.is_none_or(|only| only == algorithm)
     }
+}
+
+/// Some issuers write padding, the other Base64 alphabet, or Java's leading zero, and drop the zeros of a coordinate.
+fn respell_numbers(jwk: &mut Value) -> Option<()> {
+    let length = match jwk["crv"].as_str() {
+        Some("P-256") => Some(32),
+        Some("P-384") => Some(48),
+        Some(_) => None,
+        None => Some(0),
+    };
+    for name in ["n", "e", "x", "y", "k"] {
+        let Some(Value::String(text)) = jwk.get_mut(name) else { continue };
+        let mut bytes = URL_SAFE_NO_PAD.decode(text.trim_end_matches('=').replace('+', "-").replace('/', "_")).ok()?;
+        if let Some(length) = length.filter(|_| name != "k") {
+            let zeros = bytes.iter().take_while(|byte| **byte == 0).count();
+            bytes.splice(..zeros, vec![0; usize::saturating_sub(length, bytes.len() - zeros)]);
+        }
+        *text = URL_SAFE_NO_PAD.encode(bytes);
+    }
+    Some(())
 }
 
 #[derive(Default)]
@@ -56,27 +83,34 @@ impl KeySet {
         keys.map(Self).ok_or_else(|| "expected RSA, P-256, P-384 or Ed25519 public keys in PEM".into())
     }
 
-    /// Keys for encryption and of unknown kinds are passed over, as RFC 7517 asks.
+    /// An empty list revokes every key. A list of only unusable keys is taken for a mistake.
     pub fn from_jwks(text: &str) -> Result<Self, String> {
+        let listed = Self::listed_in(text)?;
+        let is_emptied = listed.is_empty();
+        let keys = Self(listed.into_iter().filter_map(Key::from_jwk).collect());
+        if keys.is_empty() && !is_emptied { Err("it holds no usable key for signatures".into()) } else { Ok(keys) }
+    }
+
+    /// Keys for encryption and of unknown kinds are passed over, as RFC 7517 asks. So are secrets: anyone could sign
+    /// with one that is published.
+    pub(super) fn from_published_jwks(text: &str) -> Result<Self, String> {
+        let keys = Self::listed_in(text)?.into_iter().filter_map(Key::from_jwk);
+        Ok(Self(keys.filter(|key| key.material.family() != AlgorithmFamily::Hmac).collect()))
+    }
+
+    fn listed_in(text: &str) -> Result<Vec<Value>, String> {
         #[derive(Deserialize)]
         struct Document {
-            keys: Vec<serde_json::Value>,
+            keys: Vec<Value>,
         }
         // The parser's own message could quote a secret.
         let document: Document = serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| format!("line {}: expected a JWKS, which is JSON with a list of `keys`", error.line()))?;
-        Self(document.keys.into_iter().filter_map(|key| Key::from_jwk(serde_json::from_value(key).ok()?)).collect())
-            .unless_empty()
+        Ok(document.keys)
     }
 
-    /// Anyone could sign with a secret that is published.
-    pub(super) fn without_secrets(mut self) -> Result<Self, String> {
-        self.0.retain(|key| key.material.family() != AlgorithmFamily::Hmac);
-        self.unless_empty()
-    }
-
-    fn unless_empty(self) -> Result<Self, String> {
-        if self.0.is_empty() { Err("it holds no usable key for signatures".into()) } else { Ok(self) }
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn allows(&self, algorithm: Algorithm) -> bool {

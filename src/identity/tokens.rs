@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Validation, get_current_timestamp};
+use parking_lot::Mutex;
 use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use serde_json::Value;
 
 use super::{KeySet, RemoteKeys, Tokens};
-use crate::policy::Claims;
+use crate::policy::{Claims, LIST_ITEM};
 
 const CACHE_BYTES: u64 = 64 << 20;
 const BYTES_PER_ENTRY: usize = 160;
@@ -58,6 +59,8 @@ pub struct Verifier {
     /// The claims that policies read; no others are kept.
     wanted: Vec<String>,
     findings: Cache<Box<[u8]>, Finding, ByBytes, ahash::RandomState>,
+    /// The kinds of failure that have had their message.
+    reported: Mutex<Vec<&'static str>>,
 }
 
 impl Tokens for Verifier {
@@ -75,7 +78,7 @@ impl Verifier {
         let usual_count = (CACHE_BYTES >> 10) as usize;
         let hasher = ahash::RandomState::new();
         let findings = Cache::with(usual_count, CACHE_BYTES, ByBytes, hasher, DefaultLifecycle::default());
-        Self { keys, expected, wanted, findings }
+        Self { keys, expected, wanted, findings, reported: Mutex::default() }
     }
 
     fn claims_at(&self, token: &[u8], now: u64) -> Option<Arc<Claims>> {
@@ -94,6 +97,9 @@ impl Verifier {
         let outcome = self.verify(token, now);
         let named = outcome.as_ref().err().copied().unwrap_or("valid");
         metrics::counter!("weirgate_jwt_checks_total", "outcome" => named).increment(1);
+        if outcome.is_err() {
+            self.report_first(named, token);
+        }
         let (claims, stands_until) = match outcome {
             Ok((claims, expiry)) => (Some(claims), expiry),
             // Cheap to find again, and it may be an API key, which is not to be kept.
@@ -102,6 +108,26 @@ impl Verifier {
         };
         self.findings.insert(token.into(), Finding { claims: claims.clone(), stands_until, keys_version });
         claims
+    }
+
+    /// A mistake in `[jwt]` makes every client anonymous, and no request fails to show it.
+    fn report_first(&self, failure: &'static str, token: &[u8]) {
+        let mut reported = self.reported.lock();
+        if reported.contains(&failure) {
+            return;
+        }
+        reported.push(failure);
+        drop(reported);
+        // Only these two come after the signature has verified, so that the claims are not a stranger's text.
+        let is_signed = matches!(failure, WRONG_ISSUER | WRONG_AUDIENCE);
+        let signed = jsonwebtoken::dangerous::insecure_decode::<Value>(token).ok().filter(|_| is_signed);
+        let claims = signed.as_ref().map(|token| &token.claims);
+        tracing::warn!(
+            reason = failure,
+            iss = claims.map(|claims| tracing::field::display(&claims["iss"])),
+            aud = claims.map(|claims| tracing::field::display(audience(claims))),
+            "a token did not verify, and counts as missing; weirgate_jwt_checks_total counts further ones"
+        );
     }
 
     /// The wanted claims and when they expire, or the label of the failure.
@@ -130,53 +156,75 @@ impl Verifier {
     }
 
     fn validation(&self, algorithm: Algorithm) -> Validation {
-        let Expectations { issuers, audiences, leeway, .. } = &self.expected;
         let mut validation = Validation::new(algorithm);
-        validation.leeway = leeway.as_secs().max(ISSUER_MAY_BE_AHEAD_SECS);
+        validation.leeway = self.expected.leeway.as_secs().max(ISSUER_MAY_BE_AHEAD_SECS);
         validation.validate_nbf = true;
-        validation.validate_aud = !audiences.is_empty();
-        // The library compares a claim only if the token has it, unless it is also required.
+        validation.validate_aud = false;
         validation.required_spec_claims.clear();
-        if !issuers.is_empty() {
-            validation.set_issuer(issuers);
-            validation.required_spec_claims.insert("iss".into());
-        }
-        if !audiences.is_empty() {
-            validation.set_audience(audiences);
-            validation.required_spec_claims.insert("aud".into());
-        }
         validation
     }
 
     fn read(&self, all: &Value, now: u64) -> Result<(Arc<Claims>, u64), &'static str> {
+        // Entra ID's issuer for many tenants.
+        let for_tenant = |issuer: &String| match all["tid"].as_str() {
+            Some(tenant) => issuer.replace("{tenantid}", tenant),
+            None => issuer.clone(),
+        };
+        if !is_among(&all["iss"], &self.expected.issuers.iter().map(for_tenant).collect::<Vec<_>>()) {
+            return Err(WRONG_ISSUER);
+        }
+        if !is_among(audience(all), &self.expected.audiences) {
+            return Err(WRONG_AUDIENCE);
+        }
         let expiry = all["exp"].as_f64().map_or(u64::MAX, |exp| exp as u64);
         let expiry = expiry.saturating_add(self.expected.leeway.as_secs());
         if expiry <= now {
             return Err("expired");
         }
-        let claims = self.wanted.iter().filter_map(|name| Some((name.as_str().into(), claim(all, name)?.into())));
-        Ok((claims.collect(), expiry))
+        let mut claims = Vec::new();
+        for (name, value) in self.wanted.iter().filter_map(|name| Some((name, claim(all, name)?))) {
+            let name = if value.is_array() { format!("{name}{LIST_ITEM}") } else { name.clone() };
+            claims.extend(items(value).iter().filter_map(text).map(|text| (name.as_str().into(), text.into())));
+        }
+        Ok((claims.into(), expiry))
     }
 }
 
 const MALFORMED: &str = "malformed";
+const WRONG_ISSUER: &str = "wrong_issuer";
+const WRONG_AUDIENCE: &str = "wrong_audience";
 
 fn label(failure: &ErrorKind) -> &'static str {
     match failure {
         ErrorKind::ExpiredSignature => "expired",
         ErrorKind::ImmatureSignature => "not_yet_valid",
-        ErrorKind::InvalidIssuer => "wrong_issuer",
-        ErrorKind::MissingRequiredClaim(name) if name == "iss" => "wrong_issuer",
-        ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => "wrong_audience",
         _ => MALFORMED,
     }
 }
 
-/// A claim by its whole name, which may be a URL with dots in it, or else by a path such as `org.id`.
-fn claim(all: &Value, name: &str) -> Option<String> {
-    match all.get(name).or_else(|| name.split('.').try_fold(all, |value, step| value.get(step)))? {
+/// Cognito's access tokens have no `aud`, and name the application in `client_id`.
+fn audience(claims: &Value) -> &Value {
+    claims.get("aud").unwrap_or(&claims["client_id"])
+}
+
+fn is_among(claim: &Value, allowed: &[String]) -> bool {
+    allowed.is_empty() || items(claim).iter().any(|item| allowed.iter().any(|allowed| item == allowed))
+}
+
+fn items(claim: &Value) -> &[Value] {
+    claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice)
+}
+
+/// A claim by its whole name, or else by a path such as `org.id`. A step may be a URL with dots of its own.
+fn claim<'v>(within: &'v Value, name: &str) -> Option<&'v Value> {
+    let by_path = || name.match_indices('.').find_map(|(dot, _)| claim(within.get(&name[..dot])?, &name[dot + 1..]));
+    within.get(name).or_else(by_path)
+}
+
+fn text(claim: &Value) -> Option<String> {
+    match claim {
         Value::String(text) => Some(text.clone()),
-        value @ (Value::Number(_) | Value::Bool(_)) => Some(value.to_string()),
+        Value::Number(_) | Value::Bool(_) => Some(claim.to_string()),
         _ => None,
     }
 }
@@ -211,7 +259,8 @@ mod tests {
     fn claims_are_found_by_name_or_by_path() {
         let token = token(json!({ "org": { "id": 7 }, "https://a.example/plan": "pro", "roles": ["x"], "other": "y" }));
         let claims = verifier(&["org.id", "https://a.example/plan", "roles", "absent"]).claims(&token).unwrap();
-        assert_eq!(*claims, [("org.id".into(), "7".into()), ("https://a.example/plan".into(), "pro".into())]);
+        let found: Vec<_> = claims.iter().map(|(name, value)| (&**name, &**value)).collect();
+        assert_eq!(found, [("org.id", "7"), ("https://a.example/plan", "pro"), ("roles[]", "x")]);
     }
 
     #[test]

@@ -65,7 +65,7 @@ pub use price::{Price, Rate};
 pub use problem::Problem;
 pub use prompt::Edit;
 pub use quote::Quote;
-pub use request::{Account, Body, Claims, Identities, Request};
+pub use request::{Account, Body, Claims, Identities, LIST_ITEM, Request};
 pub use rule::{Cost, Policy, RefusalStyle, Tier};
 pub use share::Share;
 pub use source::{Credentials, Source};

@@ -11,7 +11,7 @@ use super::authorization::{basic_users, bearer_token, canonical_authorization};
 use super::body::Field;
 use super::choices::{Choices, MOST_ALTERNATIVES, Subject};
 use super::problem::{Problem, sole};
-use super::request::{Account, Claims, Facts};
+use super::request::{Account, Claims, Facts, LIST_ITEM};
 use super::text::{split_once, unquote};
 use super::{Credentials, Matcher, Source};
 
@@ -56,11 +56,15 @@ impl<'f, 'a> Reader<'f, 'a> {
         Ok(value.filter(|value| !value.is_empty()))
     }
 
-    /// The account's plan, or else the token's.
-    pub fn plan(self) -> Result<Option<&'f str>, Problem> {
+    /// Whether the account's plan, or else one of the token's, `fits`.
+    pub fn has_plan(self, fits: impl Fn(&str) -> bool) -> Result<bool, Problem> {
         match (self.account()?.and_then(|account| account.plan), &self.credentials.plan_claim) {
-            (None, Some(claim)) => self.claim(claim),
-            (plan, _) => Ok(plan),
+            (None, Some(claim)) => {
+                let claims = self.pick(self.tokens()?, || Subject::Token)?.into_iter().flat_map(|claims| &**claims);
+                let mut plans = claims.filter(|(name, _)| name.strip_suffix(LIST_ITEM).unwrap_or(name) == claim);
+                Ok(plans.any(|(_, plan)| fits(plan)))
+            }
+            (plan, _) => Ok(plan.is_some_and(fits)),
         }
     }
 

@@ -41,6 +41,8 @@ pub struct Account<'a> {
 
 /// The claims of a verified token that policies use, as name and text.
 pub type Claims = [(Box<str>, Box<str>)];
+/// Ends the name of each item of a claim that is a list. Such a claim can name plans, but no client.
+pub const LIST_ITEM: &str = "[]";
 
 /// Turns credentials into who holds them.
 pub trait Identities {

@@ -233,7 +233,7 @@ impl Policy {
             let reading = || if tier.limits.is_within(&self.limits) { Reading::Any } else { Reading::All };
             if tier.fits_name(client, anonymous)
                 && (tier.matchers.is_empty() || first_fit(&tier.matchers, reader.facts, reading()).is_some())
-                && (tier.plans.is_empty() || tier.has_plan(reader.plan()?))
+                && (tier.plans.is_empty() || reader.has_plan(|plan| tier.has_plan(Some(plan)))?)
             {
                 return Ok(number);
             }

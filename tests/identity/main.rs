@@ -8,6 +8,7 @@ mod common;
 mod accounts;
 mod application;
 mod examples;
+mod issuers;
 mod layer;
 mod library;
 mod lookups;

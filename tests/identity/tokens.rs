@@ -59,6 +59,10 @@ fn a_token_that_fails_spends_no_quota_but_its_senders_and_claims_no_plan() {
     assert_eq!(gate.keys(), ["rate:api:@127.0.0.1"]);
     assert_eq!([1, 2].map(|hours| gate.passes(3, "GET /", &[&with("exp", json!(now + hours * 3600))])), [3, 1]);
     assert_eq!(gate.metric(r#"weirgate_jwt_checks_total{outcome="valid"}"#), 2.0);
+    gate.wait_for_log(r#"reason="wrong_audience" iss="us" aud=["other"]"#);
+    for reason in ["bad_signature", "expired", "malformed", "not_yet_valid", "wrong_issuer", "wrong_audience"] {
+        assert_eq!(gate.log().matches(reason).count(), 1, "{reason}");
+    }
 }
 
 #[test]
@@ -104,6 +108,11 @@ fn published_keys_follow_the_provider_and_outlast_its_outage() {
     assert_eq!(gate.status("GET /", &[&signed(json!({ "sub": "a" }), "s")]), 401);
     *published.lock() = Some(json!([new.jwk]));
     eventually("the keys have rotated", || statuses() == [401, 200]);
+
+    *published.lock() = Some(json!([]));
+    eventually("no key is left", || statuses() == [401, 401]);
+    *published.lock() = Some(json!([new.jwk]));
+    eventually("the key is back", || statuses() == [401, 200]);
 
     *published.lock() = None;
     gate.wait_for_log("the last keys stand");
