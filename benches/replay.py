@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """How fast `weirgate replay` reads each format, beside a script on Redis, and whether its memory follows a log's length.
 
-    benches/replay.py [FOLDER]
+    benches/replay.py [--formats] [FOLDER]
 
 The logs are made once in FOLDER (about 3 GB): 500 requests a second, each written up to 20 s late, from 50,000 clients
 of whom a few send most.
@@ -28,6 +28,7 @@ from harness.tools import release_build
 
 AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/126.0.0.0 Safari/537.36"
 LINES, RATE, START, ROUNDS = 1_000_000, 500, 1_709_251_200, 3
+REQUEST_ID = "cc21d9b0-cf5c-432b-8c7e-98aeb7988cd2"
 SETTINGS = """[policy.all]
 limit = ["20/s", "1000/h"]
 [policy.api]
@@ -60,6 +61,69 @@ def caddy(at: float, ip: str, path: str) -> str:
         f'"headers":{{"User-Agent":["{AGENT}"],"Accept":["*/*"],"Accept-Encoding":["gzip, br"]}}}},"bytes_read":0,'
         '"user_id":"","duration":0.012034,"size":5120,"status":200,"resp_headers":{"Server":["Caddy"],"Content-Type":["text/html"]}}\n'
     )
+
+
+def iso(at: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(at)) + f".{int(at % 1 * 1000):03}Z"
+
+
+def syslog(at: float, ip: str, path: str) -> str:
+    return "Mar  1 00:00:00 web1 nginx[811]: " + combined(at, ip, path)
+
+
+def docker(at: float, ip: str, path: str) -> str:
+    return json.dumps({"log": combined(at, ip, path), "stream": "stdout", "time": iso(at)}) + "\n"
+
+
+def haproxy(at: float, ip: str, path: str) -> str:
+    stamp = time.strftime("%d/%b/%Y:%H:%M:%S.000", time.gmtime(at))
+    return (
+        f"Mar  1 00:00:00 lb1 haproxy[811]: {ip}:41342 [{stamp}] web~ app/app1 0/0/1/11/12 200 5120 - - ---- 9/9/1/1/0 0/0 "
+        f'"GET {path} HTTP/1.1"\n'
+    )
+
+
+def alb(at: float, ip: str, path: str) -> str:
+    return (
+        f"h2 {iso(at)} app/web/50dc6c495c0c9188 {ip}:41342 172.16.0.9:80 0.000 0.012 0.000 200 200 340 5120 "
+        f'"GET https://example.com:443{path} HTTP/2.0" "{AGENT}" ECDHE-RSA-AES128-GCM-SHA256 TLSv1.2 '
+        'arn:aws:elasticloadbalancing:us-east-2:123456789012:targetgroup/app/73e2d6bc24d8a067 "Root=1-58337281-1d84f3d7" '
+        f'"example.com" "-" 1 {iso(at)} "forward" "-" "-" "172.16.0.9:80" "200" "-" "-"\n'
+    )
+
+
+def cloudfront(at: float, ip: str, path: str) -> str:
+    stem, query = path.split("?")
+    return (
+        f"{iso(at)[:10]} {iso(at)[11:19]} LAX1-C3 5120 {ip} GET d111111abcdef8.cloudfront.net {stem} 200 - "
+        f"{AGENT.replace(' ', '%20')} {query} - Miss {'x' * 54}== example.com https 340 0.012 - TLSv1.3 "
+        "TLS_AES_128_GCM_SHA256 Miss HTTP/2.0 - - 41342 0.011 Miss text/html 4800 - -\n"
+    ).replace(" ", "\t")
+
+
+def envoy(at: float, ip: str, path: str) -> str:
+    return f'[{iso(at)}] "GET {path} HTTP/2" 200 - 0 5120 12 11 "{ip}" "{AGENT}" "{REQUEST_ID}" "example.com" "172.16.0.9:80"\n'
+
+
+def istio(at: float, ip: str, path: str) -> str:
+    return (
+        f'[{iso(at)}] "GET {path} HTTP/2" 200 - via_upstream - "-" 0 5120 12 11 "-" "{AGENT}" "{REQUEST_ID}" "example.com" '
+        f'"172.16.0.9:80" inbound|8000|| 127.0.0.6:41854 172.16.0.9:80 {ip}:41342 - default\n'
+    )
+
+
+def istio_json(at: float, ip: str, path: str) -> str:
+    return (
+        '{"authority":"example.com","bytes_received":0,"bytes_sent":5120,"connection_termination_details":null,'
+        f'"downstream_local_address":"172.16.0.9:80","downstream_remote_address":"{ip}:41342","duration":12,"method":"GET",'
+        f'"path":"{path}","protocol":"HTTP/2","request_id":"{REQUEST_ID}","requested_server_name":null,"response_code":200,'
+        f'"response_code_details":"via_upstream","response_flags":"-","route_name":"default","start_time":"{iso(at)}",'
+        '"upstream_cluster":"inbound|8000||","upstream_host":"172.16.0.9:80","upstream_local_address":"127.0.0.6:41854",'
+        f'"upstream_service_time":"11","upstream_transport_failure_reason":null,"user_agent":"{AGENT}","x_forwarded_for":null}}\n'
+    )
+
+
+FORMATS = (combined, syslog, docker, nginx, caddy, haproxy, alb, cloudfront, envoy, istio, istio_json)
 
 
 def requests(lines: int, all_new: bool = False) -> Iterator[tuple[float, str, str]]:
@@ -95,11 +159,24 @@ def measure_redis(folder: Path) -> tuple[float, int]:
         return LINES / (cpu_seconds(server.pid) - before), replies.count(":1")
 
 
+def measure_formats(folder: Path, lines: int) -> None:
+    weirgate = release_build()
+    for form in FORMATS:
+        log = folder / f"{form.__name__}-{lines}"
+        make(log, form, lines)
+        speed, memory, _ = max(measure([weirgate, "replay", "--json", "--limit=100/min", log]) for _ in range(ROUNDS))
+        print(f"{form.__name__:22}{speed / 1e6:6.2f} million lines/s {memory:6.0f} MiB", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("target/replay-logs"))
-    folder: Path = parser.parse_args().folder
+    parser.add_argument("--formats", action="store_true", help="only each format, on 200,000 lines: the best of three")
+    arguments = parser.parse_args()
+    folder: Path = arguments.folder
     folder.mkdir(parents=True, exist_ok=True)
+    if arguments.formats:
+        return measure_formats(folder, 200_000)
     (folder / "three.toml").write_text(SETTINGS)
     make(folder / "combined", combined, LINES)
     make(folder / "combined-4x", combined, 4 * LINES)

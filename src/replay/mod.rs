@@ -29,7 +29,7 @@ use crate::engine::{Request, Snapshot};
 use crate::policy::{Bill, Body, Charge, OnMissingKey, Policies, Policy, Prefixes};
 use crate::zset::Millis;
 use needs::{Field, Need, Purpose};
-use parse::{LogEntry, ParseError, Parser};
+use parse::{Columns, LogEntry, ParseError, Parser};
 use queue::{MAX_DISORDER, Queue};
 use report::Example;
 use simulator::{Arrival, Simulator};
@@ -41,13 +41,14 @@ pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>, by_network: Option<Pr
     config.policies = Arc::new(without_rejection_for_missing_keys(&config.policies));
     let engine = Arc::new(Snapshot::offline(config.into()));
     let mut replay = Replay::new(&engine, by_network);
+    let mut columns: Vec<_> = inputs.iter().map(|_| Columns::default()).collect();
     // Each input by how far it has been read, and the time of its last line.
     let mut reached: BinaryHeap<_> = (0..inputs.len()).map(|index| Reverse((0, index, 0))).collect();
     while let Some(mut least) = reached.peek_mut() {
         let Reverse((time, index, last)) = *least;
         replay.decide_before(Millis::saturating_sub(time, MAX_DISORDER));
         let input = &mut inputs[index];
-        match input.next_line(|text| replay.read(text))? {
+        match input.next_line(|text| replay.read(text, &mut columns[index]))? {
             // It takes two lines to move on, so one with a wild date holds nothing up.
             Some(Ok(Some(time))) => *least = Reverse((time.min(last), index, time)),
             Some(Ok(None) | Err(None)) => {}
@@ -123,12 +124,12 @@ impl<'p> Replay<'p> {
         self.queue.release_before(time, &mut self.simulator);
     }
 
-    /// The line's time, unless it is blank. If it is the first of its kind to be left out, why, and its text.
-    fn read(&mut self, text: &[u8]) -> Result<Option<Millis>, Option<(ParseError, String)>> {
-        if text.is_empty() {
+    /// The line's time, unless it is blank or a heading. If it is the first of its kind to be left out, why, and its text.
+    fn read(&mut self, text: &[u8], columns: &mut Columns) -> Result<Option<Millis>, Option<(ParseError, String)>> {
+        if text.is_empty() || columns.read_directive(text) {
             return Ok(None);
         }
-        let problem = match self.parser.parse(text) {
+        let problem = match self.parser.parse(text, columns) {
             Ok(line) if line.time + MAX_DISORDER < self.simulator.now() => TOO_LATE,
             Ok(line) => {
                 self.enqueue(&line);

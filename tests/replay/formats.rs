@@ -85,13 +85,14 @@ fn input_that_cannot_be_used_fails_and_names_the_file() {
 fn damaged_lines_are_counted_and_never_fatal() {
     let mut random = fastrand::Rng::with_seed(3);
     let json = format!(r#"{{"ts":{START}.5,"ip":"::1","request":"GET /a HTTP/1.1","duration":1e3,"status":200}}"#);
-    let sources = [get(0, "192.0.2.1").replace('\n', r#" "-" "\x22""#), json];
+    let mut sources = vec![get(0, "192.0.2.1").replace('\n', r#" "-" "\x22""#), json];
+    sources.extend(balancers::all().map(String::from));
     let mut log = Vec::new();
     for number in 0..20_000 {
-        let mut line = sources[number % 2].clone().into_bytes();
+        let mut line = sources[number % sources.len()].clone().into_bytes();
         for _ in 0..random.usize(1..4) {
             let at = random.usize(1..line.len());
-            line[at] = *random.choice(b"\"\\[]{}:/ -+.09e\xff\0").unwrap();
+            line[at] = *random.choice(b"\"\\[]{}:/ \t,-+.09e\xff\0").unwrap();
         }
         log.extend(line.into_iter().chain([b'\n']));
     }

@@ -1,41 +1,37 @@
 //! Common and Combined Log Format: `ip - user [time] "request" status bytes "referer" "agent" ...`.
 
-use std::borrow::Cow;
+use smallvec::SmallVec;
 
-use http::StatusCode;
-use memchr::memchr2;
-
-use super::{LogEntry, ParseError, Parser};
+use super::entry::{LogEntry, ParseError};
+use super::parser::{NO_CLIENT, NO_REQUEST, Parser};
+use super::text::{number, quoted, status, words};
 use crate::policy::parse_address;
 
-const ERROR: ParseError = "is neither Common Log Format nor JSON";
-const USUAL_TIME: &str = "[17/May/2015:10:05:03 +0000";
+const UNSURE: ParseError = "has several words that could be the client";
 /// The quoted fields after the size. nginx's stock configuration adds the third.
 const TRAILING_HEADERS: [&str; 3] = ["referer", "user-agent", "x-forwarded-for"];
 
-pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseError> {
-    // The user's name may hold brackets and quotes of its own.
-    let is_end_of_time = |at: &usize| text[at + 1..].trim_ascii_start().starts_with(b"\"");
-    let (before, rest) = text.split_at(memchr::memchr_iter(b']', text).find(is_end_of_time).ok_or(ERROR)?);
-    let usual = before.len().checked_sub(USUAL_TIME.len()).filter(|&at| before[at] == b'[');
-    let (who, time) = before.split_at(usual.or_else(|| memchr::memrchr(b'[', before)).ok_or(ERROR)?);
-    let (request, after) = quoted(rest).ok_or(ERROR)?;
-    let time = parser.times.read(&time[1..])?;
-
-    let mut names = words(who);
-    let mut peer = names.next().ok_or(ERROR)?;
+/// `who` is before the time, and `rest` after it.
+pub(super) fn parse(parser: &mut Parser, who: &[u8], time: &[u8], rest: &[u8]) -> Result<LogEntry, ParseError> {
+    let (request, after) = quoted(rest).ok_or(NO_REQUEST)?;
+    let time = parser.times.read(time)?;
+    let who: SmallVec<[&[u8]; 12]> = words(who).collect();
+    let (before, client) = find_client(&who)?;
+    // X-Forwarded-For may be logged in place of the peer.
+    let listed = before.iter().rev().take_while(|word| word.strip_suffix(b",").is_some_and(is_address)).count();
+    let (before, list) = before.split_at(before.len() - listed);
+    let peer = match list {
+        [] => parser.peer_or_list(client)?,
+        _ => parser.peer_or_list(&[&list.concat(), client].concat())?,
+    };
     // Apache's vhost_combined starts with the site.
-    if let Some(second) = names.next().filter(|word| word.len() > 1)
-        && parse_address(second).is_some()
-        && !peer.ends_with(b",")
-    {
-        parser.request.offer("host", peer);
-        peer = second;
+    match before {
+        [site] if is_name(site) => parser.request.offer("host", site),
+        [.., site] if is_site_and_port(site) => parser.request.offer("host", site),
+        _ => {}
     }
-    // Where X-Forwarded-For is logged in place of the peer, the client comes first.
-    let peer = parser.peer(peer.strip_suffix(b",").unwrap_or(peer))?;
     parser.request_line(&request)?;
-    let status = after.trim_ascii_start().get(..3).and_then(|digits| StatusCode::from_bytes(digits).ok());
+    let status = after.trim_ascii_start().get(..3).and_then(status);
 
     if parser.request.are_wanted() {
         let mut rest = after;
@@ -51,36 +47,49 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
     Ok(LogEntry { time, time_is_start: true, peer, status, duration: None, bytes })
 }
 
-fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
+/// The words before the client, and the client. It is the word before the `-` and the user's name. Any words may come
+/// before it, and the name is whatever the client sent, so two that fit make the line unreadable.
+fn find_client<'w, 't>(who: &'w [&'t [u8]]) -> Result<(&'w [&'t [u8]], &'t [u8]), ParseError> {
+    if let [client, b"-", _] = who {
+        return Ok((&[], without_prefix(client)));
+    }
+    let mut found = who.windows(3).enumerate().filter_map(|(at, words)| {
+        let client = Some(words[0]).filter(|_| words[1] == b"-").map(without_prefix)?;
+        let is_last_name = at + 3 == who.len() && is_name(client) && client.contains(&b'.');
+        (is_address(client) || is_last_name).then_some((&who[..at], client))
+    });
+    match (found.next(), who) {
+        (Some((_, client)), _) if found.any(|(_, other)| other != client) => Err(UNSURE),
+        // With no user, the client can be nowhere else.
+        (Some((_, client)), [.., last, b"-", b"-"]) if !last.windows(client.len()).any(|part| part == client) => {
+            Err(NO_CLIENT)
+        }
+        (Some(found), _) => Ok(found),
+        // With an identity from identd, or without those two fields.
+        (None, [client, others @ ..]) if is_address(client) && others.len() < 3 => {
+            let could_be_prefix = others.iter().any(|word| word.ends_with(b":") || is_address(word));
+            if could_be_prefix { Err(UNSURE) } else { Ok((&[], client)) }
+        }
+        (None, _) => Err(NO_CLIENT),
+    }
 }
 
-/// What is in the first quotes, and what follows them.
-fn quoted(text: &[u8]) -> Option<(Cow<'_, [u8]>, &[u8])> {
-    let text = &text[text.iter().position(|&byte| byte == b'"')? + 1..];
-    let mut end = memchr2(b'"', b'\\', text)?;
-    if text[end] == b'"' {
-        return Some((text[..end].into(), &text[end + 1..]));
-    }
-    while text[end] != b'"' {
-        end += 2 + memchr2(b'"', b'\\', text.get(end + 2..)?)?;
-    }
-    Some((unescaped(&text[..end]).into(), &text[end + 1..]))
+/// `access.log:192.0.2.1`, as `grep` writes it.
+fn without_prefix(word: &[u8]) -> &[u8] {
+    let end = word.iter().rposition(|byte| b":|".contains(byte)).map(|at| &word[at + 1..]);
+    end.filter(|end| is_address(end) && !is_address(word)).unwrap_or(word)
 }
 
-/// Undoes `\"`, `\\` and `\xHH`.
-fn unescaped(mut text: &[u8]) -> Vec<u8> {
-    let mut plain = Vec::with_capacity(text.len());
-    loop {
-        let digit = |byte: &u8| char::from(*byte).to_digit(16);
-        let (byte, rest) = match text {
-            [b'\\', b'x', high, low, rest @ ..] if let Some((high, low)) = digit(high).zip(digit(low)) => {
-                ((high << 4 | low) as u8, rest)
-            }
-            [b'\\', byte @ (b'"' | b'\\'), rest @ ..] | [byte, rest @ ..] => (*byte, rest),
-            [] => return plain,
-        };
-        plain.push(byte);
-        text = rest;
-    }
+/// An address, or a list of them without spaces.
+fn is_address(word: &[u8]) -> bool {
+    word.split(|byte| *byte == b',').all(|item| parse_address(item).is_some())
+}
+
+fn is_name(word: &[u8]) -> bool {
+    word.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(byte))
+}
+
+fn is_site_and_port(word: &[u8]) -> bool {
+    let Some(colon) = word.iter().rposition(|byte| *byte == b':') else { return false };
+    is_name(&word[..colon]) && number::<u16>(&word[colon + 1..]).is_some()
 }

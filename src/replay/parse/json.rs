@@ -1,12 +1,19 @@
-//! JSON lines, by the names that nginx's variables, Caddy, Traefik and weirgate give their fields.
+//! JSON lines, by the names that nginx's variables, Caddy, Traefik, Envoy, CloudFront and weirgate give their fields.
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::LazyLock;
 
 use http::StatusCode;
+use memchr::memmem::Finder;
+use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Headers, LogEntry, ParseError, Parser, time};
+use super::cloudfront;
+use super::entry::{LogEntry, ParseError};
+use super::parser::{Headers, NO_REQUEST, Parser};
+use super::time;
 use crate::zset::Millis;
 
 #[derive(Clone, Copy)]
@@ -21,6 +28,9 @@ enum Slot {
     Status,
     Duration,
     Bytes,
+    Forwarded,
+    /// Another log's line, which a collector has wrapped.
+    Wrapped,
     Policy,
     Client,
 }
@@ -28,8 +38,12 @@ enum Slot {
 const SLOTS: usize = Slot::Client as usize + 1;
 /// The ranks of times at which a request began.
 const START_RANKS: u8 = 4;
+/// The rank of the status that only Envoy writes.
+const ENVOY_RANK: u8 = 1;
 /// The ranks of durations say their units.
 const MILLIS_PER_UNIT: [f64; 3] = [1e3, 1.0, 1e-6];
+
+static CLOUDFRONT_MARK: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("\"cs-uri-stem\""));
 
 /// Where a field goes, and its rank: of two that fill one slot, the higher stands.
 fn slot_of(name: &str) -> Option<(Slot, u8)> {
@@ -38,18 +52,22 @@ fn slot_of(name: &str) -> Option<(Slot, u8)> {
         "timestamp" | "@timestamp" | "ts" => (Slot::Time, 1),
         "msec" => (Slot::Time, 2),
         "StartLocal" | "StartUTC" | "start_time" => (Slot::Time, START_RANKS),
-        "ClientAddr" | "remote" | "client_addr" => (Slot::Peer, 0),
+        "ClientAddr" | "remote" | "client_addr" | "downstream_remote_address" => (Slot::Peer, 0),
         "ip" | "remote_addr" | "remote_ip" | "ClientHost" => (Slot::Peer, 1),
         "client_ip" => (Slot::Peer, 2),
         "method" | "request_method" | "RequestMethod" => (Slot::Method, 0),
-        "path" | "uri" | "url" | "RequestPath" => (Slot::Target, 0),
+        "path" | "uri" | "url" | "RequestPath" | "x-envoy-origin-path" => (Slot::Target, 0),
         "request_uri" => (Slot::Target, 1),
         "args" | "query" | "query_string" => (Slot::Query, 0),
         "request" => (Slot::Request, 0),
         "server_name" | "vhost" => (Slot::Host, 0),
-        "host" | "RequestHost" => (Slot::Host, 1),
+        "host" | "RequestHost" | "authority" | ":authority" => (Slot::Host, 1),
         "http_host" => (Slot::Host, 2),
         "status" | "DownstreamStatus" => (Slot::Status, 0),
+        "response_code" => (Slot::Status, ENVOY_RANK),
+        "x_forwarded_for" | "x-forwarded-for" => (Slot::Forwarded, 0),
+        "log" | "line" => (Slot::Wrapped, 0),
+        "message" | "MESSAGE" | "textPayload" | "jsonPayload" => (Slot::Wrapped, 1),
         "request_time" | "duration" => (Slot::Duration, 0),
         "duration_ms" => (Slot::Duration, 1),
         "Duration" => (Slot::Duration, 2),
@@ -80,9 +98,19 @@ impl Fields<'_, '_> {
     }
 }
 
-pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseError> {
+pub(super) enum Content {
+    Request(LogEntry),
+    Wrapped(String),
+}
+
+pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<Content, ParseError> {
     // nginx passes clients' invalid UTF-8 through.
     let text = std::str::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Cow::Borrowed);
+    if CLOUDFRONT_MARK.find(text.as_bytes()).is_some()
+        && let Ok(line) = parse_cloudfront(parser, &text)
+    {
+        return Ok(Content::Request(line));
+    }
     let mut fields = Fields { parser, slots: Default::default() };
     let mut reader = serde_json::Deserializer::from_str(&text);
     Node { fields: &mut fields, place: Place::Line }.deserialize(&mut reader).map_err(|_| "is not valid JSON")?;
@@ -91,15 +119,30 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
         Some((Scalar::Text(text), _)) => Some(text.as_bytes()),
         _ => None,
     };
+    // A collector's own fields may be named `ip`, `path` and `time` too.
+    let has_request = text(Slot::Request).or(text(Slot::Method)).and(text(Slot::Peer)).is_some();
+    if let Some(line) = text(Slot::Wrapped).filter(|_| !has_request) {
+        return Ok(Content::Wrapped(String::from_utf8_lossy(line).into()));
+    }
+    let has_envoy_status = fields.number(Slot::Status).is_some_and(|(_, rank)| rank == ENVOY_RANK);
+    let is_envoy = has_envoy_status && matches!(fields.slots[Slot::Time as usize], Some((_, START_RANKS)));
     let status = fields.number(Slot::Status).and_then(|(status, _)| StatusCode::from_u16(status as u16).ok());
-    let duration = fields.number(Slot::Duration).map(|(length, unit)| length * MILLIS_PER_UNIT[usize::from(unit)]);
     let bytes = fields.number(Slot::Bytes).map(|(bytes, _)| bytes as u64);
+    let in_millis =
+        |(length, unit): (f64, u8)| if is_envoy { length } else { length * MILLIS_PER_UNIT[usize::from(unit)] };
+    let duration = fields.number(Slot::Duration).map(in_millis);
     let parser = &mut *fields.parser;
     let (time, rank) = match fields.slots[Slot::Time as usize].as_ref().ok_or(time::ERROR)? {
         (Scalar::Text(text), rank) => (parser.times.read(text.as_bytes())?, *rank),
         (Scalar::Number(number), rank) => (time::unix(*number).ok_or(time::ERROR)?, *rank),
     };
-    let peer = parser.peer(text(Slot::Peer).unwrap_or_default())?;
+    let forwarded = text(Slot::Forwarded).unwrap_or_default();
+    let peer = if is_envoy {
+        parser.peer_or_last_forwarded(text(Slot::Peer), forwarded)?
+    } else {
+        parser.request.offer("x-forwarded-for", forwarded);
+        parser.peer_or_list(text(Slot::Peer).unwrap_or_default())?
+    };
     let method = text(Slot::Method).unwrap_or(b"GET");
     match (text(Slot::Request), text(Slot::Target), text(Slot::Query)) {
         (Some(line), None, _) if line.starts_with(b"/") => parser.method_and_target(method, line)?,
@@ -108,6 +151,8 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
             parser.method_and_target(method, &[path, b"?", query].concat())?
         }
         (_, Some(target), _) => parser.method_and_target(method, target)?,
+        // A TCP connection.
+        (_, None, _) if is_envoy => return Err(NO_REQUEST),
         (_, None, _) => {
             parser.method = Default::default();
             parser.uri = Default::default();
@@ -119,7 +164,37 @@ pub(super) fn parse(parser: &mut Parser, text: &[u8]) -> Result<LogEntry, ParseE
         (**client).clone_into(&mut parser.client.1);
     }
     let time_is_start = rank == START_RANKS;
-    Ok(LogEntry { time, time_is_start, peer, status, duration: duration.map(|d| d.ceil() as Millis), bytes })
+    let duration = duration.map(|millis| millis.ceil() as Millis);
+    Ok(Content::Request(LogEntry { time, time_is_start, peer, status, duration, bytes }))
+}
+
+/// The fields of its text format, under their names.
+fn parse_cloudfront(parser: &mut Parser, text: &str) -> Result<LogEntry, ParseError> {
+    struct Known;
+
+    impl<'a> Visitor<'a> for Known {
+        type Value = Vec<(usize, Cow<'a, str>)>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+            let mut found = Vec::with_capacity(16);
+            while let Some(Name(name)) = map.next_key()? {
+                match cloudfront::place_of(name.as_bytes()) {
+                    Some(place) => found.push((place, map.next_value::<Name<'a>>()?.0)),
+                    None => map.next_value::<IgnoredAny>().map(drop)?,
+                }
+            }
+            Ok(found)
+        }
+    }
+    let found =
+        serde_json::Deserializer::from_str(text).deserialize_map(Known).map_err(|_| "is not CloudFront's JSON")?;
+    let mut values = cloudfront::Values::default();
+    found.iter().filter(|(_, value)| value != "-").for_each(|(place, value)| values[*place] = value.as_bytes());
+    cloudfront::read(parser, values)
 }
 
 #[derive(Clone, Copy)]
@@ -161,7 +236,7 @@ impl Parser {
                 (None, _) if !self.request.are_wanted() && !self.response.are_wanted() => return None,
                 (None, "headers") => return Some(Place::Headers(Side::Request)),
                 (None, "resp_headers") => return Some(Place::Headers(Side::Response)),
-                (None, "user_agent" | "referer" | "x_forwarded_for") => (Side::Request, name),
+                (None, "user_agent" | "user-agent" | "referer") => (Side::Request, name),
                 (None, _) => PREFIXES.iter().find_map(|(prefix, side)| Some((*side, name.strip_prefix(prefix)?)))?,
             },
             _ => return None,
@@ -206,7 +281,7 @@ impl<'a> DeserializeSeed<'a> for Node<'_, 'a, '_> {
 }
 
 /// A field's name, borrowed from the line unless it has escapes.
-#[derive(serde::Deserialize)]
+#[derive(Deserialize)]
 #[serde(transparent)]
 struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
@@ -251,6 +326,10 @@ impl<'a> Visitor<'a> for Node<'_, 'a, '_> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
+        if matches!(self.place, Place::Slot(Slot::Wrapped, _)) {
+            let line = serde_json::Value::deserialize(MapAccessDeserializer::new(map))?;
+            return self.take(Scalar::Text(line.to_string().into()));
+        }
         while let Some(Name(name)) = map.next_key()? {
             match self.fields.parser.place_of(self.place, &name) {
                 Some(place) => map.next_value_seed(Node { fields: self.fields, place })?,

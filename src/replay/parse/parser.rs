@@ -106,18 +106,35 @@ impl Parser {
         }
     }
 
-    /// A host name stands for a private IPv6 network of its own, so that it is still one client.
-    pub(super) fn peer(&mut self, text: &[u8]) -> Result<IpAddr, ParseError> {
-        const ERROR: ParseError = "has no client address";
-        if let Some(octets) = dotted_quad(text) {
-            return Ok(octets.into());
+    pub(super) fn address(&self, text: &[u8]) -> Result<IpAddr, ParseError> {
+        dotted_quad(text).map(IpAddr::from).or_else(|| parse_address(text)).ok_or(NO_CLIENT)
+    }
+
+    /// For a peer in whose place `X-Forwarded-For` may be logged. `trusted_proxies` finds the client in such a list, and
+    /// without them it is the first.
+    pub(super) fn peer_or_list(&mut self, text: &[u8]) -> Result<IpAddr, ParseError> {
+        match text.iter().position(|byte| *byte == b',') {
+            None => self.peer(text),
+            Some(_) if self.request.position(FORWARDED).is_some() => self.peer_or_last_forwarded(None, text),
+            Some(comma) => self.address(text[..comma].trim_ascii()),
         }
-        if let Some(address) = parse_address(text) {
+    }
+
+    /// For a log that may have no peer but the one that its proxy has added to `X-Forwarded-For`.
+    pub(super) fn peer_or_last_forwarded(&mut self, peer: Option<&[u8]>, list: &[u8]) -> Result<IpAddr, ParseError> {
+        self.request.offer(FORWARDED, list);
+        let last = || list.rsplit(|byte| *byte == b',').next().unwrap_or_default().trim_ascii();
+        self.address(peer.unwrap_or_else(last))
+    }
+
+    /// A host name stands for a private IPv6 network of its own, so that it is still one client.
+    fn peer(&mut self, text: &[u8]) -> Result<IpAddr, ParseError> {
+        if let Ok(address) = self.address(text) {
             return Ok(address);
         }
         let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b".-_".contains(byte);
         if !text.iter().all(is_name) || !text.iter().any(u8::is_ascii_alphabetic) {
-            return Err(ERROR);
+            return Err(NO_CLIENT);
         }
         self.seen_host_names = true;
         let digest = Sha256::digest(text.to_ascii_lowercase());
@@ -132,7 +149,7 @@ impl Parser {
     }
 
     pub(super) fn method_and_target(&mut self, method: &[u8], target: &[u8]) -> Result<(), ParseError> {
-        let method = Method::from_bytes(method).map_err(|_| NO_REQUEST)?;
+        let method = Method::from_bytes(method).ok().filter(|_| method != b"-").ok_or(NO_REQUEST)?;
         self.seen_path = true;
         if !self.wants_target && target.starts_with(b"/") {
             return Ok(());
@@ -148,7 +165,9 @@ impl Parser {
     }
 }
 
-const NO_REQUEST: ParseError = "holds no HTTP request";
+const FORWARDED: &str = "x-forwarded-for";
+pub(super) const NO_CLIENT: ParseError = "has no client address";
+pub(super) const NO_REQUEST: ParseError = "holds no HTTP request";
 
 /// An IPv4 address. The standard library's parser takes 5% of a whole replay.
 fn dotted_quad(text: &[u8]) -> Option<[u8; 4]> {
