@@ -24,6 +24,8 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz
                       transport_api_version: V3
+                      # Envoy takes weirgate's 503 for a failure. With failure_mode_allow, it would admit the request.
+                      status_on_error: { code: ServiceUnavailable }
                       # List the headers that your policies read. Never X-Forwarded-Uri, -Method, -Host or
                       # X-Original-*: with those a client could describe another request than its own.
                       allowed_headers:

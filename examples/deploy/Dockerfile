@@ -1,8 +1,8 @@
 # From the repository's root:
-#   docker build -f examples/deploy/Dockerfile -t weirgate .
-#   docker run -p 8080:8080 -v weirgate:/var/lib/weirgate weirgate --upstream app:3000 --limit 100/min
+#   docker build -f examples/deploy/Dockerfile -t weirgate:0.1.0 .
+#   docker run -p 8080:8080 -v weirgate:/var/lib/weirgate weirgate:0.1.0 --upstream app:3000 --limit 100/min
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.95-trixie AS build
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
@@ -10,7 +10,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     cargo install --locked --path . --root /out && mkdir /out/state
 
 # glibc and CA certificates, and no shell: use `weirgate admin` and `weirgate top`.
-FROM gcr.io/distroless/cc-debian12:nonroot
+FROM gcr.io/distroless/cc-debian13:nonroot
 COPY --from=build /out/bin/weirgate /usr/local/bin/weirgate
 COPY --from=build --chown=65532:65532 /out/state /var/lib/weirgate
 USER 65532:65532

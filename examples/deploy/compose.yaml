@@ -20,7 +20,7 @@ services:
     <<: *weirgate
     ports: ["127.0.0.1:8082:8080"]
   app:
-    image: traefik/whoami
+    image: traefik/whoami:v1.11
     command: [--port, "3000"]
   valkey:
     image: valkey/valkey:8-alpine
@@ -28,7 +28,7 @@ services:
     command: [valkey-server, --appendonly, "yes", --maxmemory-policy, noeviction]
     volumes: [valkey:/data]
   prometheus:
-    image: prom/prometheus
+    image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
     configs:
       - { source: prometheus, target: /etc/prometheus/prometheus.yml }

@@ -11,6 +11,7 @@ data:
     listen = "0.0.0.0:8080"
     upstream = "127.0.0.1:3000"
     trusted_proxies = ["10.0.0.0/8"]  # narrow this to your ingress
+    exempt = [{ path = "/healthz" }]  # the application's readiness probe
     max_memory = "128MiB"
 
     # Each pod counts alone. For one quota over all replicas, name a store:
@@ -46,7 +47,7 @@ spec:
         fsGroup: 65532
       initContainers:
         - name: weirgate
-          image: weirgate # built from the Dockerfile beside this file
+          image: weirgate:0.1.0 # built from the Dockerfile beside this file
           restartPolicy: Always # what makes it a sidecar
           args: [--config, /etc/weirgate/weirgate.toml]
           ports:
@@ -76,7 +77,11 @@ spec:
             - { name: state, mountPath: /var/lib/weirgate }
       containers:
         - name: orders
-          image: orders # your application, on 127.0.0.1:3000 so that nobody can go round weirgate
+          image: orders:1.0.0 # your application, on 127.0.0.1:3000 so that nobody can go round weirgate
+          # Through weirgate, since the kubelet cannot reach loopback. It gets 502 until the application listens.
+          readinessProbe:
+            httpGet: { path: /healthz, port: 8080 }
+            periodSeconds: 2
           lifecycle:
             # It is stopped first, and must serve until the Service has dropped the pod. Needs 1.30.
             preStop:

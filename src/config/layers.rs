@@ -14,6 +14,8 @@ use crate::text_file::{self, LARGEST};
 
 const ENV_PREFIX: &str = "WEIRGATE_";
 const ENVIRONMENT: &str = "the environment";
+/// Lists whose items can hold no comma or space, so that a variable may separate them by those.
+const WORD_LISTS: [&str; 6] = ["trusted_proxies", "cors_origins", "quota_headers", "algorithms", "method", "ip"];
 
 /// Where settings come from. A reload reads the same sources again.
 #[derive(Clone, Debug, Default)]
@@ -148,7 +150,9 @@ fn value_of_variable(key: &str, text: &str) -> Value {
     let structured = (!is_free_text && text.starts_with(['[', '{'])).then(|| {
         serde_json::from_str(text).ok().or_else(|| text.parse().ok().filter(|value: &Value| value.as_str().is_none()))
     });
-    structured.flatten().unwrap_or_else(|| text.into())
+    let name = key.rsplit('.').next().unwrap_or(key);
+    let listed = || text.split([',', ' ', '\t', '\n']).filter(|item| !item.is_empty()).collect::<Vec<_>>().into();
+    structured.flatten().unwrap_or_else(|| if WORD_LISTS.contains(&name) { listed() } else { text.into() })
 }
 
 impl From<figment::Error> for ConfigError {

@@ -7,6 +7,7 @@ mod common;
 mod bounds;
 mod cli;
 mod connections;
+mod deployments;
 mod http1;
 mod http2;
 mod lifecycle;
