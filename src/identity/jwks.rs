@@ -104,7 +104,7 @@ impl Refresher {
         let keys = KeySet::from_published_jwks(std::str::from_utf8(&document)?)?;
         if document != self.document {
             if keys.is_empty() {
-                tracing::warn!(url = %self.url, "the JWKS holds no public key for signatures, so no token verifies");
+                tracing::warn!(url = %self.client.url, "the JWKS holds no public key for signatures, so no token verifies");
             }
             self.latest.keys.store(Arc::new(keys));
             self.latest.version.fetch_add(1, Ordering::Release);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{FutureExt, join_all};
 use redis::aio::MultiplexedConnection;
 use redis::cluster_routing::Slot;
 use redis::{Cmd, RedisError, Value};
@@ -74,7 +74,8 @@ impl Connection {
     pub async fn send_to(&self, primary: Option<&Address>, command: &Cmd) -> Result<Value> {
         match self {
             Self::Server(server) => Ok(server.clone().send_packed_command(command).await?),
-            Self::Cluster(nodes) => Box::pin(nodes.send(primary.ok_or(StoreError::Unavailable)?, command)).await,
+            // Without its type, which is so deep that callers would have to raise their recursion limit.
+            Self::Cluster(nodes) => nodes.send(primary.ok_or(StoreError::Unavailable)?, command).boxed().await,
         }
     }
 
