@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE, URL_SAFE_NO_PAD};
 use jsonwebtoken::jwk::Jwk;
-use jsonwebtoken::{Algorithm, EncodingKey, Header, get_current_timestamp};
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, get_current_timestamp};
 use rcgen::KeyPair;
 use serde_json::{Value, json};
 
@@ -15,14 +15,26 @@ use super::*;
 const POLICY: &str = "[policy.api]\nkey = 'jwt:sub'\non_missing_key = 'reject'\nlimit = '1/h'
     tier = [{ plan = 'pro', limit = '3/h' }, { plan = 'basic', limit = '2/h' }]";
 
-struct Signer(Algorithm, EncodingKey);
+struct Signer {
+    algorithm: Algorithm,
+    key: EncodingKey,
+    public: Jwk,
+}
 
 static RSA: LazyLock<Signer> = LazyLock::new(|| {
     let pem = KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap().serialize_pem();
-    Signer(Algorithm::RS256, EncodingKey::from_rsa_pem(pem.as_bytes()).unwrap())
+    let key = EncodingKey::from_rsa_pem(pem.as_bytes()).unwrap();
+    Signer { algorithm: Algorithm::RS256, public: Jwk::from_encoding_key(&key, Algorithm::RS256).unwrap(), key }
 });
-static EC: LazyLock<Signer> =
-    LazyLock::new(|| Signer(Algorithm::ES256, EncodingKey::from_ec_der(&KeyPair::generate().unwrap().serialize_der())));
+static EC: LazyLock<Signer> = LazyLock::new(|| {
+    let pair = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+    let public = Jwk::from_decoding_key(&DecodingKey::from_ec_der(pair.public_key_raw()), Some(Algorithm::ES256));
+    Signer {
+        algorithm: Algorithm::ES256,
+        key: EncodingKey::from_ec_der(&pair.serialize_der()),
+        public: public.unwrap(),
+    }
+});
 
 fn merged(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
@@ -32,14 +44,13 @@ fn merged(mut base: Value, more: Value) -> Value {
 impl Signer {
     /// Its type, numbers and id, and `fields`.
     fn jwk(&self, fields: Value) -> Value {
-        let Self(algorithm, key) = self;
-        let mut jwk = serde_json::to_value(Jwk::from_encoding_key(key, *algorithm).unwrap()).unwrap();
+        let mut jwk = serde_json::to_value(&self.public).unwrap();
         jwk.as_object_mut().unwrap().remove("alg");
         merged(merged(jwk, json!({ "kid": "a+b/c=" })), fields)
     }
 
     fn admitted(&self, gate: &Gate, header: Value, claims: Value) -> usize {
-        let Self(algorithm, key) = self;
+        let Self { algorithm, key, .. } = self;
         let header: Header =
             serde_json::from_value(merged(json!({ "alg": algorithm, "kid": "a+b/c=" }), header)).unwrap();
         let now = get_current_timestamp();
@@ -102,7 +113,8 @@ fn entra_id() {
 
 #[test]
 fn google() {
-    let settings = "issuer = ['https://accounts.google.com', 'accounts.google.com']; audience = '1.apps'";
+    let settings =
+        "issuer = ['https://accounts.google.com', 'accounts.google.com']; audience = '1.apps'; plan_claim = 'hd'";
     let (gate, _origin) = start_on(settings, json!([merged(usual_rsa(), json!({ "kid": "older" })), usual_rsa()]));
     for iss in ["https://accounts.google.com", "accounts.google.com"] {
         let claims = json!({ "iss": iss, "aud": "1.apps", "azp": "2.apps", "hd": "a.example", "email_verified": true });
@@ -152,7 +164,7 @@ fn a_key_is_used_however_its_numbers_are_spelled() {
         let signed = [&[0], &plain[..]].concat();
         let spellings = [URL_SAFE.encode(&plain), URL_SAFE_NO_PAD.encode(&signed), STANDARD.encode(&signed)];
         let keys = spellings.each_ref().map(|spelling| signer.jwk(json!({ number: spelling, "kid": spelling })));
-        let (gate, _origin) = start_on("", json!(keys));
+        let (gate, _origin) = start_on("plan_claim = 'plan'", json!(keys));
         assert_eq!(spellings.map(|kid| signer.admitted(&gate, json!({ "kid": kid }), json!({}))), [1; 3], "{number}");
     }
 }
@@ -160,7 +172,7 @@ fn a_key_is_used_however_its_numbers_are_spelled() {
 #[test]
 fn a_key_for_encryption_is_not_used_and_an_emptied_file_leaves_none() {
     let keys = json!([RSA.jwk(json!({ "key_ops": ["encrypt"] })), EC.jwk(json!({}))]);
-    let (gate, _origin) = start_on("algorithms = ['RS256', 'ES256']", keys);
+    let (gate, _origin) = start_on("algorithms = ['RS256', 'ES256']; plan_claim = 'plan'", keys);
     let admitted = || [&RSA, &EC].map(|signer| signer.admitted(&gate, json!({}), json!({})));
     assert_eq!(admitted(), [0, 1]);
     replace_file(&gate, "keys", r#"{"keys":[]}"#);
