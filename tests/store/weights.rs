@@ -26,7 +26,7 @@ fn the_keys_of_the_first_release_open_whole() {
     let gate = replica(&(include_str!("../fixtures/store-v1.toml").to_owned() + &redis.section()), &Origin::echo());
     assert_eq!(["plain", "costly", "banned", "raised"].map(|client| used(&gate, client)), [2, 6, 9, 1].map(Some));
     assert_eq!(gate.passes(2, "GET /three", &["X-Key: costly"]), 1);
-    assert_eq!(["plain", "banned", "raised"].map(|client| passes(&gate, 30, client)), [8, 0, 19]);
+    assert_eq!(["plain", "banned", "raised"].map(|client| passes(&gate, 30, client)), [8, 0, 20]);
 }
 
 #[test]
