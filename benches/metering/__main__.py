@@ -127,7 +127,9 @@ def compare(proxies: list[Proxy], name: str, seconds: int, folder: Path) -> None
     cpu = dict.fromkeys(proxies, 0.0)
     requests = dict.fromkeys(proxies, 0)
     for proxy in proxies:
-        expect("a first reply", ask(proxy.port, row.path, HEADERS, row.body()).status, 200)
+        reply = ask(proxy.port, row.path, HEADERS, row.body())
+        items = len(re.findall(rb'"content":" \d{4}"|"embedding":', reply.body))
+        expect(f"a whole reply from {proxy.name}", (reply.status, items), (200, int(row.model.split("-")[1])))
     for proxy in proxies * ROUNDS:
         before = cpu_seconds(proxy.pid)
         requests[proxy] += load(proxy, row, seconds, folder)

@@ -26,7 +26,9 @@ def reply(kind: bytes, count: int) -> list[bytes]:
         vectors = [{"object": "embedding", "index": n, "embedding": [round(random.uniform(-0.1, 0.1), 9) for _ in range(1536)]} for n in range(count)]
         body = model.compact({"object": "list", "data": vectors, "model": "small", "usage": usage})
         return [HEAD % (b"application/json", b"Content-Length: %d" % len(body)) + body]
-    events = [model.chunk(event) for event in [*model.chat_stream([" word"] * count, usage), b""]]
+    # LiteLLM ends a stream that repeats one word.
+    words = [f" {number:04}" for number in range(count)]
+    events = [model.chunk(event) for event in [*model.chat_stream(words, usage), b""]]
     pieces = [HEAD % (b"text/event-stream", b"Transfer-Encoding: chunked"), *events]
     return {b"burst": [b"".join(pieces)], b"paced": pieces, b"open": pieces[: count + 1]}[kind]
 
