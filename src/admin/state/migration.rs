@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, mpsc, watch};
 
-use super::server::Role;
+use super::role::Role;
 
 /// Takes a connection to the other process.
 pub type Destination = Arc<dyn Fn(BorrowedFd<'_>, SavedSession) + Send + Sync>;

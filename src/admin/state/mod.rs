@@ -6,6 +6,7 @@ mod command;
 mod flags;
 mod keys;
 mod migration;
+mod role;
 mod server;
 mod session;
 mod watch;
@@ -17,6 +18,7 @@ pub use command::{
 pub use flags::Flags;
 pub use keys::Keys;
 pub use migration::{Destination, Migration, Presence, SavedSession};
-pub use server::{AccountOf, REDIS_VERSION, Reload, Role, Server, Settings};
+pub use role::Role;
+pub use server::{AccountOf, REDIS_VERSION, Reload, Server, Settings};
 pub use session::{Queue, Session, State};
 pub use watch::Watch;

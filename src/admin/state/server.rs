@@ -4,7 +4,6 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
@@ -13,6 +12,7 @@ use super::blocked::Blocked;
 use super::clients::Clients;
 use super::flags::Flags;
 use super::migration::Migration;
+use super::role::Role;
 use crate::admin::lua::Scripts;
 use crate::admin::protocol::Result;
 use crate::engine::take::Takes;
@@ -38,14 +38,6 @@ pub struct Settings {
     /// Tells takes that wait of a shutdown.
     pub stages: Option<watch::Receiver<Stage>>,
     pub migration: Arc<Migration>,
-}
-
-/// Whose password a connection gave.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Role {
-    #[default]
-    Operator,
-    Worker,
 }
 
 pub struct Server {
