@@ -18,7 +18,7 @@ thread_local! {
     });
 }
 
-/// One thread's ids rise within a millisecond, so they are appended to a log, not inserted.
+/// One thread's ids rise while it asks for the same millisecond, so they are appended to a log, not inserted.
 pub fn fresh_id(millis: Millis) -> EntryId {
     GENERATOR.with_borrow_mut(|generator| {
         if generator.millis != millis {

@@ -257,7 +257,9 @@ async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Mo
     bench.flush().await;
     match rng.u8(..8) {
         0 => {
-            bench.limiter.ban(policy, name, length, "abuse").await.unwrap();
+            // The reason is the ban's one member. As an id it is a log's entry, like that of a policy's own ban.
+            let reason = weirgate::limiter::fresh_id(now + length.millis()).to_string();
+            bench.limiter.ban(policy, name, length, &reason).await.unwrap();
             client.banned_until = now + length.millis();
         }
         1 => {

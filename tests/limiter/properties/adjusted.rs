@@ -5,13 +5,23 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use weirgate::policy::{Charge, OWN_TIER, Policy};
-use weirgate::zset::{Millis, Weight};
+use weirgate::zset::{Entry, Millis, Weight};
 
 use super::{Scale, check_logs, observed, seeds, some_charge, some_charges, some_limits, some_policies};
 use crate::bench::{Bench, START, Store};
 use crate::model::{Client, Model, leaves_at};
 
 on_both_stores!(own_limits_overdrafts_refunds_and_pauses_agree_with_the_model);
+
+/// Within a millisecond, entries are in the order of their ids. Those are random, so only the store knows that order.
+async fn order_as_stored(client: &mut Client, bench: &Bench<'_>, log: &[u8]) {
+    let (members, _) = bench.stored(str::from_utf8(log).unwrap()).await;
+    let mut stored: Vec<_> = members.iter().map(|(member, _)| Entry::parse(member.as_bytes())).collect();
+    client.entries.sort_by_cached_key(|spent| {
+        let is_same = |entry: &mut Entry| (entry.id().millis(), entry.weight()) == (spent.time, spent.weight);
+        stored.iter_mut().position(|entry| entry.take_if(is_same).is_some())
+    });
+}
 
 /// From the oldest entry that the most limits count. Returns how much it gave back.
 fn refund(client: &mut Client, charge: &Charge<'_>, now: Millis) -> Weight {
@@ -50,6 +60,7 @@ async fn own_limits_overdrafts_refunds_and_pauses_agree_with_the_model(store: &S
             let client = model.client(&charge.log);
             if rng.u8(..4) == 0 {
                 let charge = Charge { cost: charge.cost * rng.u64(1..4), ..charge };
+                order_as_stored(client, &bench, &charge.log).await;
                 bench.limiter.refund(&charge).await;
                 refunds += usize::from(refund(client, &charge, now) > 0);
             } else if rng.u8(..20) == 0 {
