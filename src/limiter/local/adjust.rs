@@ -19,7 +19,7 @@ impl Local {
         }
         let now = locked.now();
         let policy = charge.policy;
-        let calendar = policy.calendar(self.keyspace.clock().wall_offset().calendar);
+        let calendar = self.calendar_of(policy);
         let mut starts: Vec<i64> = limits.as_slice().iter().map(|limit| limit.window().start(now, calendar)).collect();
         starts.sort_unstable();
         let retention = limits.retention(policy.retention());

@@ -67,11 +67,16 @@ pub fn set_ban(locked: &mut Locked<'_>, log: Key<'_>, until: Option<Millis>, ip:
 }
 
 pub fn set_override(locked: &mut Locked<'_>, log: Key<'_>, limits: Option<&(Limits, Millis)>) {
-    locked.update(log.companion(Companion::Override), |record| {
+    set_text(locked, log.companion(Companion::Override), limits.map(|(limits, until)| (limits, *until)));
+}
+
+/// Makes the text the set's one member, until the time given. `None` removes the set.
+pub fn set_text(locked: &mut Locked<'_>, key: Key<'_>, text: Option<(impl ToString, Millis)>) {
+    locked.update(key, |record| {
         record.set = ZSet::new();
-        if let Some((limits, until)) = limits {
-            record.set.insert(limits.to_string().as_bytes(), Score::or_zero(*until as f64));
-            record.set_expiry(Some(*until));
+        if let Some((text, until)) = text {
+            record.set.insert(text.to_string().as_bytes(), Score::or_zero(until as f64));
+            record.set_expiry(Some(until));
         }
     });
 }

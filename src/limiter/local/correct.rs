@@ -12,7 +12,7 @@ impl Local {
         let Correction { policy, log, id, reserved, cost } = correction;
         let is_full = self.is_full();
         let retention = self.retention(policy, log);
-        let calendar = policy.calendar(self.keyspace.clock().wall_offset().calendar);
+        let calendar = self.calendar_of(policy);
         let key = self.keyspace.log_key(log);
         let mut locked = self.keyspace.lock(key.shard().into());
 

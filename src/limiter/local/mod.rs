@@ -29,7 +29,7 @@ pub(super) use tiers::{PlanSource, account_part};
 use super::successor::{Call, SuccessorSlot};
 use super::{AccountSource, Blocks, Settlement, fresh_id};
 use crate::keyspace::{Companion, Keyspace, LogName, Shards};
-use crate::policy::{Calendar, Policies};
+use crate::policy::{Calendar, Policies, Policy};
 use crate::zset::Entry;
 use pressure::Pressure;
 use write::LogWriter;
@@ -72,6 +72,10 @@ impl Local {
         Calendar { time_zone: policies.time_zone(), offset: self.keyspace.clock().wall_offset().calendar }
     }
 
+    fn calendar_of<'p>(&self, policy: &'p Policy) -> Calendar<'p> {
+        policy.calendar(self.keyspace.clock().wall_offset().calendar)
+    }
+
     /// Takes new policies. Where one's window has grown, its logs now last that long.
     pub fn adopt(&self, policies: Arc<Policies>) {
         let old = self.policies.swap(policies.clone());
@@ -108,7 +112,7 @@ impl Local {
         let excess = (spent > hold.reserved).then(|| Entry::new(fresh_id(locked.now()), spent - hold.reserved));
         // A calendar log has kept this entry from merging until now.
         if spent != hold.reserved || (hold.retention.has_calendar() && hold.reserved > 0) {
-            let calendar = hold.policy.calendar(self.keyspace.clock().wall_offset().calendar);
+            let calendar = self.calendar_of(&hold.policy);
             let writer =
                 LogWriter { key, policy: &hold.policy, retention: hold.retention, calendar, ip: None, is_full };
             writer.write(

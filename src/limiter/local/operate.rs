@@ -7,7 +7,7 @@ use super::{BanAndOverride, Local, companions, window};
 use crate::keyspace::{Companion, LogName, Record, Shards};
 use crate::limiter::Usage;
 use crate::policy::{Charge, Limits, Name, Policies, Policy, Span};
-use crate::zset::{Millis, Score, Weight, ZSet};
+use crate::zset::{Millis, Weight, ZSet};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClientStatus {
@@ -37,7 +37,7 @@ impl Local {
         let now = locked.now();
         let log = locked.get(key);
         let companions = BanAndOverride::read(&locked, key);
-        let calendar = policy.calendar(self.keyspace.clock().wall_offset().calendar);
+        let calendar = self.calendar_of(policy);
         let empty = ZSet::new();
         let usage = |&limit| window::usage(log.map_or(&empty, |log| &log.set), limit, now, calendar);
         ClientStatus {
@@ -81,11 +81,7 @@ impl Local {
         let key = self.keyspace.log_key(&name).companion(Companion::Ban);
         let mut locked = self.keyspace.lock(key.shard().into());
         let until = locked.now() + length.millis();
-        locked.update(key, |ban| {
-            ban.set = ZSet::new();
-            ban.set.insert(reason.as_bytes(), Score::or_zero(until as f64));
-            ban.set_expiry(Some(until));
-        });
+        companions::set_text(&mut locked, key, Some((reason, until)));
     }
 
     /// Says whether there was a ban.
