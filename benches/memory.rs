@@ -62,7 +62,7 @@ fn fill_a_month() {
     let keyspace = Arc::new(Keyspace::new(Clock::virtual_at(0), 256 << 20));
     let local = Local::new(keyspace.clone());
     let policies = Arc::new(Policies::new(vec![policy], Vec::new(), Default::default()));
-    local.adopt(policies.clone());
+    local.set_policies(policies.clone());
     let policy = &policies.all()[0];
     let charge =
         |number| Charge { policy, index: 0, log: policy.log_name(&[b'a', number]), tier: 0, cost: 1, ip: None };

@@ -15,12 +15,12 @@ use tokio::task::spawn_local;
 use super::Error;
 use super::flags::SettingsFlags;
 use super::serve::{self, Ports};
-use crate::net::{Address, Bound, Listener, TlsSlot, spawn_runtime};
+use crate::net::{Address, BoundPort, Listener, TlsSlot, spawn_runtime};
 
 const LIMIT: &str = "5/min";
 
 pub(super) fn run(flags: &SettingsFlags) -> Result<(), Error> {
-    let api = Bound::new(&Address::Tcp(SocketAddr::from(([127, 0, 0, 1], 0))), TlsSlot::default())?;
+    let api = BoundPort::new(&Address::Tcp(SocketAddr::from(([127, 0, 0, 1], 0))), TlsSlot::default())?;
     let mut sources = flags.sources();
     let mut defaults = vec![("upstream".into(), api.address().to_string()), ("state_file".into(), "none".into())];
     let has_own_policies = sources.file.is_some() || sources.flags.iter().any(|(key, _)| key.starts_with("policy."));

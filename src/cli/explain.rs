@@ -12,7 +12,7 @@ use super::flags::PolicyFlags;
 use super::{Error, explain_credentials};
 use crate::config::{ConfigValue, Mode};
 use crate::engine::{Request, Snapshot};
-use crate::policy::{Body, Charge, Outcome, Policy, Rejection, Sender, clean_headers};
+use crate::policy::{Body, Charge, Evaluation, Policy, Rejection, Sender, clean_headers};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -69,23 +69,23 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         Ok(outcomes) => outcomes,
         Err(rejection) => return Ok(writeln!(out, "{}", rejected(&rejection))?),
     };
-    if let Some(Outcome::Exempt(entry)) = outcomes.first() {
+    if let Some(Evaluation::Exempt(entry)) = outcomes.first() {
         return Ok(writeln!(out, "It is exempt, by entry {} of `exempt`: no policy applies.", entry + 1)?);
     }
     for (policy, outcome) in config.policies.all().iter().zip(&outcomes) {
         let shadow = if policy.shadow { " (shadow: it only counts and reports)" } else { "" };
         write!(out, "policy {}{shadow}: ", policy.name)?;
         match outcome {
-            Outcome::Exempt(_) | Outcome::NoMatch => {
+            Evaluation::Exempt(_) | Evaluation::NoMatch => {
                 writeln!(out, "does not apply: the request does not fit its `match`")?
             }
-            Outcome::Unless => writeln!(out, "does not apply: the request fits its `unless`")?,
-            Outcome::Skipped(source) => {
+            Evaluation::Unless => writeln!(out, "does not apply: the request fits its `unless`")?,
+            Evaluation::Skipped(source) => {
                 writeln!(out, "does not apply: the request has no {source}, and on_missing_key is \"skip\"")?
             }
-            Outcome::Rejected(rejection) => writeln!(out, "{}", rejected(rejection))?,
-            Outcome::Charged(charge) => describe(&mut out, policy, charge)?,
-            Outcome::ChargedEach(charges) => {
+            Evaluation::Rejected(rejection) => writeln!(out, "{}", rejected(rejection))?,
+            Evaluation::Charged(charge) => describe(&mut out, policy, charge)?,
+            Evaluation::ChargedEach(charges) => {
                 for (number, charge) in charges.iter().enumerate() {
                     if number > 0 {
                         write!(out, "policy {}{shadow}, for another client of the same request: ", policy.name)?;

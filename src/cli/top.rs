@@ -7,7 +7,7 @@ use super::Error;
 use super::admin::PortFlags;
 use crate::top::{self, Port};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) fn run(flags: &PortFlags) -> Result<(), Error> {
     if !io::stdout().is_terminal() {
@@ -17,5 +17,5 @@ pub(super) fn run(flags: &PortFlags) -> Result<(), Error> {
     }
     let access = flags.access()?;
     let address = access.address.clone();
-    Ok(top::run(Port::new(address, Box::new(move || super::admin::connect(&access, Some(PATIENCE)))))?)
+    Ok(top::run(Port::new(address, Box::new(move || super::admin::connect(&access, Some(REPLY_TIMEOUT)))))?)
 }

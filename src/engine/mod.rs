@@ -31,7 +31,7 @@ pub use meter::{Meter, prepare_request};
 use crate::config::Config;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::{Limiter, Rules, Ticket, Verdict};
-use crate::policy::{self, Bill, Body, Charge, Identities, Outcome, Presented, Rejection, Sender, Source};
+use crate::policy::{self, Bill, Body, Charge, Evaluation, Identities, Presented, Rejection, Sender, Source};
 
 /// A limiter, and the settings that are in force.
 pub struct Engine {
@@ -48,7 +48,7 @@ impl Engine {
     }
 
     /// Puts new settings in force for every request from now on.
-    pub fn adopt(&self, config: Arc<Config>) {
+    pub fn reload(&self, config: Arc<Config>) {
         let limiter = self.live.load().limiter.clone();
         #[cfg(feature = "store")]
         if let Some((shared, store)) = limiter.shared().zip(config.store.as_ref()) {
@@ -90,7 +90,7 @@ impl Snapshot {
     /// Puts the policies of `config` in force in `limiter`. A caller that never reloads needs no [`Engine`].
     pub fn new(config: Arc<Config>, limiter: Arc<Limiter>) -> Self {
         config.identities.attach(&limiter);
-        Self { rules: limiter.adopt(config.policies.clone()), config, limiter }
+        Self { rules: limiter.set_policies(config.policies.clone()), config, limiter }
     }
 
     /// With empty logs of its own and a virtual clock, whatever store the settings name.
@@ -111,7 +111,7 @@ impl Snapshot {
     }
 
     /// What each policy makes of the request.
-    pub async fn explain(&self, request: Request<'_>, body: Body<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
+    pub async fn explain(&self, request: Request<'_>, body: Body<'_>) -> Result<Vec<Evaluation<'_>>, Rejection<'_>> {
         self.asking(request, body, |request| self.rules.policies.explain(request)).await
     }
 
@@ -124,7 +124,7 @@ impl Snapshot {
     pub fn simulate(&self, charges: &[Charge<'_>]) -> (Verdict, Ticket) {
         let verdict = self.limiter.local().decide(charges);
         let mut ticket = Ticket::new(&self.limiter, charges, &verdict);
-        ticket.depart();
+        ticket.end_wait();
         (verdict, ticket)
     }
 

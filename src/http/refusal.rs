@@ -71,7 +71,7 @@ impl Responder {
                 None => self.problem(StatusCode::TOO_MANY_REQUESTS, "too many requests", None),
             },
             Refusal::ByPolicy(rejection) => self.by_policy(rejection),
-            Refusal::BadRequest(flaw) => self.problem(StatusCode::BAD_REQUEST, flaw, None),
+            Refusal::BadRequest(error) => self.problem(StatusCode::BAD_REQUEST, error, None),
             Refusal::UntrustedPeer => {
                 self.problem(StatusCode::FORBIDDEN, "only `trusted_proxies` may ask for decisions", None)
             }

@@ -22,7 +22,7 @@ pub struct RequestInfo {
     /// The type of a gRPC or gRPC-Web call, which its refusal must have too.
     pub grpc_type: Option<HeaderValue>,
     /// Why the request must go no further.
-    pub flaw: Option<&'static str>,
+    pub error: Option<&'static str>,
 }
 
 pub fn has_token(value: &[u8], wanted: &str) -> bool {
@@ -50,7 +50,7 @@ impl RequestInfo {
                 header::TRANSFER_ENCODING => {
                     codings += 1;
                     if codings > 1 || !bytes.eq_ignore_ascii_case(b"chunked") || sent_content_length() {
-                        info.flaw =
+                        info.error =
                             Some("the body's framing is ambiguous: send Content-Length, or Transfer-Encoding: chunked");
                     }
                 }
@@ -74,11 +74,11 @@ impl RequestInfo {
         let path = head.uri.path();
         if hosts > 1 || (hosts == 0 && head.version == Version::HTTP_11) || info.host.as_ref().is_some_and(is_bad_host)
         {
-            info.flaw = Some("the request needs exactly one valid Host header");
+            info.error = Some("the request needs exactly one valid Host header");
         } else if head.method == Method::CONNECT {
-            info.flaw = Some("this is not a forward proxy");
+            info.error = Some("this is not a forward proxy");
         } else if !(path.starts_with('/') || (path == "*" && head.method == Method::OPTIONS)) {
-            info.flaw = Some("the request's target is not a path");
+            info.error = Some("the request's target is not a path");
         }
         info
     }

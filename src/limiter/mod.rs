@@ -125,13 +125,13 @@ impl Limiter {
     }
 
     /// Puts new policies in force. Every log is kept.
-    pub fn adopt(&self, policies: Arc<Policies>) -> Arc<Rules> {
+    pub fn set_policies(&self, policies: Arc<Policies>) -> Arc<Rules> {
         let rules = Arc::new(self.rules.load().succeeded_by(policies.clone()));
         let old = self.rules.swap(rules.clone());
-        self.local.adopt(policies);
+        self.local.set_policies(policies);
         #[cfg(feature = "store")]
         if let Some(shared) = &self.shared {
-            shared.adopt(&old.policies, &rules.policies);
+            shared.set_policies(&old.policies, &rules.policies);
         }
         rules
     }

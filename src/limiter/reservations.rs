@@ -72,7 +72,7 @@ impl Reservations {
                     reservations.pop_front_if(|first| first.due <= now)
                 {
                     place.has_taken = true;
-                    ticket.depart();
+                    ticket.end_wait();
                     return Ok((verdict, ticket));
                 }
                 reservations.front().map_or(now, |first| first.due).min(now + RECHECK)

@@ -91,7 +91,7 @@ impl Ticket {
     }
 
     /// The request's wait is over.
-    pub fn depart(&mut self) {
+    pub fn end_wait(&mut self) {
         if let Some(open) = &mut self.0 {
             open.waiting = false;
         }

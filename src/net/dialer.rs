@@ -66,8 +66,8 @@ impl Dialer {
         let addresses = self.resolve(name, port).await?;
         let mut result = Err(io::Error::other("the name has no address"));
         for (index, &address) in addresses.iter().enumerate() {
-            let patience = if index + 1 < addresses.len() { NEXT_ADDRESS_AFTER } else { Duration::MAX };
-            result = timeout(patience, self.connect_to(address)).await.unwrap_or_else(|late| Err(late.into()));
+            let allowed = if index + 1 < addresses.len() { NEXT_ADDRESS_AFTER } else { Duration::MAX };
+            result = timeout(allowed, self.connect_to(address)).await.unwrap_or_else(|late| Err(late.into()));
             if result.is_ok() {
                 break;
             }

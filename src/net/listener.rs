@@ -21,13 +21,13 @@ pub(super) const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duratio
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A bound port that belongs to no thread yet, so that every port is known to work before any serves.
-pub struct Bound {
+pub struct BoundPort {
     socket: Socket,
     address: Address,
     tls: TlsSlot,
 }
 
-impl Bound {
+impl BoundPort {
     pub fn new(address: &Address, tls: TlsSlot) -> io::Result<Self> {
         let (socket, target) = match address {
             Address::Tcp(address) => {
@@ -92,7 +92,7 @@ impl Bound {
     }
 }
 
-impl AsFd for Bound {
+impl AsFd for BoundPort {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

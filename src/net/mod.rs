@@ -1,7 +1,7 @@
 //! Listening and connecting over TCP, Unix sockets and TLS, once for every port.
 
 mod address_shares;
-mod alarm;
+mod deadline;
 mod descriptors;
 mod dialer;
 mod incoming;
@@ -14,11 +14,11 @@ mod stream;
 mod tls;
 
 pub use address_shares::{AddressShares, host_of};
-pub use alarm::{Alarm, Stall};
+pub use deadline::{Deadline, Stall};
 pub use descriptors::Descriptors;
 pub use dialer::Dialer;
 pub use incoming::{Incoming, Peer};
-pub use listener::{Bound, Listener};
+pub use listener::{BoundPort, Listener};
 pub use pinned::pinned_tls;
 pub use runtime::spawn_runtime;
 pub use stage::Stage;

@@ -6,7 +6,7 @@ use super::choices::Choices;
 use super::glob::Reading;
 use super::reader::Reader;
 use super::request::Facts;
-use super::{Charge, Matcher, Outcome, Policies, Policy, Problem, Rejection, Request, Source};
+use super::{Charge, Evaluation, Matcher, Policies, Policy, Problem, Rejection, Request, Source};
 
 /// A caller, and a charge for each advertised policy that its requests can meet.
 pub struct Quotas<'p> {
@@ -54,11 +54,11 @@ impl Policies {
         let mut missing_key = None;
         for (index, _) in self.all.iter().enumerate().filter(|(_, policy)| self.is_shown(policy, &facts)) {
             match self.read(&facts, |reader| self.charge(index, reader)) {
-                Outcome::Charged(charge) => charges.push(charge),
-                Outcome::Rejected(rejection) if rejection.problem == Problem::MissingKey => {
+                Evaluation::Charged(charge) => charges.push(charge),
+                Evaluation::Rejected(rejection) if rejection.problem == Problem::MissingKey => {
                     missing_key = Some(rejection)
                 }
-                Outcome::Rejected(rejection) => return Err(rejection),
+                Evaluation::Rejected(rejection) => return Err(rejection),
                 _ => {}
             }
         }

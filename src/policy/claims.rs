@@ -11,7 +11,7 @@ use super::matcher::first_fit;
 use super::own_limit::WINDOW_MARK;
 use super::request::Facts;
 use super::{
-    Body, Charge, Descriptor, Limit, Limits, OWN_TIER, Outcome, Policies, Policy, Problem, Rejection, Request,
+    Body, Charge, Descriptor, Evaluation, Limit, Limits, OWN_TIER, Policies, Policy, Problem, Rejection, Request,
     Retention, Source,
 };
 use crate::zset::MAX_WEIGHT;
@@ -113,8 +113,8 @@ impl Policies {
                     continue;
                 }
                 let charge = match self.apply(index, &facts) {
-                    Outcome::Charged(charge) => charge,
-                    Outcome::Rejected(rejection) => {
+                    Evaluation::Charged(charge) => charge,
+                    Evaluation::Rejected(rejection) => {
                         claims.rejections.push((place, rejection));
                         continue;
                     }

@@ -86,7 +86,7 @@ const PREFLIGHT: &[u8] = b"preflight@";
 
 /// What became of one policy for one request.
 #[derive(Debug)]
-pub enum Outcome<'p> {
+pub enum Evaluation<'p> {
     /// The request fits this entry of `exempt`.
     Exempt(usize),
     NoMatch,
@@ -203,13 +203,13 @@ impl Policies {
             for index in self.index.candidates(facts.paths(Reading::Any)) {
                 match self.apply(index, &facts) {
                     _ if facts.take_undecided() => {}
-                    Outcome::Charged(charge) => bill.charges.push(charge),
-                    Outcome::ChargedEach(charges) => bill.charges.extend(charges),
-                    Outcome::Rejected(rejection) if rejection.problem == Problem::BodyUnread => {
+                    Evaluation::Charged(charge) => bill.charges.push(charge),
+                    Evaluation::ChargedEach(charges) => bill.charges.extend(charges),
+                    Evaluation::Rejected(rejection) if rejection.problem == Problem::BodyUnread => {
                         lacks_body = lacks_body.or(Some(rejection));
                     }
-                    Outcome::Rejected(_) if self.all[index].shadow => bill.shadow_rejections.push(index),
-                    Outcome::Rejected(rejection) => return Err(rejection),
+                    Evaluation::Rejected(_) if self.all[index].shadow => bill.shadow_rejections.push(index),
+                    Evaluation::Rejected(rejection) => return Err(rejection),
                     _ => {}
                 }
             }
@@ -230,14 +230,14 @@ impl Policies {
     }
 
     /// The outcome for each of [`Self::all`].
-    pub fn explain(&self, request: Request<'_>) -> Result<Vec<Outcome<'_>>, Rejection<'_>> {
+    pub fn explain(&self, request: Request<'_>) -> Result<Vec<Evaluation<'_>>, Rejection<'_>> {
         let facts = self.facts(request)?;
         let exempt = first_fit(&self.exempt, &facts, Reading::All);
         let apply = |index: usize| match self.all[index].is_for_descriptors() {
-            true => Outcome::NoMatch,
+            true => Evaluation::NoMatch,
             false => self.apply(index, &facts),
         };
-        Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| apply(index), Outcome::Exempt)).collect())
+        Ok((0..self.all.len()).map(|index| exempt.map_or_else(|| apply(index), Evaluation::Exempt)).collect())
     }
 
     fn facts<'a>(&self, request: Request<'a>) -> Result<Facts<'a>, Rejection<'static>> {
@@ -250,13 +250,13 @@ impl Policies {
         Ok(facts)
     }
 
-    fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Outcome<'p> {
+    fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Evaluation<'p> {
         let policy = &self.all[index];
         let Some(matcher) = policy.matchers.iter().find(|matcher| matcher.fits(facts, Reading::Any)) else {
-            return Outcome::NoMatch;
+            return Evaluation::NoMatch;
         };
         if first_fit(&policy.unless, facts, Reading::All).is_some() {
-            return Outcome::Unless;
+            return Evaluation::Unless;
         }
         if policy.deny {
             return self.reject(index, Problem::Denied, None);
@@ -265,11 +265,18 @@ impl Policies {
             let mut log = policy.log_name(PREFLIGHT);
             policy.key.write_address(facts.request.ip, &mut log);
             let ip = Some(facts.request.ip);
-            return Outcome::Charged(Charge { policy: &self.for_preflights[index], index, log, tier: 0, cost: 1, ip });
+            return Evaluation::Charged(Charge {
+                policy: &self.for_preflights[index],
+                index,
+                log,
+                tier: 0,
+                cost: 1,
+                ip,
+            });
         }
         let mut choices = Choices::default();
         let first = self.charge(index, Reader { facts, credentials: &self.credentials, matcher, choices: &choices });
-        if matches!(first, Outcome::Rejected(_)) || !choices.advance() {
+        if matches!(first, Evaluation::Rejected(_)) || !choices.advance() {
             return first;
         }
         self.charge_each(index, facts, matcher)
@@ -277,7 +284,7 @@ impl Policies {
 
     /// Charges every client that the request may stand for, once for each item of a batch that names it.
     #[cold]
-    fn charge_each<'p>(&'p self, index: usize, facts: &Facts<'_>, matcher: &Matcher) -> Outcome<'p> {
+    fn charge_each<'p>(&'p self, index: usize, facts: &Facts<'_>, matcher: &Matcher) -> Evaluation<'p> {
         let mut choices = Choices::default();
         // Each with the last item that it was charged for.
         let mut charges: Vec<(Charge<'p>, usize)> = Vec::new();
@@ -287,7 +294,7 @@ impl Policies {
                 self.charge(index, Reader { facts, credentials: &self.credentials, matcher, choices: &choices });
             let is_last = !choices.advance();
             match outcome {
-                Outcome::Charged(charge) => match charges.iter_mut().find(|(known, _)| known.log == charge.log) {
+                Evaluation::Charged(charge) => match charges.iter_mut().find(|(known, _)| known.log == charge.log) {
                     Some((_, last_item)) if *last_item == item => {}
                     Some((known, last_item)) => {
                         known.cost = known.cost.saturating_add(charge.cost);
@@ -295,21 +302,21 @@ impl Policies {
                     }
                     None => charges.push((charge, item)),
                 },
-                Outcome::Skipped(_) if !(is_last && charges.is_empty()) => {}
+                Evaluation::Skipped(_) if !(is_last && charges.is_empty()) => {}
                 _ => return outcome,
             }
             if is_last {
-                return Outcome::ChargedEach(charges.into_iter().map(|(charge, _)| charge).collect());
+                return Evaluation::ChargedEach(charges.into_iter().map(|(charge, _)| charge).collect());
             }
         }
     }
 
-    fn reject<'p>(&'p self, index: usize, problem: Problem, source: Option<&'p Source>) -> Outcome<'p> {
-        Outcome::Rejected(Rejection { problem, policy: Some((index, &self.all[index])), source })
+    fn reject<'p>(&'p self, index: usize, problem: Problem, source: Option<&'p Source>) -> Evaluation<'p> {
+        Evaluation::Rejected(Rejection { problem, policy: Some((index, &self.all[index])), source })
     }
 
     /// The charge for one reading of the request.
-    fn charge<'p>(&'p self, index: usize, reader: Reader<'_, '_>) -> Outcome<'p> {
+    fn charge<'p>(&'p self, index: usize, reader: Reader<'_, '_>) -> Evaluation<'p> {
         let policy = &self.all[index];
         let facts = reader.facts;
         let reject = |problem, source| self.reject(index, problem, source);
@@ -317,7 +324,7 @@ impl Policies {
         let client_start = log.len();
         let anonymous = match (policy.key.write(reader, &mut log), policy.key.on_missing) {
             (Err((problem, source)), _) => return reject(problem, Some(source)),
-            (Ok(Some(source)), OnMissingKey::Skip) => return Outcome::Skipped(source),
+            (Ok(Some(source)), OnMissingKey::Skip) => return Evaluation::Skipped(source),
             (Ok(Some(source)), OnMissingKey::Reject) => return reject(Problem::MissingKey, Some(source)),
             (Ok(missing), _) => missing.is_some(),
         };
@@ -326,7 +333,9 @@ impl Policies {
             None => Ok((tier, policy.cost_or(1, facts))),
         };
         match policy.tier_of(reader, &log[client_start..], anonymous).and_then(with_cost) {
-            Ok((tier, cost)) => Outcome::Charged(Charge { policy, index, log, tier, cost, ip: Some(facts.request.ip) }),
+            Ok((tier, cost)) => {
+                Evaluation::Charged(Charge { policy, index, log, tier, cost, ip: Some(facts.request.ip) })
+            }
             Err(problem) => reject(problem, None),
         }
     }

@@ -27,7 +27,7 @@ pub(super) struct ProxyWarnings {
 
 /// What one worker has lately seen of forwarding headers.
 #[derive(Default)]
-pub(super) struct Streak {
+pub(super) struct ForwardingSample {
     requests: u64,
     /// Who was counted, and who the headers claimed.
     last: Option<(IpAddr, IpAddr)>,
@@ -35,15 +35,21 @@ pub(super) struct Streak {
 }
 
 impl ProxyWarnings {
-    pub fn inspect(&self, streak: &mut Streak, forwarding: &Forwarding, headers: &HeaderMap, sender: Sender<'_>) {
+    pub fn inspect(
+        &self,
+        forwarding_sample: &mut ForwardingSample,
+        forwarding: &Forwarding,
+        headers: &HeaderMap,
+        sender: Sender<'_>,
+    ) {
         let Sender { ip: counted, trusted, unreadable } = sender;
         if let Some(entry) = unreadable {
             return report_unreadable(&self.unreadable, &forwarding.header, entry, counted);
         }
-        streak.requests += 1;
-        if (streak.requests < SAMPLE || streak.requests.is_multiple_of(SAMPLE))
+        forwarding_sample.requests += 1;
+        if (forwarding_sample.requests < SAMPLE || forwarding_sample.requests.is_multiple_of(SAMPLE))
             && !self.advised.load(Relaxed)
-            && let Some(advice) = streak.advice(forwarding, headers, trusted, counted)
+            && let Some(advice) = forwarding_sample.advice(forwarding, headers, trusted, counted)
             && !self.advised.swap(true, Relaxed)
         {
             tracing::warn!(
@@ -61,7 +67,7 @@ fn report_unreadable(throttle: &Throttle, header: &HeaderName, entry: &[u8], cou
     }
 }
 
-impl Streak {
+impl ForwardingSample {
     fn advice(
         &mut self,
         forwarding: &Forwarding,

@@ -16,8 +16,9 @@ use super::body::{self, Content, RequestBody, ResponseBody};
 use super::client::{Client, Upgrade};
 use super::connection_state::{InFlight, Part};
 use super::shutdown::unless_shutting_down;
-use super::worker::View;
+use super::worker::WorkerSnapshot;
 use super::{access_log, envoy, http2, meters, upstream, vendor};
+use crate::config::Mode;
 use crate::engine::{self, Check, Meter};
 use crate::http::failure::Failure;
 use crate::http::forward_auth;
@@ -40,13 +41,13 @@ async fn answer(
     in_flight: InFlight,
     request: Request<Incoming>,
 ) -> Result<Response<ResponseBody>, Infallible> {
-    let view = client.worker.view();
-    if view.config().dialer.is_none() && envoy::is_call(&request) {
-        let response = Box::pin(envoy::answer(&view, &client, request)).await;
+    let snapshot = client.worker.snapshot();
+    if *snapshot.config().settings.mode == Mode::Decide && envoy::is_call(&request) {
+        let response = Box::pin(envoy::answer(&snapshot, &client, request)).await;
         return Ok(response.map(|content| ResponseBody::new(content, Default::default(), in_flight)));
     }
-    let arrived = view.config().settings.log.access.is_some().then(Instant::now);
-    let mut call = Call::new(&view, &client, request);
+    let arrived = snapshot.config().settings.log.access.is_some().then(Instant::now);
+    let mut call = Call::new(&snapshot, &client, request);
     let user_agent = arrived.and_then(|_| call.head.headers.get(USER_AGENT).cloned());
     let (mut response, refusal) = match call.serve().await {
         Ok(response) => (response, None),
@@ -81,7 +82,7 @@ async fn answer(
 
 /// A request, and what has been learnt about it so far.
 struct Call<'v> {
-    view: &'v View,
+    snapshot: &'v WorkerSnapshot,
     client: &'v Client,
     head: Parts,
     body: Option<Box<RequestBody>>,
@@ -93,30 +94,35 @@ struct Call<'v> {
 }
 
 impl<'v> Call<'v> {
-    fn new(view: &'v View, client: &'v Client, request: Request<Incoming>) -> Self {
-        let config = view.config();
+    fn new(snapshot: &'v WorkerSnapshot, client: &'v Client, request: Request<Incoming>) -> Self {
+        let config = snapshot.config();
         let (head, body) = request.into_parts();
         let info = RequestInfo::of(&head, || client.state.sent_content_length());
         let body = RequestBody::new(body, config, &client.state);
         client.state.begin_request(body.is_some());
-        let sender = view.engine.identify(client.peer, client.over_unix_socket, &head.headers);
+        let sender = snapshot.engine.identify(client.peer, client.over_unix_socket, &head.headers);
         let worker = &client.worker;
-        worker.proxy.warnings.inspect(&mut worker.streak.borrow_mut(), &config.forwarding, &head.headers, sender);
+        worker.proxy.warnings.inspect(
+            &mut worker.forwarding_sample.borrow_mut(),
+            &config.forwarding,
+            &head.headers,
+            sender,
+        );
         let Sender { ip, trusted, .. } = sender;
-        Self { view, client, head, body, info, ip, trusted, check: Check::new(&view.engine) }
+        Self { snapshot, client, head, body, info, ip, trusted, check: Check::new(&snapshot.engine) }
     }
 
     async fn serve(&mut self) -> Result<Response<Content>, Refusal<'v>> {
-        if let Some(flaw) = self.info.flaw {
-            return Err(Refusal::BadRequest(flaw));
+        if let Some(error) = self.info.error {
+            return Err(Refusal::BadRequest(error));
         }
-        let config = self.view.config();
-        let body = match config.dialer {
-            Some(_) => {
+        let config = self.snapshot.config();
+        let body = match *config.settings.mode {
+            Mode::Proxy | Mode::Outbound => {
                 self.info.upgrade = clean_head(&mut self.head, config, self.trusted);
                 if self.body.is_some() { Body::Unread } else { Body::Whole(b"") }
             }
-            None => {
+            Mode::Decide => {
                 self.restore_original()?;
                 Body::Unavailable
             }
@@ -125,6 +131,7 @@ impl<'v> Call<'v> {
         account_headers.remove_from(&mut self.head.headers);
         self.charge(body).await?;
         let id = unless_shutting_down(&self.client.worker.drain, config, self.check.decide()).await?;
+        // Decision mode has no upstream, and ends here.
         let Some(dialer) = &config.dialer else {
             let mut approval = forward_auth::approval(take(&mut self.head.headers), id);
             account_headers.overwrite(approval.headers_mut(), take(&mut self.check.bill.account_headers));
@@ -151,7 +158,7 @@ impl<'v> Call<'v> {
     async fn charge(&mut self, body: Body<'_>) -> Result<(), Refusal<'v>> {
         let read_body = async {
             let Some(body) = &mut self.body else { return Ok(Some(Default::default())) };
-            let most = self.view.config().policies.most_body_bytes();
+            let most = self.snapshot.config().policies.most_body_bytes();
             Box::pin(body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most))).await
         };
         self.check.charge(engine::Request::new(&self.head, self.ip), body, Some(read_body)).await
@@ -170,8 +177,8 @@ impl<'v> Call<'v> {
 
     async fn forward(&mut self, id: EntryId, dialer: &Dialer) -> Result<Response<Content>, Failure> {
         let client = self.client;
-        let config = self.view.config();
-        let pool = &self.view.pool;
+        let config = self.snapshot.config();
+        let pool = &self.snapshot.pool;
         let started = Instant::now();
         let request = Outbound {
             head: &self.head,
@@ -184,7 +191,7 @@ impl<'v> Call<'v> {
         let is_proxied = self.trusted || self.info.names_a_proxy;
         let requester = upstream::Requester { address: self.ip, is_proxied, logins: &client.logins };
         let prepared = upstream::prepare(&request, requester, &mut self.body, dialer, pool, started).await?;
-        let limiter = &self.view.engine.limiter;
+        let limiter = &self.snapshot.engine.limiter;
         if config.settings.is_outbound() {
             Box::pin(vendor::keep_distance(&client.worker.proxy.late_calls, limiter, &self.check)).await;
         }

@@ -19,7 +19,7 @@ use crate::limiter::Limiter;
 use crate::net::{Descriptors, Listener};
 
 /// Each connection carries one request, so that one timeout covers every wait.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Endpoint {
     pub metrics: Metrics,
@@ -48,7 +48,7 @@ impl Endpoint {
                 .keep_alive(false)
                 .half_close(true)
                 .serve_connection(TokioIo::new(stream), service);
-            open.push_back(spawn_local(timeout(PATIENCE, connection)));
+            open.push_back(spawn_local(timeout(CONNECTION_TIMEOUT, connection)));
         }
     }
 

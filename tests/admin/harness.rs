@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use weirgate::admin::{self, Settings};
 use weirgate::keyspace::{Clock, Keyspace};
 use weirgate::limiter::Limiter;
-use weirgate::net::{Address, Bound, TlsSlot};
+use weirgate::net::{Address, BoundPort, TlsSlot};
 use weirgate::zset::EntryId;
 
 use crate::common::eventually;
@@ -41,7 +41,7 @@ impl Port {
         thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             tokio::task::LocalSet::new().block_on(&runtime, async {
-                let listener = Bound::new(&address, tls).unwrap().listen().unwrap();
+                let listener = BoundPort::new(&address, tls).unwrap().listen().unwrap();
                 ready.send(()).unwrap();
                 admin::serve(listener, settings, Limiter::new(keyspace), Arc::new(|| Ok("OK".into()))).await;
             });

@@ -136,7 +136,7 @@ async fn an_override_may_be_longer_and_outlives_a_reset(store: &Store) {
 async fn a_reload_keeps_the_logs_and_lengthens_them(store: &Store) {
     let mut bench = Bench::new(store, [policy("api", "2/s")]);
     assert_eq!(bench.passes(3, "a").await, 2);
-    bench.adopt([policy("api", "2/h"), policy("other", "9/s")]);
+    bench.set_policies([policy("api", "2/h"), policy("other", "9/s")]);
     let started = std::time::Instant::now();
     while bench.stored("rate:api:a").await.1 != Some(START + 3_600_000) {
         assert!(started.elapsed() < PATIENCE, "the log still expires as before");

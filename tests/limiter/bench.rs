@@ -64,12 +64,13 @@ impl<'s> Bench<'s> {
             }
         };
         let mut bench = Self { rules: limiter.rules(), limiter, store, prefix, edited: Mutex::default() };
-        bench.adopt(policies);
+        bench.set_policies(policies);
         bench
     }
 
-    pub fn adopt(&mut self, policies: impl Into<Vec<Policy>>) {
-        self.rules = self.limiter.adopt(Arc::new(Policies::new(policies.into(), Vec::new(), Default::default())));
+    pub fn set_policies(&mut self, policies: impl Into<Vec<Policy>>) {
+        self.rules =
+            self.limiter.set_policies(Arc::new(Policies::new(policies.into(), Vec::new(), Default::default())));
     }
 
     pub fn keyspace(&self) -> &Keyspace {

@@ -29,7 +29,7 @@ async fn the_logs_with_least_to_lose_go_first() {
     for (index, client, requests) in [(0, "light", 1), (0, "heavy", 5), (1, "full", 1), (2, "full", 1)] {
         passes(&bench, requests, index, client);
     }
-    bench.adopt([policies[0].clone(), policies[2].clone()]);
+    bench.set_policies([policies[0].clone(), policies[2].clone()]);
     flood(&bench, 2);
     for (log, entries) in [("api:light", 0), ("api:heavy", 5), ("removed:full", 0), ("trial:full", 0)] {
         assert_eq!(bench.stored(&format!("rate:{log}")).await.0.len(), entries, "{log}");

@@ -145,7 +145,7 @@ impl Open<'_> {
     fn advance(&mut self, rng: &mut Rng, scale: &Scale, model: &mut Model, now: Millis) -> bool {
         if self.is_waiting && now >= self.release {
             self.is_waiting = false;
-            self.ticket.depart();
+            self.ticket.end_wait();
         }
         let ends = self.is_waiting || self.is_answered || rng.u8(..8) == 0;
         let (status, tokens) = ([200, 401][rng.usize(..2)], rng.bool().then(|| rng.u64(..50 * scale.highest_cost)));

@@ -137,7 +137,8 @@ fn the_index_finds_what_trying_every_policy_finds() {
             identities: &(),
         };
         let tried = config.policies.explain(request).unwrap();
-        let charged = tried.iter().filter(|outcome| matches!(outcome, weirgate::policy::Outcome::Charged(_))).count();
+        let charged =
+            tried.iter().filter(|outcome| matches!(outcome, weirgate::policy::Evaluation::Charged(_))).count();
         assert_eq!(bill(&config, "192.0.2.1", &format!("GET {target}"), &[]).len(), charged, "{target}");
     }
 }

@@ -32,7 +32,7 @@ fn charge(policy: &Arc<Policy>, tier: u16) -> Charge<'_> {
 /// The old limiter, and the new one, which has this policy.
 fn upgraded(policy: Policy) -> [Arc<Limiter>; 2] {
     let [old, new] = [(); 2].map(|()| Limiter::new(Keyspace::new(Clock::virtual_at(1000), 1 << 20).into()));
-    new.adopt(Policies::new(vec![policy], Vec::new(), Default::default()).into());
+    new.set_policies(Policies::new(vec![policy], Vec::new(), Default::default()).into());
     old.local().set_successor(Some(Arc::new(InProcess(Predecessor::new(new.clone(), Slots::new()).into()))));
     [old, new]
 }

@@ -23,7 +23,7 @@ use crate::config::{self, Config, Purpose, Sources, Watched};
 use crate::engine::Engine;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::Limiter;
-use crate::net::{Address, Bound, Descriptors, Stage, TlsSlot, spawn_runtime};
+use crate::net::{Address, BoundPort, Descriptors, Stage, TlsSlot, spawn_runtime};
 use crate::policy::Identities;
 use crate::proxy::{Proxy, Workers};
 use crate::telemetry::{Endpoint, Logs, Metrics};
@@ -159,7 +159,7 @@ fn start_limiter(config: &Config, keyspace: Arc<Keyspace>) -> Result<Arc<Limiter
 }
 
 fn start_admin(
-    port: Bound,
+    port: BoundPort,
     proxy: &Arc<Proxy>,
     limiter: &Arc<Limiter>,
     reloads: mpsc::Sender<config::ReloadRequest>,

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use crate::cli::Error;
 use crate::config::{Settings, SocketMode, Text};
-use crate::net::{Address, Bound, TlsSlot};
+use crate::net::{Address, BoundPort, TlsSlot};
 use crate::upgrade::PortOrigin;
 
 pub(in crate::cli) struct Ports {
@@ -15,9 +15,9 @@ pub(in crate::cli) struct Ports {
 }
 
 pub(super) struct Listeners {
-    pub proxy: Option<Bound>,
-    pub admin: Option<Bound>,
-    pub metrics: Option<Bound>,
+    pub proxy: Option<BoundPort>,
+    pub admin: Option<BoundPort>,
+    pub metrics: Option<BoundPort>,
     /// A second handle on each, for the next process.
     pub handles: Vec<(PortOrigin, OwnedFd)>,
     /// The proxy's socket file, unless it is systemd's to remove.
@@ -25,7 +25,7 @@ pub(super) struct Listeners {
 }
 
 struct Opener {
-    inherited: Vec<(PortOrigin, Bound)>,
+    inherited: Vec<(PortOrigin, BoundPort)>,
     handles: Vec<(PortOrigin, OwnedFd)>,
 }
 
@@ -37,7 +37,7 @@ impl Listeners {
         tls: TlsSlot,
         admin_tls: TlsSlot,
     ) -> Result<Self, Error> {
-        let inherited = inherited.into_iter().map(|(origin, socket)| Ok((origin, Bound::inherit(socket)?)));
+        let inherited = inherited.into_iter().map(|(origin, socket)| Ok((origin, BoundPort::inherit(socket)?)));
         let mut opener = Opener { inherited: inherited.collect::<io::Result<_>>()?, handles: Vec::new() };
         let others = [&*settings.admin.listen, &*settings.metrics.listen];
         let unnamed: Vec<Address> = (opener.inherited.iter())
@@ -60,7 +60,7 @@ impl Listeners {
             address.as_ref().map(|address| opener.open(key, address, mode)).transpose()
         };
         let proxy = open("listen", &unnamed.first().or(settings.listen.as_ref()).cloned(), settings.socket_mode)?;
-        let own_file = match proxy.as_ref().map(Bound::address) {
+        let own_file = match proxy.as_ref().map(BoundPort::address) {
             Some(Address::Unix(path)) if unnamed.is_empty() => Some(path.clone()),
             _ => None,
         };
@@ -71,7 +71,7 @@ impl Listeners {
     }
 
     pub fn addresses(&self) -> Ports {
-        let address = |port: &Bound| port.address().clone();
+        let address = |port: &BoundPort| port.address().clone();
         Ports {
             proxy: self.proxy.as_ref().map(address),
             admin: self.admin.as_ref().map(address),
@@ -81,15 +81,15 @@ impl Listeners {
 }
 
 impl Opener {
-    fn open(&mut self, key: &str, address: &Address, mode: Option<Text<SocketMode>>) -> Result<Bound, Error> {
+    fn open(&mut self, key: &str, address: &Address, mode: Option<Text<SocketMode>>) -> Result<BoundPort, Error> {
         let own = PortOrigin::Setting { key: key.into(), address: address.to_string() };
-        let fits = |(origin, port): &(PortOrigin, Bound)| *origin == own || port.address() == address;
+        let fits = |(origin, port): &(PortOrigin, BoundPort)| *origin == own || port.address() == address;
         let inherited = self.inherited.iter().position(fits).map(|found| self.inherited.swap_remove(found));
         let (origin, port) = match inherited {
             Some((PortOrigin::Systemd, port)) => (PortOrigin::Systemd, port),
             Some((_, port)) => (own, port),
             None => {
-                (own, Bound::new(address, TlsSlot::default()).map_err(|error| cannot_listen(key, address, &error))?)
+                (own, BoundPort::new(address, TlsSlot::default()).map_err(|error| cannot_listen(key, address, &error))?)
             }
         };
         if let Some(Text(SocketMode(mode))) = mode.filter(|_| origin != PortOrigin::Systemd) {

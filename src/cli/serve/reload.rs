@@ -58,7 +58,7 @@ impl Reloader {
         self.admin_tls.renew(config.admin_tls.as_ref());
         let policies = config.policies.all().len();
         config.identities.take_over_from(&self.proxy.engine.config().identities);
-        self.proxy.engine.adopt(Arc::new(config));
+        self.proxy.engine.reload(Arc::new(config));
         tracing::info!(policies, "reloaded the settings");
         if !pending.is_empty() {
             tracing::warn!("a restart is needed for the change to {}", pending.join(", "));

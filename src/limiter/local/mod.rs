@@ -77,7 +77,7 @@ impl Local {
     }
 
     /// Takes new policies. Where one's window has grown, its logs now last that long.
-    pub fn adopt(&self, policies: Arc<Policies>) {
+    pub fn set_policies(&self, policies: Arc<Policies>) {
         let old = self.policies.swap(policies.clone());
         let grown: Vec<_> =
             policies.all().iter().filter(|policy| policy.outlasts(old.named(policy.name.as_bytes()))).collect();

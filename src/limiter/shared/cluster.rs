@@ -103,7 +103,7 @@ impl Cluster {
     }
 
     /// Takes the answer that the node at `host` gave to `CLUSTER SLOTS`, and says whether anything has changed.
-    pub fn adopt(&self, slots: Value, host: &str) -> Result<bool, StoreError> {
+    pub fn set_slots(&self, slots: Value, host: &str) -> Result<bool, StoreError> {
         self.is_stale.store(false, SeqCst);
         let mut ranges = read_ranges(slots, host).unwrap_or_default();
         ranges.retain(|range| self.only_slot.is_none_or(|only| slots_of(range).any(|slot| slot == only)));

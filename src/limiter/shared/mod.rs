@@ -188,7 +188,7 @@ impl Shared {
         self.changes.note(log);
     }
 
-    pub(super) fn adopt(&self, old: &Policies, new: &Policies) {
+    pub(super) fn set_policies(&self, old: &Policies, new: &Policies) {
         self.changes.note_all();
         let lengthened = new
             .all()

@@ -44,7 +44,7 @@ impl Nodes {
         }
         let command = redis::cmd("CLUSTER").arg("SLOTS").take();
         let ask = async |address @ (host, _): &Address| {
-            self.cluster.adopt(self.ask(address, &command).await?.extract_error()?, host)
+            self.cluster.set_slots(self.ask(address, &command).await?.extract_error()?, host)
         };
         Ok(select_ok(addresses.iter().map(|address| Box::pin(ask(address)))).await?.0)
     }

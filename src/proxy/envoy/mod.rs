@@ -18,7 +18,7 @@ use super::access_log;
 use super::body::{Content, RequestBody};
 use super::client::Client;
 use super::shutdown::unless_shutting_down;
-use super::worker::View;
+use super::worker::WorkerSnapshot;
 use crate::engine::{self, Check, DescriptorStatus};
 use crate::http::refusal::Refusal;
 use crate::http::request_info::{RequestInfo, is_grpc};
@@ -41,14 +41,18 @@ pub(super) fn is_call(request: &Request<Incoming>) -> bool {
         && request.headers().get(CONTENT_TYPE).is_some_and(is_grpc)
 }
 
-pub(super) async fn answer(view: &View, client: &Client, request: Request<Incoming>) -> Response<Content> {
+pub(super) async fn answer(
+    snapshot: &WorkerSnapshot,
+    client: &Client,
+    request: Request<Incoming>,
+) -> Response<Content> {
     let (mut head, body) = request.into_parts();
-    let mut body = RequestBody::new(body, view.config(), &client.state);
+    let mut body = RequestBody::new(body, snapshot.config(), &client.state);
     client.state.begin_request(body.is_some());
-    let Sender { trusted, .. } = view.engine.identify(client.peer, client.over_unix_socket, &head.headers);
+    let Sender { trusted, .. } = snapshot.engine.identify(client.peer, client.over_unix_socket, &head.headers);
     let outcome = match (head.uri.path(), &mut body) {
         _ if !trusted => Err(Error(Code::PermissionDenied, "only `trusted_proxies` may ask for decisions")),
-        (SHOULD_RATE_LIMIT, Some(body)) => should_rate_limit(view, client, &mut head, body).await,
+        (SHOULD_RATE_LIMIT, Some(body)) => should_rate_limit(snapshot, client, &mut head, body).await,
         (HEALTH_CHECK, Some(body)) => check_health(client, body).await,
         _ => Err(Error(Code::Unimplemented, "weirgate serves ShouldRateLimit of v3, and the health service's Check")),
     };
@@ -56,20 +60,20 @@ pub(super) async fn answer(view: &View, client: &Client, request: Request<Incomi
 }
 
 async fn should_rate_limit(
-    view: &View,
+    snapshot: &WorkerSnapshot,
     client: &Client,
     head: &mut Parts,
     body: &mut RequestBody,
 ) -> Result<Bytes, Error> {
-    let config = view.config();
+    let config = snapshot.config();
     let arrived = config.settings.log.access.is_some().then(Instant::now);
     let request: RateLimitRequest = grpc::read(body).await?;
     let descriptors = convert::descriptors(&request)?;
     let claims = config.policies.claims(&descriptors);
     let claims = claims.ok_or(Error(Code::ResourceExhausted, "a call may be charged to at most 256 logs"))?;
     let mut statuses = vec![DescriptorStatus::default(); descriptors.len()];
-    let mut check = Check::new(&view.engine);
-    let decision = view.engine.decide_claims(&claims, &mut check, &mut statuses);
+    let mut check = Check::new(&snapshot.engine);
+    let decision = snapshot.engine.decide_claims(&claims, &mut check, &mut statuses);
     let refusal = unless_shutting_down(&client.worker.drain, config, decision).await.err();
     if let Some(arrived) = arrived {
         let status = match refusal {

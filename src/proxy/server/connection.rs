@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 
-use super::http1::{self, Outcome};
+use super::http1::{self, NextStep};
 use super::socket::Socket;
 use super::timer::Timer;
 use super::{http2, tunnel};
@@ -30,19 +30,19 @@ pub(super) fn serve(worker: Rc<Worker>, incoming: Incoming, permit: ConnectionPe
     let opening = Box::pin(open(worker, incoming, permit));
     async move {
         let Some((mut socket, mut timer, _permit)) = opening.await else { return };
-        let outcome = if socket.stream.get_ref().negotiated_http2() {
-            Outcome::Http2
+        let next = if socket.stream.get_ref().negotiated_http2() {
+            NextStep::Http2
         } else {
             http1::serve(&mut socket, &mut timer).await
         };
-        match outcome {
-            Outcome::Http2 => Box::pin(http2::serve(socket, &mut timer)).await,
-            Outcome::Tunnel(upgrade) => Box::pin(tunnel::serve(socket, upgrade, &mut timer)).await,
-            Outcome::Close { may_be_sending } if may_be_sending || socket.needs_shutdown() => {
+        match next {
+            NextStep::Http2 => Box::pin(http2::serve(socket, &mut timer)).await,
+            NextStep::Tunnel(upgrade) => Box::pin(tunnel::serve(socket, upgrade, &mut timer)).await,
+            NextStep::Close { may_be_sending } if may_be_sending || socket.needs_shutdown() => {
                 Box::pin(close(socket, &mut timer, may_be_sending)).await
             }
-            Outcome::Close { .. } | Outcome::Abandon => {}
-            Outcome::Reset => socket.reset(),
+            NextStep::Close { .. } | NextStep::Abandon => {}
+            NextStep::Reset => socket.reset(),
         }
     }
 }
@@ -52,9 +52,9 @@ async fn open(
     incoming: Incoming,
     mut permit: ConnectionPermit,
 ) -> Option<(Socket, Timer, ConnectionPermit)> {
-    let view = worker.view();
-    let timeouts = view.config().settings.timeouts;
-    let handshake = handshake(incoming, view.config(), &mut permit);
+    let snapshot = worker.snapshot();
+    let timeouts = snapshot.config().settings.timeouts;
+    let handshake = handshake(incoming, snapshot.config(), &mut permit);
     let (stream, peer) = timeout(timeouts.header.duration(), handshake).await.ok()?.ok()?;
     let client = Client::new(worker, peer, stream.is_tls());
     Some((Socket::new(stream, client.clone()), Timer::new(client, timeouts).await, permit))

@@ -30,7 +30,7 @@ const READ_BUFFER: usize = 256 * 1024;
 const BUSY_GAP: Duration = Duration::from_secs(1);
 
 /// What to do with the connection once HTTP/1 is over.
-pub(super) enum Outcome {
+pub(super) enum NextStep {
     Http2,
     Tunnel(Box<Upgrade>),
     Close {
@@ -50,7 +50,7 @@ enum Stop {
     TimedOut,
 }
 
-pub(super) async fn serve(socket: &mut Socket, timer: &mut Timer) -> Outcome {
+pub(super) async fn serve(socket: &mut Socket, timer: &mut Timer) -> NextStep {
     loop {
         let stop = match timer.run(|cx| poll_request(socket, cx)).await {
             Some(true) => Box::pin(serve_requests(socket, timer)).await,
@@ -64,14 +64,14 @@ pub(super) async fn serve(socket: &mut Socket, timer: &mut Timer) -> Outcome {
                 continue;
             }
             Stop::Finished => match socket.client.upgrade.take() {
-                Some(upgrade) => Outcome::Tunnel(upgrade),
-                None => Outcome::Close { may_be_sending: state.may_be_sending() || !socket.unread().is_empty() },
+                Some(upgrade) => NextStep::Tunnel(upgrade),
+                None => NextStep::Close { may_be_sending: state.may_be_sending() || !socket.unread().is_empty() },
             },
-            Stop::Failed if is_http2_preface(socket) => Outcome::Http2,
-            Stop::Failed | Stop::TimedOut if state.close_would_end_response() => Outcome::Reset,
-            Stop::Failed => Outcome::Close { may_be_sending: true },
-            Stop::TimedOut if state.status().phase == Phase::Blocked => Outcome::Abandon,
-            Stop::TimedOut => Outcome::Close { may_be_sending: false },
+            Stop::Failed if is_http2_preface(socket) => NextStep::Http2,
+            Stop::Failed | Stop::TimedOut if state.close_would_end_response() => NextStep::Reset,
+            Stop::Failed => NextStep::Close { may_be_sending: true },
+            Stop::TimedOut if state.status().phase == Phase::Blocked => NextStep::Abandon,
+            Stop::TimedOut => NextStep::Close { may_be_sending: false },
         };
     }
 }
@@ -104,7 +104,7 @@ fn close_if_replaced<B>(mut response: Response<B>, stage: Stage) -> Response<B> 
 async fn serve_requests(socket: &mut Socket, timer: &mut Timer) -> Stop {
     let client = socket.client.clone();
     let is_busy = !client.state.is_new() && timer.waited() < BUSY_GAP;
-    let header_size = client.worker.view().config().settings.bounds.header_size.bytes();
+    let header_size = client.worker.snapshot().config().settings.bounds.header_size.bytes();
     let mut draining = client.worker.drain.has_begun();
     let service = service_fn(|request| {
         handle(&client, request).map_ok(|response| close_if_replaced(response, client.worker.drain.stage()))

@@ -40,7 +40,7 @@ const LARGEST_UNTIMED: usize = 16 * 1024;
 pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
     let client = socket.client.clone();
     client.state.become_http2();
-    let bounds = client.worker.view().config().settings.bounds;
+    let bounds = client.worker.snapshot().config().settings.bounds;
     let streams = Rc::new(Streams { timeout: timer.body_timeout(), latest_wait: Cell::default() });
     let service = service_fn(|request| {
         let streams = streams.clone();

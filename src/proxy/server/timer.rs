@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::config::Timeouts;
-use crate::net::{Alarm, Stage};
+use crate::net::{Deadline, Stage};
 use crate::policy::Span;
 use crate::proxy::client::Client;
 use crate::proxy::connection_state::{Phase, Status};
@@ -25,7 +25,7 @@ const IDLE_AFTER_UPGRADE: Duration = Duration::from_secs(5);
 pub(super) struct Timer {
     client: Rc<Client>,
     timeouts: ClientTimeouts,
-    alarm: Alarm,
+    deadline: Deadline,
     wait: Wait,
     since: Instant,
     _drain: Subscription,
@@ -57,7 +57,7 @@ impl Timer {
         let Timeouts { header, idle, body, stream, .. } = timeouts;
         let timeouts = ClientTimeouts { header: *header, idle: *idle, body: *body, stream: *stream };
         let _drain = client.worker.drain.subscribe().await;
-        Self { wait: Wait::of(&client), client, timeouts, alarm: Alarm::default(), since: Instant::now(), _drain }
+        Self { wait: Wait::of(&client), client, timeouts, deadline: Deadline::default(), since: Instant::now(), _drain }
     }
 
     pub fn body_timeout(&self) -> Duration {
@@ -76,7 +76,7 @@ impl Timer {
     pub fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.refresh();
         loop {
-            ready!(self.alarm.poll(cx, self.since + self.timeout()));
+            ready!(self.deadline.poll(cx, self.since + self.timeout()));
             if self.wait.status.phase != Phase::Serving {
                 return Poll::Ready(());
             }
@@ -87,7 +87,7 @@ impl Timer {
     /// Ready once the present wait has lasted this long.
     pub fn poll_waited(&mut self, cx: &mut Context<'_>, duration: Duration) -> Poll<()> {
         self.refresh();
-        self.alarm.poll(cx, self.since + duration)
+        self.deadline.poll(cx, self.since + duration)
     }
 
     /// How long the present wait has lasted.

@@ -13,7 +13,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::connection;
-use crate::net::{Bound, Incoming, Listener, Stage, spawn_runtime};
+use crate::net::{BoundPort, Incoming, Listener, Stage, spawn_runtime};
 use crate::proxy::bounds::ConnectionPermit;
 use crate::proxy::worker::Worker;
 use crate::proxy::{Proxy, burst};
@@ -36,7 +36,12 @@ struct Inbox {
 pub struct Workers(Vec<JoinHandle<()>>);
 
 impl Workers {
-    pub fn start(proxy: &Arc<Proxy>, port: Bound, count: usize, stages: &watch::Receiver<Stage>) -> io::Result<Self> {
+    pub fn start(
+        proxy: &Arc<Proxy>,
+        port: BoundPort,
+        count: usize,
+        stages: &watch::Receiver<Stage>,
+    ) -> io::Result<Self> {
         let channels = (0..count).map(|_| {
             let (sender, receiver) = unbounded_channel();
             let load = Arc::<AtomicUsize>::default();
@@ -92,7 +97,7 @@ async fn accept(worker: Rc<Worker>, listener: Listener, mailboxes: Vec<Mailbox>)
         let incoming = listener.accept().await;
         let least_loaded = mailboxes.iter().enumerate().min_by_key(|(_, mailbox)| mailbox.load.load(Relaxed));
         let Some((index, mailbox)) = least_loaded else { return };
-        match worker.proxy.connections.admit(worker.view().config(), &incoming, &mailbox.load) {
+        match worker.proxy.connections.admit(worker.snapshot().config(), &incoming, &mailbox.load) {
             Some(permit) if index == 0 => _ = spawn_local(connection::serve(worker.clone(), incoming, permit)),
             Some(permit) => _ = mailbox.sender.send((incoming, permit)),
             None => {}

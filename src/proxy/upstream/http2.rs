@@ -20,7 +20,7 @@ use super::resend::Attempt;
 use crate::config::Config;
 use crate::http::failure::Failure;
 use crate::http::forwarding::Outbound;
-use crate::net::{Alarm, Dialer, Protocol, Stall};
+use crate::net::{Deadline, Dialer, Protocol, Stall};
 use crate::proxy::body::{Content, NextFrame, RequestBody};
 
 /// A busy server that ends each connection after a few requests can turn the same one away several times.
@@ -60,7 +60,7 @@ pub struct Exchange {
     pub timeout: Duration,
 }
 
-enum Outcome {
+enum Delivery {
     Answered(Response<Incoming>),
     /// The server has done nothing with the request, so any request may be sent again (RFC 9113, section 8.7).
     Unprocessed(hyper::Error),
@@ -75,13 +75,13 @@ impl Exchange {
         let mut resends = 0;
         let response = loop {
             let error = match send(&mut lease.connection, head.clone().map(|()| attempt.clone()), timeout).await? {
-                Outcome::Answered(response) => break response,
-                Outcome::Unprocessed(error) => error,
-                Outcome::Unanswered(error) if needs.replayable => {
+                Delivery::Answered(response) => break response,
+                Delivery::Unprocessed(error) => error,
+                Delivery::Unanswered(error) if needs.replayable => {
                     needs.replayable = false;
                     error
                 }
-                Outcome::Unanswered(error) => return Err(Failure::http2(error)),
+                Delivery::Unanswered(error) => return Err(Failure::http2(error)),
             };
             let Some(next) = attempt.next().filter(|_| resends < MOST_RESENDS) else {
                 return Err(Failure::http2(error));
@@ -120,17 +120,17 @@ impl Exchange {
     }
 }
 
-async fn send(connection: &mut Multiplexed, request: Request<Attempt>, timeout: Duration) -> Result<Outcome, Failure> {
+async fn send(connection: &mut Multiplexed, request: Request<Attempt>, timeout: Duration) -> Result<Delivery, Failure> {
     let attempt = request.body().clone();
     let started = Instant::now();
-    let mut alarm = Alarm::default();
+    let mut deadline = Deadline::default();
     let mut response = pin!(connection.sender.try_send_request(request));
     let result = poll_fn(|cx| match response.as_mut().poll(cx) {
         Poll::Ready(result) => Poll::Ready(Some(result)),
-        Poll::Pending => alarm.poll(cx, attempt.polled_at().unwrap_or(started) + timeout).map(|()| None),
+        Poll::Pending => deadline.poll(cx, attempt.polled_at().unwrap_or(started) + timeout).map(|()| None),
     });
     let mut failed = match result.await.ok_or(Failure::ResponseTimeout)? {
-        Ok(response) => return Ok(Outcome::Answered(response)),
+        Ok(response) => return Ok(Delivery::Answered(response)),
         Err(failed) => failed,
     };
     if let Some(failure) = attempt.take_failure() {
@@ -150,9 +150,9 @@ async fn send(connection: &mut Multiplexed, request: Request<Attempt>, timeout: 
     // hyper cancels a request that was still waiting for a free stream when the connection ended.
     let was_waiting = error.is_canceled() && attempt.is_untouched();
     Ok(if is_unsent || is_turned_away || was_waiting {
-        Outcome::Unprocessed(error)
+        Delivery::Unprocessed(error)
     } else {
-        Outcome::Unanswered(error)
+        Delivery::Unanswered(error)
     })
 }
 

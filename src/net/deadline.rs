@@ -7,16 +7,16 @@ use std::time::Duration;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-/// A deadline that moves later leaves the timer alone: it rings early, and is set again then. So a busy connection
+/// A deadline that moves later leaves the timer alone: it fires early, and is set again then. So a busy connection
 /// arms a timer once in each timeout, not once for each request.
 #[derive(Default)]
-pub struct Alarm {
+pub struct Deadline {
     timer: Option<Pin<Box<Sleep>>>,
     /// The address of the task that the timer will wake. The timer keeps that task's memory from being reused.
     wakes: usize,
 }
 
-impl Alarm {
+impl Deadline {
     pub fn poll(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
         let is_set = |timer: &Sleep| timer.deadline() <= deadline && !timer.is_elapsed();
         if self.wakes == cx.waker().data().addr() && self.timer.as_deref().is_some_and(is_set) {
@@ -41,7 +41,7 @@ impl Alarm {
 /// A timeout on a wait that starts afresh with each piece of progress. It reads the clock only when it has to wait.
 #[derive(Default)]
 pub struct Stall {
-    alarm: Alarm,
+    timer: Deadline,
     deadline: Option<Instant>,
 }
 
@@ -50,13 +50,13 @@ impl Stall {
         self.deadline = None;
     }
 
-    pub fn start_at(&mut self, now: Instant, patience: Duration) {
-        self.deadline = Some(now + patience);
+    pub fn start_at(&mut self, now: Instant, timeout: Duration) {
+        self.deadline = Some(now + timeout);
     }
 
-    /// Ready once there has been no progress for `patience`.
-    pub fn poll(&mut self, cx: &mut Context<'_>, patience: Duration) -> Poll<()> {
-        self.alarm.poll(cx, *self.deadline.get_or_insert_with(|| Instant::now() + patience))
+    /// Ready once there has been no progress for `timeout`.
+    pub fn poll(&mut self, cx: &mut Context<'_>, timeout: Duration) -> Poll<()> {
+        self.timer.poll(cx, *self.deadline.get_or_insert_with(|| Instant::now() + timeout))
     }
 }
 
@@ -72,16 +72,16 @@ mod tests {
     const MINUTE: Duration = Duration::from_secs(60);
 
     #[tokio::test(start_paused = true)]
-    async fn it_rings_at_the_latest_deadline_for_the_latest_task_even_one_whose_turn_was_over() {
+    async fn it_fires_at_the_latest_deadline_for_the_latest_task_even_one_whose_turn_was_over() {
         for (first, last) in [(2, 1), (2, 2), (2, 3)] {
             let start = Instant::now();
-            let mut alarm = Alarm::default();
-            assert!(poll_fn(|cx| Poll::Ready(alarm.poll(cx, start + first * MINUTE))).await.is_pending());
+            let mut timer = Deadline::default();
+            assert!(poll_fn(|cx| Poll::Ready(timer.poll(cx, start + first * MINUTE))).await.is_pending());
             let other_task = tokio::spawn(async move {
                 while has_budget_remaining() {
                     consume_budget().await;
                 }
-                poll_fn(|cx| alarm.poll(cx, start + last * MINUTE)).await;
+                poll_fn(|cx| timer.poll(cx, start + last * MINUTE)).await;
             });
             timeout(9 * MINUTE, other_task).await.unwrap().unwrap();
             assert_eq!(start.elapsed(), last * MINUTE);
