@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f examples/deploy/Dockerfile -t weirgate:0.1.0 .
-#   docker run -p 8080:8080 -v weirgate:/var/lib/weirgate weirgate:0.1.0 --upstream app:3000 --limit 100/min
+#   docker build -f examples/deploy/Dockerfile -t weirgate:0.2.0 .
+#   docker run -p 8080:8080 -v weirgate:/var/lib/weirgate weirgate:0.2.0 --upstream app:3000 --limit 100/min
 
 FROM rust:1.95-trixie AS build
 WORKDIR /src

@@ -47,7 +47,7 @@ spec:
         fsGroup: 65532
       initContainers:
         - name: weirgate
-          image: weirgate:0.1.0 # built from the Dockerfile beside this file
+          image: weirgate:0.2.0 # built from the Dockerfile beside this file
           restartPolicy: Always # what makes it a sidecar
           args: [--config, /etc/weirgate/weirgate.toml]
           ports:
