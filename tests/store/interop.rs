@@ -5,7 +5,7 @@ use std::time::Instant;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustix::process::Signal;
 
-use crate::common::{Redis, eventually, free_port};
+use crate::common::{Gate, Redis, eventually, free_port};
 use crate::fleet::{API, Fleet, LIMIT, complaint, passes, replica, scan, section};
 
 fn is_primary(server: &Redis) -> bool {
@@ -80,6 +80,9 @@ fn cluster() -> [Redis; 4] {
     eventually("all know of the replica", || {
         nodes.iter().all(|node| node.ask::<String>("CLUSTER NODES").contains("slave"))
     });
+    eventually("all know of every slot", || {
+        nodes.iter().all(|node| node.ask::<String>("CLUSTER INFO").contains("cluster_slots_assigned:16384"))
+    });
     wait_until_whole(&nodes);
     nodes
 }
@@ -144,6 +147,45 @@ fn load_survives_resharding_a_frozen_node_and_failovers_on_a_cluster() {
         eventually("its replica takes over", || is_primary(&nodes[3]));
         wait_until_whole(&nodes[1..]);
     });
+}
+
+#[test]
+#[ignore = "needs a Cluster: run by scripts/interop"]
+fn clients_in_many_slots_share_calls_and_stay_exact_when_their_slots_move() {
+    const CLIENTS: usize = 300;
+    let nodes = cluster();
+    let fleet = cluster_fleet(&nodes, API);
+    let [a, b, _] = &fleet.gates;
+    // One take for each client, in one pipeline. Every other client has a weighted log.
+    let cost_of = |client: usize| 1 + client % 2;
+    let take_all = |gate: &Gate| -> Vec<(u8, usize)> {
+        let mut takes = redis::pipe();
+        (0..CLIENTS).for_each(|client| _ = takes.cmd("RL.TAKE").arg("api").arg(client).arg(cost_of(client)));
+        let mut connection = redis::Client::open(format!("redis://{}", gate.admin)).unwrap().get_connection().unwrap();
+        let answers: Vec<(u8, usize, i64, redis::Value)> = takes.query(&mut connection).unwrap();
+        answers.into_iter().map(|(allowed, remaining, ..)| (allowed, remaining)).collect()
+    };
+    let after = |rounds: usize| (0..CLIENTS).map(|client| (1, LIMIT - rounds * cost_of(client))).collect::<Vec<_>>();
+    let calls = |node: &Redis| -> usize {
+        let stats = node.ask::<String>("INFO commandstats");
+        stats.split_once("cmdstat_evalsha:calls=").unwrap().1.split_once(',').unwrap().0.parse().unwrap()
+    };
+    assert_eq!(take_all(a), after(1));
+    let before: usize = nodes[..3].iter().map(calls).sum();
+    assert_eq!(take_all(b), after(2));
+    assert!(nodes[..3].iter().map(calls).sum::<usize>() - before < CLIENTS / 2);
+
+    // All in one direction, so that the nodes' epochs cannot undo a move.
+    let logs = (0..CLIENTS).step_by(5).map(|client| format!("t:rate:api:{client}"));
+    for log in logs.filter(|log| nodes[1].try_ask::<()>(&format!("EXISTS {log}")).is_ok()) {
+        move_slot(nodes[0].ask(&format!("CLUSTER KEYSLOT {log}")), &nodes[1], &nodes[2]);
+    }
+    assert!(take_all(a) == after(3) && take_all(b) == after(4));
+
+    a.admin::<()>("RL.BAN api 5 1h");
+    let refused = take_all(&fleet.gates[2]).into_iter().enumerate().filter(|(_, (allowed, _))| *allowed == 0);
+    assert_eq!(refused.map(|(client, _)| client).collect::<Vec<_>>(), [5]);
+    assert!(fleet.gates.iter().all(|gate| gate.metric("weirgate_store_fallback_decisions_total") == 0.0));
 }
 
 #[test]

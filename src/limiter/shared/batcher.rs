@@ -155,8 +155,8 @@ async fn send(shared: &Shared, own: &mut Option<OwnConnection>, jobs: &[Job]) ->
     let connection = own.get(started).unwrap_or(&link.connection);
     let earliest = sent_at.saturating_sub(CLOCK_SLACK);
     let preamble = shared.preamble(earliest..=latest);
-    let answers =
-        connection.run(&Batch { names: &shared.names, preamble, deadline, least_state: State::Up }, &ops).await;
+    let batch = Batch { names: &shared.names, preamble, deadline, least_state: State::Up };
+    let answers = shared.run_despite_step(connection, batch, &ops).await;
     shared.meters.called(ops.len(), started.elapsed());
     let unanswered = |error| {
         shared.open_breaker(&link, &error);

@@ -19,7 +19,33 @@ pub(super) static SOURCE: LazyLock<String> = LazyLock::new(|| {
     );
     include_str!("lua/call.lua").replace("-- include window.lua, log.lua, rule.lua, ops.lua", included)
 });
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(&SOURCE));
+
+/// What the logs of one call have in common.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    /// Every key is declared, as any store accepts.
+    Slot,
+    /// A primary of a Cluster. Declared keys must share a slot, so the keys go as arguments.
+    Primary,
+}
+
+impl Scope {
+    /// The script's source and its hash.
+    fn script(self) -> &'static (String, String) {
+        fn with_first_line(line: &str) -> (String, String) {
+            let source = SOURCE.replacen("#!lua", line, 1);
+            let hash = Script::new(&source).get_hash().into();
+            (source, hash)
+        }
+        static IN_SLOT: LazyLock<(String, String)> = LazyLock::new(|| with_first_line("#!lua"));
+        static ACROSS_SLOTS: LazyLock<(String, String)> =
+            LazyLock::new(|| with_first_line("#!lua flags=allow-cross-slot-keys"));
+        match self {
+            Self::Slot => &IN_SLOT,
+            Self::Primary => &ACROSS_SLOTS,
+        }
+    }
+}
 
 /// A log's keys, in the order in which the script expects them.
 const KEYS: [StoreKey; 5] = [
@@ -82,24 +108,36 @@ pub(super) fn is_unfinished(answer: &Value) -> bool {
     matches!(answer, Value::SimpleString(status) if status == "AGAIN")
 }
 
+/// Whether the operation did not run, because the node does not have its slot for certain.
+pub(super) fn is_elsewhere(answer: &Value) -> bool {
+    matches!(answer, Value::SimpleString(status) if status == "ELSEWHERE")
+}
+
 /// `with_source` also teaches the script to a server that lacks it.
-pub(super) fn command(names: &Names, preamble: &Preamble, ops: &[&Op], with_source: bool) -> Cmd {
+pub(super) fn command(names: &Names, preamble: &Preamble, ops: &[&Op], scope: Scope, with_source: bool) -> Cmd {
     let is_plain = ops.iter().all(|op| op.is_plain);
     let keys = &KEYS[..KEYS.len() - usize::from(is_plain)];
     let logs = ops.iter().map(|op| op.logs.len()).sum::<usize>();
-    let mut command = Cmd::with_capacity(5 + 5 * logs + 2 * ops.len(), 1024 + 256 * logs + 64 * ops.len());
+    let mut command = Cmd::with_capacity(6 + 5 * logs + 2 * ops.len(), 1024 + 256 * logs + 64 * ops.len());
+    let (source, hash) = scope.script();
     match with_source {
-        true => command.arg("EVAL").arg(&*SOURCE),
-        false => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
+        true => command.arg("EVAL").arg(source),
+        false => command.arg("EVALSHA").arg(hash),
     };
-    command.arg(logs * keys.len());
-    let mut name = Vec::with_capacity(128);
-    for key in keys {
-        for log in ops.iter().flat_map(|op| &op.logs) {
-            name.clear();
-            names.write(log, *key, &mut name);
-            command.arg(&name[..]);
+    let add_keys = |command: &mut Cmd| {
+        let mut name = Vec::with_capacity(128);
+        for key in keys {
+            for log in ops.iter().flat_map(|op| &op.logs) {
+                name.clear();
+                names.write(log, *key, &mut name);
+                command.arg(&name[..]);
+            }
         }
+    };
+    match (scope, ops.first()) {
+        // With one declared key, a node that has lost its slots redirects the call.
+        (Scope::Primary, Some(first)) => _ = command.arg(1).arg(&names.of_log(first.first_log())[..]),
+        _ => add_keys(command.arg(logs * keys.len())),
     }
     let numbers = [
         preamble.now.unwrap_or(0) as f64,
@@ -109,6 +147,7 @@ pub(super) fn command(names: &Names, preamble: &Preamble, ops: &[&Op], with_sour
         preamble.lease.millis() as f64,
         preamble.replica.into(),
         logs as f64,
+        ops.len() as f64,
     ];
     command.arg(numbers.map(f64::to_le_bytes).as_flattened());
     command.arg(if is_plain { &[] } else { &preamble.days.packed[..] });
@@ -116,6 +155,9 @@ pub(super) fn command(names: &Names, preamble: &Preamble, ops: &[&Op], with_sour
     for op in ops {
         command.arg(if last == Some(&op.shape) { &[] } else { op.shape.as_bytes() }).arg(&op.data[..]);
         last = Some(&op.shape);
+    }
+    if scope == Scope::Primary {
+        add_keys(&mut command);
     }
     command
 }

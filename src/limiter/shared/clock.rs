@@ -6,8 +6,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use redis::Value;
+use tokio::time::timeout_at;
+
 use super::Shared;
-use super::link::{self, Connection, Result};
+use super::link::{self, Batch, Connection, Result, StoreError};
 use super::op::Op;
 use crate::zset::{EntryId, Millis};
 
@@ -23,6 +26,26 @@ struct Reading {
 }
 
 impl Shared {
+    /// Runs the operations. A call that meets a step does nothing, so it is sent again once the step is cancelled.
+    pub(super) async fn run_despite_step(
+        &self,
+        connection: &Connection,
+        mut batch: Batch<'_>,
+        ops: &[&Op],
+    ) -> Vec<Result<Value>> {
+        let answers = connection.run(&batch, ops).await;
+        let is_late = |answer: &Result<Value>| matches!(answer, Err(StoreError::Late));
+        if !answers.first().is_some_and(is_late) || !answers.iter().all(is_late) {
+            return answers;
+        }
+        let Ok(Ok(_)) = timeout_at(batch.deadline, Box::pin(self.sync_clock(connection, 0))).await else {
+            return answers;
+        };
+        self.wake_monitor.notify_one();
+        batch.preamble = self.preamble(batch.preamble.valid);
+        Box::pin(connection.run(&batch, ops)).await
+    }
+
     /// Sets this replica's clock by the store's, and returns the time that it read, or 0. Pass that to the next call.
     pub(super) async fn sync_clock(&self, connection: &Connection, last_time: Millis) -> Result<Millis> {
         let clock = self.mirror.keyspace().clock();
@@ -55,8 +78,8 @@ impl Shared {
     }
 
     async fn read_clock(&self, connection: &Connection, op: Op) -> Result<Reading> {
-        let mut answers = self.run_between(connection, &[op], 0..=EntryId::MAX_MILLIS).await?;
-        let (time, offset, last_seen) = link::read(answers.pop().unwrap_or_default())?;
+        let mut answers = connection.run(&self.background_batch(0..=EntryId::MAX_MILLIS), &[&op]).await;
+        let (time, offset, last_seen) = link::read(answers.pop().transpose()?.unwrap_or_default())?;
         Ok(Reading { time, offset, last_seen })
     }
 }

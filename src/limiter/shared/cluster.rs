@@ -5,13 +5,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use redis::Value;
 use redis::cluster_routing::Slot;
 
 use crate::limiter::StoreError;
+
+const PAUSE_AFTER_MISS: Duration = Duration::from_secs(60);
 
 /// A host and a port.
 pub(super) type Address = (String, u16);
@@ -70,11 +74,27 @@ pub(super) struct Cluster {
     table: ArcSwap<Table>,
     /// A node has redirected a call, so the table is out of date.
     is_stale: AtomicBool,
+    /// When a call across slots last did not work: slots were moving, or the store is a proxy in front of hidden shards.
+    last_miss_across_slots: Mutex<Option<Instant>>,
 }
 
 impl Cluster {
     pub fn new(only_slot: Option<Slot>) -> Self {
-        Self { only_slot, table: ArcSwap::default(), is_stale: false.into() }
+        Self { only_slot, table: ArcSwap::default(), is_stale: false.into(), last_miss_across_slots: Mutex::default() }
+    }
+
+    /// Sharing a call among a primary's slots halves what a decision costs it.
+    pub fn takes_calls_across_slots(&self) -> bool {
+        self.last_miss_across_slots.lock().is_none_or(|miss| miss.elapsed() > PAUSE_AFTER_MISS)
+    }
+
+    pub fn pause_calls_across_slots(&self) {
+        *self.last_miss_across_slots.lock() = Some(Instant::now());
+    }
+
+    /// The same number for all slots of one primary.
+    pub fn place_of(&self, slot: Slot) -> Option<usize> {
+        self.table.load().by_slot.get(&slot).copied()
     }
 
     pub fn primary_of(&self, slot: Slot) -> Option<Arc<Primary>> {

@@ -1,5 +1,6 @@
 //! Calls on a connection to a single server or to a Cluster.
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use redis::cluster_routing::Slot;
 use redis::{Cmd, RedisError, Value};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::call::{self, Preamble};
+use super::call::{self, Preamble, Scope};
 use super::cluster::{Address, Cluster, Primary, State};
 pub(super) use super::dial::Result;
 use super::names::Names;
@@ -97,17 +98,44 @@ impl Connection {
         answer.inspect_err(|error| primary.iter().for_each(|primary| primary.open_breaker(error)))
     }
 
-    /// Runs the operations in as few calls as their slots allow, all sent at once. Those on one log keep their order.
+    /// Runs the operations in as few calls as the store allows, all sent at once. Those on one log keep their order.
     /// [`StoreError::Unavailable`] is the answer of one that was not sent.
     pub async fn run(&self, batch: &Batch<'_>, ops: &[&Op]) -> Vec<Result<Value>> {
-        let slots: Vec<_> = ops.iter().map(|op| batch.names.slot(op.first_log())).collect();
-        if slots.iter().all(Option::is_none) && ops.iter().map(|op| op.work()).sum::<usize>() <= MOST_WORK_PER_CALL {
-            return self.call(batch, ops).await;
+        let slot_of = |op: &Op| batch.names.slot(op.first_log());
+        let could_share = ops.len() > 1 && batch.names.is_spread() && ops.iter().all(|op| op.logs.len() == 1);
+        let Some(cluster) = self.cluster().filter(|cluster| could_share && cluster.takes_calls_across_slots()) else {
+            return self.run_grouped(batch, ops, Scope::Slot, slot_of).await;
+        };
+        let mut answers = self.run_grouped(batch, ops, Scope::Primary, |op| cluster.place_of(slot_of(op)?)).await;
+        let is_elsewhere = |answer: &Result<Value>| answer.as_ref().is_ok_and(call::is_elsewhere);
+        // A failure may mean that the store has no such calls.
+        if answers.iter().any(|answer| is_elsewhere(answer) || matches!(answer, Err(StoreError::Failed(_)))) {
+            cluster.pause_calls_across_slots();
+            let unsent: Vec<_> =
+                ops.iter().zip(&answers).filter(|(_, it)| is_elsewhere(it)).map(|(op, _)| *op).collect();
+            let again = Box::pin(self.run_grouped(batch, &unsent, Scope::Slot, slot_of)).await;
+            answers.iter_mut().filter(|answer| is_elsewhere(answer)).zip(again).for_each(|(old, new)| *old = new);
+        }
+        answers
+    }
+
+    /// Operations of one group may share a call.
+    async fn run_grouped<Group: Eq + Hash>(
+        &self,
+        batch: &Batch<'_>,
+        ops: &[&Op],
+        scope: Scope,
+        group_of: impl Fn(&Op) -> Group,
+    ) -> Vec<Result<Value>> {
+        let groups: Vec<_> = ops.iter().map(|op| group_of(op)).collect();
+        let is_one_group = groups.windows(2).all(|pair| pair[0] == pair[1]);
+        if is_one_group && ops.iter().map(|op| op.work()).sum::<usize>() <= MOST_WORK_PER_CALL {
+            return self.call(batch, ops, scope).await;
         }
         let mut calls = Vec::<(Vec<usize>, Vec<&Op>)>::new();
         let mut filling = ahash::AHashMap::new();
-        for (place, (op, slot)) in ops.iter().zip(slots).enumerate() {
-            let (call, work) = filling.entry(slot).or_insert((0, MOST_WORK_PER_CALL));
+        for (place, (op, group)) in ops.iter().zip(groups).enumerate() {
+            let (call, work) = filling.entry(group).or_insert((0, MOST_WORK_PER_CALL));
             if *work + op.work() > MOST_WORK_PER_CALL {
                 (*call, *work) = (calls.len(), 0);
                 calls.push(Default::default());
@@ -116,7 +144,7 @@ impl Connection {
             calls[*call].0.push(place);
             calls[*call].1.push(op);
         }
-        let answered = join_all(calls.iter().map(|(_, ops)| self.call(batch, ops))).await;
+        let answered = join_all(calls.iter().map(|(_, ops)| self.call(batch, ops, scope))).await;
         let mut answers = vec![Err(StoreError::Unavailable); ops.len()];
         for (place, answer) in calls.iter().flat_map(|(places, _)| places).zip(answered.into_iter().flatten()) {
             answers[*place] = answer;
@@ -124,13 +152,13 @@ impl Connection {
         answers
     }
 
-    async fn call(&self, batch: &Batch<'_>, ops: &[&Op]) -> Vec<Result<Value>> {
+    async fn call(&self, batch: &Batch<'_>, ops: &[&Op], scope: Scope) -> Vec<Result<Value>> {
         let Some(first) = ops.first() else { return Vec::new() };
         let primary = match self.primary(batch.names, first.first_log(), batch.least_state) {
             Ok(primary) => primary,
             Err(error) => return vec![Err(error); ops.len()],
         };
-        let mut call = std::pin::pin!(self.call_script(primary.as_ref().map(|it| &it.address), batch, ops));
+        let mut call = std::pin::pin!(self.call_script(primary.as_ref().map(|it| &it.address), batch, ops, scope));
         let answers = match timeout_at(batch.deadline, &mut call).await {
             Ok(answers) => answers,
             Err(_) => within(GRACE_AFTER_TIMEOUT, call).await,
@@ -144,8 +172,14 @@ impl Connection {
         }
     }
 
-    async fn call_script(&self, primary: Option<&Address>, batch: &Batch<'_>, ops: &[&Op]) -> Result<Vec<Value>> {
-        let command = |with_source| call::command(batch.names, &batch.preamble, ops, with_source);
+    async fn call_script(
+        &self,
+        primary: Option<&Address>,
+        batch: &Batch<'_>,
+        ops: &[&Op],
+        scope: Scope,
+    ) -> Result<Vec<Value>> {
+        let command = |with_source| call::command(batch.names, &batch.preamble, ops, scope, with_source);
         let mut answer = self.send_to(primary, &command(false)).await?;
         if matches!(&answer, Value::ServerError(error) if error.code() == "NOSCRIPT") {
             answer = self.send_to(primary, &command(true)).await?;

@@ -356,22 +356,17 @@ impl Shared {
     async fn run(&self, connection: &Connection, ops: &[Op]) -> Result<Vec<Value>> {
         let now = self.now();
         let deadline = now + BACKGROUND_TIMEOUT.as_millis() as Millis;
-        self.run_between(connection, ops, now.saturating_sub(CLOCK_SLACK)..=deadline + CLOCK_SLACK).await
+        let batch = self.background_batch(now.saturating_sub(CLOCK_SLACK)..=deadline + CLOCK_SLACK);
+        self.run_despite_step(connection, batch, &ops.iter().collect::<Vec<_>>()).await.into_iter().collect()
     }
 
-    async fn run_between(
-        &self,
-        connection: &Connection,
-        ops: &[Op],
-        valid: RangeInclusive<Millis>,
-    ) -> Result<Vec<Value>> {
-        let batch = Batch {
+    fn background_batch(&self, valid: RangeInclusive<Millis>) -> Batch<'_> {
+        Batch {
             names: &self.names,
             preamble: self.preamble(valid),
             deadline: tokio::time::Instant::now() + BACKGROUND_TIMEOUT,
             least_state: State::CatchingUp,
-        };
-        connection.run(&batch, &ops.iter().collect::<Vec<_>>()).await.into_iter().collect()
+        }
     }
 
     /// False for a log on a primary of a Cluster that is down.

@@ -34,7 +34,7 @@ impl Names {
         self.spread.store(true, Relaxed);
     }
 
-    fn is_spread(&self) -> bool {
+    pub fn is_spread(&self) -> bool {
         self.spread.load(Relaxed)
     }
 

@@ -62,11 +62,15 @@ impl Nodes {
     /// As [`Self::ask`], but goes where the command's slot has moved to.
     pub async fn send(&self, address: &Address, command: &Cmd) -> Result<Value> {
         let mut answer = self.ask(address, command).await?;
-        for _ in 0..MOST_TRIES {
+        for tries in 0..MOST_TRIES {
             let Value::ServerError(error) = &answer else { break };
             answer = match (error.code(), error.details().and_then(|details| redirected_to(details, address))) {
                 ("MOVED", Some(owner)) => {
                     self.cluster.note_redirect();
+                    // Just after a move, two nodes may each name the other.
+                    if tries > 1 {
+                        tokio::time::sleep(RETRY_PAUSE).await;
+                    }
                     self.ask(&owner, command).await?
                 }
                 ("ASK", Some(importer)) => self.ask_importer(&importer, command).await?,

@@ -5,11 +5,14 @@
 -- KEYS: every log, then their bans, their overrides, their sums, and if any is needed, their requests in flight.
 -- ARGV: the numbers below; the calendar; then for each operation its shape, or nothing to repeat the last, and its data.
 -- A shape is two doubles, the count and window of a plain decision or else zeros, and then the operation in JSON.
+-- A call across the slots of a Cluster has one log for each operation, and its keys at the end of ARGV.
 local KEYS, ARGV, call = KEYS, ARGV, redis.call
 local format, floor, pack, unpack_bytes = string.format, math.floor, struct.pack, struct.unpack
 
 -- Times are the store's clock plus `offset`, which cancels the steps that it has made.
-local now, offset, earliest, deadline, lease, replica, logs = unpack_bytes('<ddddddd', ARGV[1])
+local now, offset, earliest, deadline, lease, replica, logs, operations = unpack_bytes('<dddddddd', ARGV[1])
+local across_slots = #ARGV > 2 * operations + 2
+if across_slots then KEYS = { unpack(ARGV, 2 * operations + 3) } end
 if now == 0 then
   local time = redis.pcall('TIME')
   if time.err then
@@ -41,7 +44,7 @@ local function digits_of(number) return format('%d', number) end
 local function id_head_of(time) return format('%08x-%04x', floor(time / 65536), time % 65536) end
 
 -- Most logs have no ban, override or sums, so one look usually settles it for the whole call.
-local any_companions = call('EXISTS', unpack(KEYS, BAN + 1, BUSY)) > 0
+local any_companions = not across_slots and call('EXISTS', unpack(KEYS, BAN + 1, BUSY)) > 0
 
 -- Defining these costs as much as a few decisions, so it waits until one is needed.
 local function define_run()
@@ -96,14 +99,19 @@ end
 
 local answers, k = {}, 1
 local shape, run
-for n = 1, #ARGV / 2 - 1 do
+for n = 1, operations do
   local data, ok, answer, its_logs = ARGV[2 * n + 2], true, nil, 1
   if ARGV[2 * n + 1] ~= '' then
     shape = ARGV[2 * n + 1]
     count, window = unpack_bytes('<dd', shape)
     if count > 0 then expiry = digits_of(now + window - offset) end
   end
-  if count > 0 and #data == 23 then ok, answer = pcall(decide_plainly, k, data) end
+  if across_slots then
+    -- This fails, before anything is written, if the slot is on another node or on its way there.
+    local found = redis.pcall('EXISTS', KEYS[k + BAN], KEYS[k + OVERRIDE], KEYS[k + SUMS])
+    if type(found) == 'table' then answer = { ok = 'ELSEWHERE' } else any_companions = found > 0 end
+  end
+  if count > 0 and #data == 23 and not answer then ok, answer = pcall(decide_plainly, k, data) end
   if ok and not answer then
     run = run or define_run()
     ok, answer, its_logs = run(k, shape, data)

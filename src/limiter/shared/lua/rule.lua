@@ -36,9 +36,9 @@ local function read_client(k, terms)
   local client = { limits = terms.limits, retention = terms.retention, banned_until = 0, overridden_until = 0, override = '',
     log = false, cost = 0, fits_at = 0, retry_at = 0, cause = 0 }
   if any_ban_or_override == nil then
-    any_ban_or_override = any_companions and call('EXISTS', unpack(KEYS, BAN + 1, SUMS)) > 0
+    any_ban_or_override = across_slots or any_companions and call('EXISTS', unpack(KEYS, BAN + 1, SUMS)) > 0
   end
-  if not any_ban_or_override or call('EXISTS', KEYS[k + BAN], KEYS[k + OVERRIDE]) == 0 then return client end
+  if not (any_companions and any_ban_or_override) or call('EXISTS', KEYS[k + BAN], KEYS[k + OVERRIDE]) == 0 then return client end
   local banned_until = time_at(KEYS[k + BAN], '-1') or 0
   if banned_until > now then client.banned_until = banned_until end
   local overridden_until, text = time_at(KEYS[k + OVERRIDE], '-1')
