@@ -1,6 +1,7 @@
 """A weirgate process, and what it holds. Linux only."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,11 +43,16 @@ class Gate:
     def command(self, line: str) -> str:
         return Client(self.admin).call(*line.split())
 
+    def pid(self) -> int:
+        """Of the process that serves, which an upgrade changes."""
+        upgrades = re.findall(r"handed over.* process_id=(\d+)", self.log.read_text())
+        return int(upgrades[-1]) if upgrades else self.process.pid
+
     def mib(self, field: str = "VmRSS") -> float:
-        return mib(self.process.pid, field)
+        return mib(self.pid(), field)
 
     def descriptors(self) -> int:
-        return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))
+        return len(list(Path(f"/proc/{self.pid()}/fd").iterdir()))
 
     def cpu_seconds(self) -> float:
         return cpu_seconds(self.process.pid)
