@@ -137,4 +137,18 @@ fn a_reload_warns_of_a_policy_that_goes_while_it_has_logs() {
     gate.status("GET /", &[]);
     gate.reload("[policy.renamed]\nlimit = '5/h'");
     assert!(gate.log().contains("policy.api is gone") && !gate.log().contains("policy.idle"), "{}", gate.log());
+    assert_eq!(gate.passes(9, "GET /", &[]), 5);
+    gate.reload(settings);
+    assert_eq!(gate.passes(9, "GET /", &[]), 4, "restoring the name brings the log back");
+}
+
+#[test]
+fn a_start_warns_of_saved_logs_whose_policy_is_gone() {
+    let settings = |name: &str| format!("state_file = 'state'\npolicy.kept.limit = '5/h'\npolicy.{name}.limit = '5/h'");
+    let (mut first, origin) = start_with(&settings("old"), &[]);
+    first.status("GET /", &[]);
+    first.stop();
+    let second = Gate::start_in(first.folder.clone(), &settings("new"), &origin.address);
+    second.wait_for_log("policy.old is gone");
+    assert_eq!(second.log().matches("is gone").count(), 1);
 }

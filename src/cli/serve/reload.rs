@@ -14,6 +14,8 @@ use crate::keyspace::{Keyspace, LogName, Shards};
 use crate::net::TlsSlot;
 use crate::proxy::Proxy;
 
+const MOST_POLICIES_LISTED: usize = 10;
+
 pub(super) struct Reloader {
     pub sources: Sources,
     pub watched: Watched,
@@ -26,6 +28,9 @@ pub(super) struct Reloader {
 
 impl Reloader {
     pub async fn run(mut self, mut hangup: Signal, mut requests: Receiver<ReloadRequest>) {
+        // A policy may also have been renamed while no process was running.
+        let (keyspace, policies) = (self.keyspace.clone(), self.proxy.engine.config().policies.clone());
+        spawn_blocking(move || warn_of_abandoned_logs(&keyspace, |name| policies.named(name).is_none()));
         loop {
             let asker = tokio::select! {
                 _ = hangup.recv() => None,
@@ -52,7 +57,11 @@ impl Reloader {
         let pending = config.needs_restart(&self.started);
         let known = config::warnings(&self.proxy.engine.config());
         config::warnings(&config).iter().filter(|new| !known.contains(new)).for_each(|new| tracing::warn!("{new}"));
-        self.warn_of_abandoned_logs(&config);
+        let old = self.proxy.engine.config().policies.clone();
+        let is_gone = |name: &[u8]| config.policies.named(name).is_none() && old.named(name).is_some();
+        if old.all().iter().any(|policy| is_gone(policy.name.as_bytes())) {
+            warn_of_abandoned_logs(&self.keyspace, is_gone);
+        }
         self.keyspace.set_max_memory(config.settings.max_memory.bytes());
         self.tls.renew(config.tls.as_ref());
         self.admin_tls.renew(config.admin_tls.as_ref());
@@ -66,27 +75,24 @@ impl Reloader {
         mimalloc::collect(true);
         Ok(pending)
     }
+}
 
-    /// With a shared store, only the logs that this replica has written to are seen.
-    fn warn_of_abandoned_logs(&self, new: &Config) {
-        let old = self.proxy.engine.config();
-        let gone = old.policies.all().iter().filter(|policy| new.policies.named(policy.name.as_bytes()).is_none());
-        let mut logs: BTreeMap<&[u8], usize> = gone.map(|policy| (policy.name.as_bytes(), 0)).collect();
-        if logs.is_empty() {
-            return;
+/// With a shared store, only the logs that this replica has written to are seen.
+fn warn_of_abandoned_logs(keyspace: &Keyspace, is_gone: impl Fn(&[u8]) -> bool) {
+    let mut logs = BTreeMap::<Vec<u8>, usize>::new();
+    keyspace.for_each(Shards::LOGS, |record, _| {
+        if let Some(LogName { policy, companion: None, .. }) = LogName::parse(record.name())
+            && is_gone(policy)
+        {
+            *logs.entry(policy.into()).or_default() += 1;
         }
-        self.keyspace.for_each(Shards::LOGS, |record, _| {
-            if let Some(LogName { policy, companion: None, .. }) = LogName::parse(record.name()) {
-                logs.get_mut(policy).into_iter().for_each(|count| *count += 1);
-            }
-        });
-        for (name, logs) in logs.into_iter().filter(|(_, logs)| *logs > 0) {
-            tracing::warn!(
-                logs,
-                "policy.{} is gone, and its logs no longer count. If it was renamed, every client starts afresh: \
-                 restore the name to keep what they have used",
-                name.escape_ascii()
-            );
-        }
+    });
+    for (name, logs) in logs.into_iter().take(MOST_POLICIES_LISTED) {
+        tracing::warn!(
+            logs,
+            "policy.{} is gone, and its logs no longer count. If it was renamed, every client starts afresh: \
+             restore the name to keep what they have used",
+            name.escape_ascii()
+        );
     }
 }
