@@ -28,7 +28,7 @@ impl Files<'_> {
         text_file::read(self.input(key, path), LARGEST).map_err(|problem| ConfigError::at(key, problem))
     }
 
-    /// Fills `secret` from `<key>_file`, less the line ending that editors and `echo` add.
+    /// Fills `secret` from `<key>_file`, less the line endings and blank lines that editors and `echo` add.
     pub fn secret(
         &mut self,
         key: &str,
@@ -40,11 +40,21 @@ impl Files<'_> {
         if secret.is_some() {
             return Err(ConfigError::at(file_key, format!("`{key}` is set too: keep one")));
         }
-        *secret = Some(Secret::new(self.text(&file_key, file)?.trim_end_matches(['\r', '\n']).into()));
+        let text = self.text(&file_key, file)?;
+        let trimmed = text.trim();
+        // Nobody sees a space beside the secret, so neither keeping it nor dropping it is safe.
+        let (before, after) = text.split_once(trimmed).unwrap_or_default();
+        let is_bare = |neighbour: Option<char>| neighbour.is_none_or(|c| matches!(c, '\r' | '\n'));
+        require(
+            trimmed.is_empty() || (is_bare(before.chars().next_back()) && is_bare(after.chars().next())),
+            &file_key,
+            &format!("the secret starts or ends with a space: remove it, or if it belongs there, set `{key}` instead"),
+        )?;
+        *secret = Some(Secret::new(trimmed.into()));
         Ok(())
     }
 
-    /// Resolves the path in place, and checks that the log can go there.
+    /// Resolves the path in place, and checks that the access log can go there.
     pub fn access_log(&self, log: &mut LogSettings, purpose: Purpose) -> Result<(), ConfigError> {
         const KEY: &str = "log.access";
         let Some(path) = log.access.0.as_mut().filter(|path| *path != Path::new("stdout")) else { return Ok(()) };

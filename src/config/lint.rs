@@ -13,6 +13,9 @@ pub fn warnings(config: &Config) -> Vec<String> {
         format!("accounts.file: no tier names the plan {plan:?}, so it has the base limits; if that is meant, leave it empty")
     }));
     let accounts = config.settings.accounts.as_ref();
+    if file.is_some_and(|file| file.is_empty()) && accounts.is_some_and(|accounts| accounts.lookup_url.is_none()) {
+        warnings.push("accounts.file: no row has a key, so every request counts as having no account".into());
+    }
     if accounts.is_some_and(|accounts| accounts.lookup_url.is_some() && accounts.lookup_secret.is_none()) {
         warnings.push("accounts.lookup_url: without `lookup_secret`, the application cannot tell who is asking".into());
     }

@@ -89,6 +89,10 @@ impl Accounts {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.holders.is_empty()
+    }
+
     /// Whether the file has a `plan` column.
     pub fn has_plans(&self) -> bool {
         self.has_plans

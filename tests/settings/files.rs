@@ -175,3 +175,38 @@ fn policies_that_cannot_work_as_meant_get_a_warning() {
     assert!(warned(&format!("{keyed}exempt.path = '/*/x/**'")).contains("policy.api can never apply"));
     assert!(warned(&format!("{keyed}policy.no.deny = true")).contains("policy.no denies"));
 }
+
+#[test]
+fn a_secret_file_may_have_blank_lines_but_no_space_beside_the_secret() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("secret");
+    let read = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        let settings = format!("admin.password_file = {file:?}\npolicy.a.limit = '1/s'");
+        let config = load_with("w.toml", &settings, Sources::default()).map_err(|error| error.to_string())?;
+        Ok::<_, String>(config.settings.admin.password.unwrap().expose().to_owned())
+    };
+    for text in ["hunter 2", "hunter 2\n", "\u{feff}hunter 2\r\n\r\n", "\nhunter 2\n   \n"] {
+        assert_eq!(read(text).unwrap(), "hunter 2", "{text:?}");
+    }
+    for text in ["hunter 2 \n", " hunter 2", "hunter 2\t\r\n", "hunter 2\u{a0}"] {
+        let error = read(text).unwrap_err();
+        assert!(
+            error.contains("admin.password_file: the secret starts or ends") && !error.contains("hunter"),
+            "{error}"
+        );
+    }
+    assert!(read(" \n").unwrap_err().contains("empty"));
+}
+
+#[test]
+fn an_accounts_file_without_keys_gets_a_warning() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("keys.csv");
+    for (text, is_warned) in [("key,account\n", true), ("key,account\n,acme\n", true), ("key,account\nk,acme\n", false)]
+    {
+        std::fs::write(&file, text).unwrap();
+        let config = load(&format!("accounts.file = {file:?}\npolicy.a = {{ key = 'account', limit = '1/s' }}"));
+        assert_eq!(warnings(&config).concat().contains("no row has a key"), is_warned, "{text:?}");
+    }
+}
