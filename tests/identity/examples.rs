@@ -91,7 +91,7 @@ fn github_like(store: Option<&str>) {
     assert!(held.iter_mut().all(|wire| wire.read().unwrap().status() == 200));
     fleet.settles_at("rate:points:globex:busy", 0);
 
-    // The runbook.
+    // An operator raises one client's limit.
     let client = fleet.ask("GET /", &[], "").json()["client"].as_str().unwrap().to_owned();
     let status = |field: &str| {
         let fields: HashMap<String, redis::Value> = fleet.gate().admin(&format!("RL.STATUS core {client}"));
@@ -199,6 +199,57 @@ fn login(store: Option<&str>) {
     assert_eq!(fleet.ask("POST /login", &[FORM], "username=alice").status(), 200);
 }
 
+/// Django shows the form again after a wrong password, and redirects after the right one.
+fn django_login(store: Option<&str>) {
+    let fleet = Fleet::start("login.toml", store, Origin::echo());
+    let attempt = |from: u8, path: &str, user: &str, status: u16| {
+        let headers = [FORM, &format!("X-Status: {status}"), &format!("X-Forwarded-For: 192.0.2.{from}")];
+        let body = format!("csrfmiddlewaretoken=t&username={user}&password=p&next=%2F");
+        let status = fleet.ask(&format!("POST {path}"), &headers, &body).status();
+        fleet.settles_at(&format!("rate:django-address:192.0.2.{from}:busy"), 0);
+        status
+    };
+    assert!((0..12).all(|_| attempt(1, "/accounts/login/", "alice", 302) == 302));
+    fleet.settles_at("rate:django-address:192.0.2.1", 0);
+    assert_eq!(fleet.passes(12, "GET /accounts/login/", &[]), 12);
+
+    let from_one_address = [(); 6].map(|()| attempt(2, "/accounts/login/?next=/", "alice", 200));
+    assert_eq!(from_one_address, [200, 200, 200, 200, 200, 429]);
+    fleet.settles_at("rate:django-address:192.0.2.2:ban", 1);
+    assert_eq!(attempt(1, "/accounts/login/", "alice", 302), 302, "one address cannot lock the owner out");
+
+    let from_many = [3, 4, 5, 6, 7, 8].map(|from| attempt(from, "/admin/login/", "Alice", 200));
+    assert_eq!(from_many, [200, 200, 200, 200, 200, 429]);
+    assert_eq!(attempt(8, "/accounts/login/", "bob", 302), 302);
+}
+
+fn public_api(store: Option<&str>) {
+    let fleet = Fleet::start("public-api.toml", store, Origin::echo());
+    let limits = |key: &str| fleet.ask("GET /api/search", &[key], "").header("ratelimit-policy").unwrap().to_owned();
+    assert_eq!(limits("X-Api-Key: key-of-acme"), r#""api-1s";q=200;w=1, "api-1h";q=100000;w=3600"#);
+    assert_eq!(limits("X-Api-Key: key-of-globex"), r#""api-1s";q=10;w=1, "api-1h";q=1000;w=3600"#);
+    assert_eq!([fleet.passes(11, "GET /api/search", &[]), fleet.passes(11, "GET /api/items", &[])], [11, 5]);
+    assert_eq!(fleet.passes(1, "GET /healthz", &[]), 1);
+    let refusal = fleet.ask("GET /api/items", &["Origin: https://app.example.com"], "");
+    assert_eq!(
+        (refusal.status(), refusal.header("access-control-allow-origin")),
+        (429, Some("https://app.example.com"))
+    );
+
+    let globex: String = fleet.gate().admin("RL.CLIENT api key-of-globex");
+    assert_eq!(fleet.used(&format!("rate:api:{globex}")), 5);
+    fleet.gate().admin::<()>(&format!("RL.OVERRIDE api {globex} 50/s,5000/h 2d"));
+    assert_eq!(limits("X-Api-Key: key-of-globex"), r#""api-1s";q=50;w=1, "api-1h";q=5000;w=3600"#);
+}
+
+fn multi_tenant(store: Option<&str>) {
+    let fleet = Fleet::start("multi-tenant.toml", store, Origin::echo());
+    let exports = ["acme", "initech"].map(|tenant| fleet.passes(12, &format!("POST /tenants/{tenant}/export"), &[]));
+    assert_eq!((exports, fleet.used("rate:tenant:initech")), ([10, 10], 10));
+    let internal = |from: &str| fleet.ask("GET /internal/x", &[&format!("X-Forwarded-For: {from}")], "").status();
+    assert_eq!(["10.1.2.3", "192.0.2.1"].map(internal), [200, 403]);
+}
+
 macro_rules! on_both_stores {
     ($($example:ident),*) => {$(
         mod $example {
@@ -219,4 +270,4 @@ macro_rules! on_both_stores {
 
 pub(super) use on_both_stores;
 
-on_both_stores!(github_like, cost_in_a_header, login);
+on_both_stores!(github_like, cost_in_a_header, login, django_login, public_api, multi_tenant);
