@@ -51,9 +51,9 @@ pub(super) fn run(args: &Args) -> Result<(), Error> {
         write!(out, "{report}")?;
     }
     match report.requests == 0 && report.unreadable > 0 {
-        true => {
-            Err(Error::Failed("no line could be read: expected Common or Combined Log Format, or JSON lines".into()))
-        }
+        true => Err(Error::Failed(
+            "no line could be read: expected one request on each line, in a format that docs/replay.md lists".into(),
+        )),
         false => Ok(()),
     }
 }

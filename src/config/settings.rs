@@ -289,11 +289,14 @@ impl Default for ShutdownSettings {
     }
 }
 
+/// Messages, which go to standard error, and the access log.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogSettings {
+    /// The format of messages.
     pub format: Text<LogFormat>,
+    /// The least severe messages that are written.
     pub level: Text<LogLevel>,
-    /// Where a line of JSON for each request goes: "stdout", a file, or "none".
+    /// Where the access log goes, with a line of JSON for each request: "stdout", a file, or "none".
     pub access: Text<Option<PathBuf>>,
 }

@@ -164,7 +164,7 @@ impl<T: JsonSchema> JsonSchema for List<T> {
 
 pub const HIDDEN: &str = "<hidden>";
 
-/// Text that no error, log or listing shows.
+/// Text that no error, message or listing shows.
 #[derive(Clone, PartialEq, Eq, JsonSchema)]
 #[schemars(inline)]
 pub struct Secret(String);

@@ -62,7 +62,7 @@ pub fn run(mut config: Config, mut inputs: Vec<Input<'_>>, by_network: Option<Pr
     Ok(replay.finish())
 }
 
-/// A log that lacks a credential cannot be told from requests that lacked it, and a 401 for each would hide all else.
+/// An access log that lacks a credential cannot be told from requests that lacked it, and a 401 for each would hide all else.
 fn without_rejection_for_missing_keys(policies: &Policies) -> Policies {
     let mut all: Vec<Policy> = policies.all().iter().map(|policy| Policy::clone(policy)).collect();
     let rejecting = all.iter_mut().filter(|policy| policy.key.on_missing == OnMissingKey::Reject);
@@ -236,7 +236,9 @@ impl<'p> Replay<'p> {
         let exempt = lacking(&needs::of_matchers(self.policies.exempt()), false);
         report.warnings.extend(exempt.iter().map(|warning| format!("`exempt` {warning}")));
         if self.parser.seen_host_names {
-            report.warnings.push("some clients are logged by host name; each is shown as a network in fd00::/8".into());
+            report
+                .warnings
+                .push("the access log gives some clients by host name; each is shown as a network in fd00::/8".into());
         }
         report
     }

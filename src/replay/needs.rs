@@ -107,5 +107,5 @@ pub(super) fn warning((field, purpose): &Need, skips_without_key: bool) -> Strin
         Purpose::Concurrent => "`concurrent` refused nothing",
         Purpose::ActualCost => "each request spent its `cost`",
     };
-    format!("needs {field}, which the log lacks, so {effect}")
+    format!("needs {field}, which the access log lacks, so {effect}")
 }

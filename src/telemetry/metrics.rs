@@ -107,7 +107,7 @@ fn describe() {
     describe_counter!("weirgate_upgrade_failures_total", "Upgrades after which this process served on");
     describe_gauge!("weirgate_settings_stale", "1 while the last reload failed and older settings serve");
     describe_counter!("weirgate_state_saves_total", "Attempts to save the state file, by outcome");
-    describe_counter!("weirgate_log_lines_dropped_total", "Log lines dropped because the output was too slow");
+    describe_counter!("weirgate_log_lines_dropped_total", "Messages and access log lines dropped by a slow output");
     describe_counter!("weirgate_jwt_checks_total", "Tokens checked because no result was cached, by outcome");
     describe_counter!("weirgate_jwks_fetches_total", "Attempts to fetch jwt.jwks_url, by outcome");
     describe_gauge!("weirgate_store_up", "1 while decisions come from the shared store");
