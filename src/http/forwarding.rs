@@ -66,6 +66,7 @@ impl Outbound<'_> {
     /// Every header but `Host` and those of the connection and its framing.
     pub fn for_each_header(&self, mut emit: impl FnMut(&HeaderName, &[u8])) {
         let headers = &self.head.headers;
+        let is_outbound = self.config.settings.is_outbound();
         let mut has_id = false;
         let mut has_host = false;
         let mut has_proto = false;
@@ -82,6 +83,7 @@ impl Outbound<'_> {
                     chain.extend_from_slice(b", ");
                     continue;
                 }
+                _ if is_outbound && tells_of_network(name) => continue,
                 "x-request-id" => has_id = true,
                 "x-forwarded-host" => has_host = true,
                 "x-forwarded-proto" => has_proto = true,
@@ -89,7 +91,7 @@ impl Outbound<'_> {
             }
             emit(name, value);
         }
-        if self.config.settings.is_outbound() {
+        if is_outbound {
             return;
         }
         chain.extend_from_slice(self.peer_text.as_bytes());
@@ -104,4 +106,10 @@ impl Outbound<'_> {
             emit(&X_REQUEST_ID, &self.id.text());
         }
     }
+}
+
+/// What proxies on the way add, beside the forwarding headers. A vendor is not told of them.
+fn tells_of_network(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "via" | "cdn-loop" | "true-client-ip" | "cf-connecting-ip" | "x-original-forwarded-for")
+        || name.as_str().starts_with("x-envoy-")
 }

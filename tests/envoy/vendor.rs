@@ -13,13 +13,21 @@ fn limit_of(gate: &Gate) -> String {
 #[test]
 fn the_vendor_gets_its_own_host_and_nothing_about_the_callers() {
     let (gate, vendor) = start(&format!("trusted_proxies = '127.0.0.1'\n{EXAMPLE}"));
-    let sent =
-        ["Authorization: Bearer a", "X-Forwarded-For: 10.0.0.1", "Forwarded: for=10.0.0.1", "X-Real-IP: 10.0.0.1"];
+    let sent = [
+        "Authorization: Bearer a",
+        "X-Forwarded-For: 10.0.0.1",
+        "Forwarded: for=10.0.0.1",
+        "X-Real-IP: 10.0.0.1",
+        "Via: 1.1 egress.internal",
+        "True-Client-IP: 10.0.0.1",
+        "X-Envoy-Peer-Metadata-Id: sidecar~10.0.0.1",
+    ];
     assert_eq!(gate.status("GET /v1/items", &sent), 200);
     let seen = vendor.last();
     assert_eq!((seen.header("host"), seen.header("authorization")), (Some(&*vendor.address), Some("Bearer a")));
-    for name in ["x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "forwarded", "x-real-ip", "x-request-id"] {
-        assert_eq!(seen.header(name), None, "{name}");
+    let passed_on = sent[1..].iter().map(|line| line.split(':').next().unwrap().to_lowercase());
+    for name in passed_on.chain(["x-forwarded-host", "x-forwarded-proto", "x-request-id"].map(String::from)) {
+        assert_eq!(seen.header(&name), None, "{name}");
     }
 }
 
@@ -44,10 +52,10 @@ fn a_429_holds_that_clients_calls_and_no_others() {
     assert_eq!(gate.status("GET /?org=a", &[]), 200);
     assert!(started.elapsed() >= Duration::from_millis(999));
 
-    // It is longer than `max_wait`, so callers are told at once.
+    // It is longer than `max_wait`, so callers are told at once. No pause is over an hour.
     assert_eq!(gate.status("GET /?org=a", &["X-Status: 429", "X-Reply: Retry-After: 7200"]), 429);
     let refusal = gate.ask("GET /?org=a", &[]);
-    assert!((7000..=7200).contains(&refusal.header("retry-after").unwrap().parse::<u32>().unwrap()));
+    assert!((3400..=3600).contains(&refusal.header("retry-after").unwrap().parse::<u32>().unwrap()));
     assert_eq!((refusal.status(), gate.status("GET /?org=b", &[]), vendor.seen().len()), (429, 200, 4));
 }
 
