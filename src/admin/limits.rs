@@ -6,6 +6,8 @@ use super::protocol::parser::Limits;
 use crate::net::Descriptors;
 
 pub const AUTHENTICATED: Limits = Limits { arguments: 1 << 22, argument_bytes: 64 << 20, command_bytes: MAX_INPUT };
+/// With `admin.worker_password`. Enough for `RL.CLIENT` with several long tokens.
+pub const WORKER: Limits = Limits { arguments: 64, argument_bytes: 16 << 10, command_bytes: 64 << 10 };
 /// Enough for `HELLO 3 AUTH user password SETNAME name`.
 pub const UNAUTHENTICATED: Limits = Limits { arguments: 10, argument_bytes: 16 << 10, command_bytes: 64 << 10 };
 pub const TIME_TO_AUTHENTICATE: Duration = Duration::from_secs(30);
@@ -26,9 +28,6 @@ pub const TIME_TO_READ: Duration = Duration::from_secs(60);
 pub fn max_connections() -> usize {
     Descriptors::of_process().admin()
 }
-
-/// Of a take, which unlike a request brings its client's name ready made.
-pub const MAX_CLIENT_NAME: usize = 512;
 
 /// How many entries a command may handle while it holds logs: a few milliseconds' worth.
 pub const WORK_WHILE_HOLDING_LOGS: usize = 20_000;

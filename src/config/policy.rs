@@ -216,6 +216,7 @@ impl PolicySettings {
             concurrent: self.concurrent,
             max_wait: self.max_wait.unwrap_or_default().0,
             lease: self.lease.map_or(Policy::DEFAULT_LEASE, |lease| lease.0),
+            is_for_take: false,
             awaits_settlement: false,
             shadow: self.shadow,
             overdraw: self.overdraw,

@@ -1,23 +1,45 @@
-//! Settling work whose ticket may be in another process.
+//! What takes need: their work is in another process, which holds an id and no ticket.
 
-use super::{Correction, Limiter, fresh_id};
+use std::sync::Arc;
+
+use super::{Correction, Hold, Limiter, Rules, Settlement, Ticket, Verdict, fresh_id};
+use crate::policy::{Bill, Name, Policy};
+use crate::zset::EntryId;
 
 impl Limiter {
-    /// Takes the work from those in flight, and corrects its cost. Says whether it was found.
+    /// As [`Self::admit`], for a bill that does not wait and a limiter without a shared store.
+    pub fn admit_at_once(self: &Arc<Self>, rules: &Rules, bill: &Bill<'_>) -> (Verdict, Ticket) {
+        let verdict = self.local.decide(&bill.charges);
+        let ticket = self.issue(rules, bill, &verdict);
+        (verdict, ticket)
+    }
+
+    /// Settles a take that is still open: its entry counts, or it is in flight. Says whether it was.
     ///
-    /// Doing it again changes nothing: a lowered entry has that cost already, and a raised one is given another id.
+    /// It is then open no longer, since its entry gets another id.
     pub async fn correct(&self, correction: Correction<'_>) -> bool {
         let excess_id = fresh_id(self.local.keyspace().clock().now());
-        let is_found_here = self.local.correct(correction, excess_id);
-        let is_found = match &self.shared {
+        let was_open = match &self.shared {
             #[cfg(feature = "store")]
-            Some(shared) => Box::pin(shared.correct_by_id(correction, excess_id)).await.unwrap_or(is_found_here),
-            _ => is_found_here,
+            Some(shared) => Box::pin(shared.correct_by_id(correction, excess_id)).await,
+            _ => self.local.correct(correction, excess_id),
         };
-        if is_found && correction.policy.concurrent.is_some() {
+        if was_open && correction.policy.concurrent.is_some() {
             self.slot_queues.slot_freed(correction.log);
         }
-        is_found
+        was_open
+    }
+
+    /// Takes a take from those in flight, and leaves its cost as it is.
+    pub fn end_lease(&self, policy: &Arc<Policy>, log: Name, id: EntryId) {
+        let hold = &lease(policy, log, id);
+        self.settle(&Settlement { hold, spent: 0, releases_slot: true });
+        self.slot_queues.slot_freed(&hold.log);
+    }
+
+    /// As [`Self::end_lease`], but a shared store keeps the lease until its time.
+    pub fn forget_lease(&self, policy: &Arc<Policy>, log: Name, id: EntryId) {
+        self.local.settle(&Settlement { hold: &lease(policy, log, id), spent: 0, releases_slot: true });
     }
 
     /// Whether any request or take is waiting for quota or for a slot.
@@ -32,4 +54,9 @@ impl Limiter {
             shared.flush().await;
         }
     }
+}
+
+fn lease(policy: &Arc<Policy>, log: Name, id: EntryId) -> Hold {
+    let retention = policy.retention();
+    Hold { policy: policy.clone(), log, id, reserved: 0, ceiling: 0, retention, settled: true, in_flight: true }
 }

@@ -28,12 +28,21 @@ pub struct ForgetCursor {
 impl Limiter {
     /// The tier of the client's present plan. If that is not known, the tier of its last request.
     pub async fn tier_of_client(&self, policy: &Policy, client: &[u8]) -> Result<u16, StoreError> {
+        Ok(self.local.tier_with_plan(policy, client, self.plan_of_client(policy, client).await?.as_deref()))
+    }
+
+    /// The tier for work that names no plan. Unlike [`Self::tier_of_client`] it ignores the last request's, which the
+    /// work itself would keep alive after a change of plan.
+    pub async fn tier_for_work(&self, policy: &Policy, client: &[u8]) -> u16 {
+        policy.tier_of_name(client, self.plan_of_client(policy, client).await.unwrap_or_default().as_deref())
+    }
+
+    async fn plan_of_client(&self, policy: &Policy, client: &[u8]) -> Result<Option<String>, StoreError> {
         match self.local.plan_source(policy, client) {
             PlanSource::Noted(topic) if self.shared.is_some() => {
-                let plan = self.notes(topic, self.local.keyspace().clock().now()).await?.pop();
-                Ok(self.local.tier_with_plan(policy, client, plan.as_ref().map(|plan| &*plan.text)))
+                Ok(self.notes(topic, self.local.keyspace().clock().now()).await?.pop().map(|note| note.text))
             }
-            _ => Ok(self.local.tier_of_client(policy, client)),
+            _ => Ok(self.local.plan_of_client(policy, client)),
         }
     }
 

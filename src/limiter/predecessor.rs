@@ -139,13 +139,14 @@ impl<'a> Terms<'a> {
         };
         let max_wait = sent.max_wait.parse().ok()?;
         let ban = policy.ban.filter(|_| sent.may_ban);
-        if sent.own_limits.is_none() && max_wait == policy.max_wait && ban == policy.ban {
+        if sent.own_limits.is_none() && max_wait == policy.max_wait && ban == policy.ban && !sent.is_take {
             return Some(Self { sent, policy: policy.clone(), index, tier });
         }
         let limits = sent.own_limits.as_ref().map_or(Ok(policy.limits_of(tier).clone()), |own| own.parse()).ok()?;
         let own = Policy {
             max_wait,
             ban,
+            is_for_take: sent.is_take,
             concurrent: policy.concurrent,
             count_status: policy.count_status.clone(),
             actual_cost: policy.actual_cost.clone(),

@@ -1,7 +1,8 @@
 //! Requests that `max_wait` holds until the time for which they have reserved quota.
 //!
 //! Requests with the same charges share a queue, and its reservations belong to the queue: whoever is first takes the
-//! earliest, and whoever leaves gives back the latest. So when some leave, the rest move up.
+//! earliest, and whoever leaves gives back the latest. So when some leave, the rest move up. Takes and requests
+//! never exchange reservations, since a take's id is a secret and a request's is not.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use crate::zset::Weight;
 /// How soon a ban reaches requests that are already waiting.
 const RECHECK: Duration = Duration::from_millis(100);
 
-type QueueKey = SmallVec<[(Name, u16, Weight); 1]>;
+type QueueKey = SmallVec<[(Name, u16, Weight, bool); 1]>;
 
 struct Reservation {
     due: Instant,
@@ -82,7 +83,8 @@ impl Reservations {
     }
 
     fn join(&self, charges: &[Charge<'_>], reservation: Reservation) -> Place<'_> {
-        let key: QueueKey = charges.iter().map(|charge| (charge.log.clone(), charge.tier, charge.cost)).collect();
+        let terms = |charge: &Charge<'_>| (charge.log.clone(), charge.tier, charge.cost, charge.policy.is_for_take);
+        let key: QueueKey = charges.iter().map(terms).collect();
         let mut queues = self.0.lock();
         let queue = queues.entry(key.clone()).or_default().clone();
         let mut reservations = queue.reservations.lock();

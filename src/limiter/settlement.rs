@@ -36,8 +36,8 @@ pub struct Correction<'a> {
     pub policy: &'a Policy,
     pub log: &'a Name,
     pub id: EntryId,
-    /// What the work reserved, if that is known. It counts only where the entry is gone.
-    pub reserved: Option<Weight>,
+    /// What the take reserved. It counts only where the entry is gone.
+    pub reserved: Weight,
     /// What the work spends in the end.
     pub cost: Weight,
 }

@@ -49,6 +49,7 @@ pub struct SentCharge {
     pub(super) own_limits: Option<String>,
     pub(super) max_wait: String,
     pub(super) may_ban: bool,
+    pub(super) is_take: bool,
     pub(super) cost: Weight,
     pub(super) ip: Option<IpAddr>,
     /// Whether the caller will say when the request has ended.
@@ -108,6 +109,7 @@ impl SentCharge {
             own_limits: (charge.tier == OWN_TIER).then(|| charge.limits().to_string()),
             max_wait: policy.max_wait.to_string(),
             may_ban: policy.ban.is_some(),
+            is_take: policy.is_for_take,
             cost: charge.cost,
             ip: charge.ip,
             tracks_flight: policy.tracks_flight(),

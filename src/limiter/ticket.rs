@@ -97,6 +97,11 @@ impl Ticket {
         }
     }
 
+    /// Ends the ticket, and leaves its work in flight: a take's lease ends by its id.
+    pub fn leave_in_flight(mut self) {
+        self.0.iter_mut().flat_map(|open| &mut open.claims).for_each(|claim| claim.hold.in_flight = false);
+    }
+
     /// Settles by the upstream's status, and by a cost that it reports in its headers.
     pub fn on_response(&mut self, status: StatusCode, headers: &HeaderMap) {
         self.settle(|Claim { hold, spent, .. }| match &hold.policy.actual_cost {

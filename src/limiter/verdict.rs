@@ -97,6 +97,11 @@ impl PolicyResult {
         if self.limits(charge).is_unlimited() { 0 } else { charge.cost }
     }
 
+    /// Whether the cost is above a limit, whatever has been used.
+    pub fn never_fits(&self, charge: &Charge<'_>) -> bool {
+        self.limits(charge).smallest_count().is_some_and(|count| count < charge.cost)
+    }
+
     pub fn retention(&self, charge: &Charge<'_>) -> Retention {
         let own = charge.policy.retention();
         self.overridden.as_ref().map_or(own, |limits| limits.retention(own))

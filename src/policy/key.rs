@@ -102,7 +102,8 @@ impl KeySpec {
                 out.extend_from_slice(b"all");
                 continue;
             }
-            let value = values.next().unwrap_or_default();
+            let value = values.next().filter(|value| !value.is_empty());
+            let value = value.ok_or_else(|| format!("the value for {source} is empty"))?;
             match source {
                 Source::Ip => {
                     let text = String::from_utf8_lossy(value);
@@ -163,11 +164,27 @@ impl KeySpec {
             _ if self.is_address_entry(source) && is_address(part) => true,
             _ if self.hashes(source) => is_digest(part),
             (_, [b'~', digest @ ..]) => is_digest(digest),
-            _ => part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-%".contains(byte)),
+            _ => self.is_spelling(source, part),
         };
         let parts = || client.split(|byte| *byte == b'|');
         client.strip_prefix(b"preflight@").is_some_and(is_address)
             || (parts().count() == self.sources.len() && self.sources.iter().zip(parts()).all(fits))
+    }
+
+    /// Whether `part` is the one spelling of the value that it stands for: `a%40b` is, and `a@b` and `%61` are not.
+    fn is_spelling(&self, source: &Source, part: &[u8]) -> bool {
+        let is_plain = |byte: &u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-');
+        if part.len() <= LONGEST_PLAIN_VALUE && part.iter().all(is_plain) {
+            return !part.is_empty();
+        }
+        let value: Vec<u8> = percent_encoding::percent_decode(part).collect();
+        let mut spelled = Name::new();
+        self.write_value(
+            source,
+            &if *source == Source::Host { fold_case(&value) } else { value[..].into() },
+            &mut spelled,
+        );
+        *spelled == *part
     }
 
     /// The address or network in a client's name. A value that merely looks like one is the client's own choice, and

@@ -43,7 +43,9 @@ pub struct Policy {
     pub max_wait: Span,
     /// How long a take that is not settled stays in flight.
     pub lease: Span,
-    /// Set for takes under a calendar limit: their entries are not merged while they are in flight.
+    /// Set in the copy that decides a take, whose id is a secret.
+    pub is_for_take: bool,
+    /// Set in the copy for a take that has a lease: it is in flight until it is settled.
     pub awaits_settlement: bool,
     pub shadow: bool,
     /// Whether a descriptor's hits are recorded even if its call is refused.
@@ -102,6 +104,7 @@ impl Policy {
             concurrent: None,
             max_wait: Span::ZERO,
             lease: Self::DEFAULT_LEASE,
+            is_for_take: false,
             awaits_settlement: false,
             shadow: false,
             overdraw: false,
@@ -123,6 +126,11 @@ impl Policy {
 
     pub fn all_limits(&self) -> impl Iterator<Item = &Limits> {
         [&self.limits].into_iter().chain(self.tiers.iter().map(|tier| &tier.limits))
+    }
+
+    /// Among the limits of every tier. 0 if there are none.
+    pub fn largest_count(&self) -> Weight {
+        self.all_limits().flat_map(Limits::as_slice).map(|limit| limit.count()).max().unwrap_or(0)
     }
 
     pub fn all_matchers(&self) -> impl Iterator<Item = &Matcher> {

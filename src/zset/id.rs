@@ -12,7 +12,7 @@ const LOW_MASK: u128 = (1 << LOW_BITS) - 1;
 const HIGH_MASK: u128 = 0xfff;
 const MARKER_MASK: u128 = (0xf << 76) | (0b11 << 62);
 const MARKERS: u128 = (7 << 76) | (0b10 << 62);
-/// The first free hex digit. It is below 8 in a request's id.
+/// The first free hex digit. It is below 8 in a request's id, and from 8 to b in a take's.
 const FIRST_DIGIT: u32 = 72;
 
 /// A UUIDv7. Numeric order equals the order of (millisecond, canonical text), which is a sorted set's order.
@@ -64,14 +64,19 @@ impl EntryId {
         self.with_first_digit(0xf)
     }
 
-    /// The id that an entry takes once its excess has been charged, so that it is not charged again.
-    pub fn raised(self) -> Self {
+    /// The id of a settled take's entry. It must differ, or the take could be settled again.
+    pub fn settled(self) -> Self {
         self.with_first_digit(0xe)
     }
 
-    /// Whether it is [`Self::merged`] or [`Self::raised`], and so cannot be settled.
-    pub fn is_final(self) -> bool {
-        (self.0 >> FIRST_DIGIT) & 0xf >= 0xe
+    /// The id of a take, whose last 72 free bits are those of `sequence`.
+    pub fn of_take(millis: Millis, sequence: u128) -> Self {
+        Self::new(millis, (0b10 << 72) | (sequence & ((1 << 72) - 1)))
+    }
+
+    /// Whether it is that of a take which is neither settled nor merged.
+    pub fn is_take(self) -> bool {
+        (8..0xc).contains(&((self.0 >> FIRST_DIGIT) & 0xf))
     }
 
     fn with_first_digit(self, digit: u128) -> Self {

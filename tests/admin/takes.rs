@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use redis::{Connection, FromRedisValue, RedisResult};
+use weirgate::zset::{Entry, EntryId};
 
 use crate::common::{Gate, Origin, PATIENCE, Redis, eventually, weirgate};
 
@@ -31,7 +32,11 @@ macro_rules! on_both_stores {
 
 on_both_stores!(
     the_example_takes_looks_and_settles,
-    settling_elsewhere_and_twice_corrects_once,
+    a_take_is_settled_once_on_any_replica,
+    only_the_id_that_a_take_was_given_settles_anything,
+    a_settlement_charges_at_most_the_largest_limit,
+    a_take_without_a_plan_has_that_of_its_account,
+    unsettled_takes_free_no_slot,
     work_that_outlasts_its_window_is_charged_its_excess,
     a_calendar_take_is_merged_only_after_its_lease,
     a_slot_is_held_until_it_is_settled_or_its_lease_ends,
@@ -42,7 +47,7 @@ on_both_stores!(
 
 struct Fleet {
     gates: Vec<Gate>,
-    _origin: Origin,
+    origin: Origin,
 }
 
 impl Fleet {
@@ -64,7 +69,7 @@ impl Fleet {
         for gate in gates.iter().filter(|_| store.is_some()) {
             eventually("the store is in use", || gate.metric("weirgate_store_up") == 1.0);
         }
-        Self { gates, _origin: origin }
+        Self { gates, origin }
     }
 
     fn first(&self) -> &Gate {
@@ -129,13 +134,13 @@ fn the_example_takes_looks_and_settles(store: Option<&Redis>) {
     assert!(guide.contains(example) && guide.contains(include_str!("../../examples/worker.py")));
     let fleet = Fleet::start(store, example);
     assert_eq!(fleet.first().address, "none");
-    assert_eq!(fleet.take("mail a@example.com 0"), (1, 10, 0, None));
-    assert!(matches!(fleet.take("mail a@example.com"), (1, 9, 0, Some(_))));
+    assert_eq!(fleet.take("mail a%40example.com 0"), (1, 10, 0, None));
+    assert!(matches!(fleet.take("mail a%40example.com"), (1, 9, 0, Some(_))));
     assert!(matches!(fleet.take("mail b 20 plan Pro"), (1, 30, 0, Some(_))));
     assert_eq!(fleet.take("mail c 20 PLAN free"), (0, 10, -1, None));
 
     let id = fleet.id("exports acme 600000");
-    assert_eq!(fleet.other().admin::<Vec<String>>("ZRANGE rate:exports:acme 0 -1"), [format!("{id}:600000")]);
+    assert_eq!(fleet.other().admin::<Vec<String>>("ZRANGE rate:exports:acme 0 -1"), [&*id]);
     assert!(matches!(fleet.take("exports acme 600000"), (0, 400_000, 3_000_000..=3_600_000, None)));
     assert_eq!(settle(fleet.first(), "exports acme", &id, 1000), 1);
     assert!(matches!(fleet.take("exports acme 600000"), (1, 399_000, 0, Some(_))));
@@ -147,25 +152,96 @@ fn the_example_takes_looks_and_settles(store: Option<&Redis>) {
     assert!(!fleet.first().log().contains("admin write"));
 }
 
-fn settling_elsewhere_and_twice_corrects_once(store: Option<&Redis>) {
+fn a_take_is_settled_once_on_any_replica(store: Option<&Redis>) {
     for limit in ["100/h", "100/month"] {
         let fleet = Fleet::start(store, &format!("policy.p = {{ match = [], limit = '{limit}' }}"));
-        let client = &format!("p {limit}");
+        let client = &format!("p {}", limit.replace('/', "-"));
         let mut left = 100;
-        let ids = [20, 1, 10, 5, 1].map(|cost| (fleet.id(&format!("{client} {cost}")), cost));
-        left -= 37;
-        for ((id, reserved), cost) in ids.iter().zip([3, 30, 0, 5, 2]) {
+        let ids = [20, 1, 10, 5, 1, 1].map(|cost| (fleet.id(&format!("{client} {cost}")), cost));
+        left -= 38;
+        for ((id, reserved), cost) in ids.iter().zip([3, 30, 0, 5, 2, 1]) {
             assert_eq!(settle(fleet.other(), "p stranger", id, cost), 0);
             assert_eq!(settle(fleet.other(), client, id, cost), 1);
             left += reserved - cost as i64;
-            for gate in [fleet.other(), fleet.first(), fleet.first()] {
-                settle(gate, client, id, cost);
-                assert_eq!(fleet.left(client), left, "{limit}: {reserved} settled at {cost}");
+            for (gate, again) in
+                [fleet.other(), fleet.first()].into_iter().flat_map(|it| [cost, 0, 50].map(|n| (it, n)))
+            {
+                assert_eq!(settle(gate, client, id, again), 0);
+                assert_eq!(fleet.left(client), left, "{limit}: {reserved} settled at {cost}, then at {again}");
             }
         }
         assert_eq!(fleet.first().status("GET /", &[]), 200);
         assert_eq!(fleet.first().admin::<u8>("EXISTS rate:p:127.0.0.1"), 0);
     }
+}
+
+fn only_the_id_that_a_take_was_given_settles_anything(store: Option<&Redis>) {
+    let fleet = Fleet::start(store, "policy.p = { key = 'global', limit = '1000/h' }");
+    let connection = &mut connect(fleet.other());
+    let mut pipeline = redis::pipe();
+    (0..200).for_each(|_| _ = pipeline.cmd("RL.TAKE").arg(&["p", "all"]));
+    let taken: Vec<Taken> = pipeline.query(connection).unwrap();
+    let bits = |id: &str| EntryId::parse(id.as_bytes()).unwrap().bits();
+    for id in taken.iter().map(|taken| bits(taken.3.as_ref().unwrap())) {
+        for guess in [id - 1, id + 1, id ^ (1 << 60)].into_iter().filter_map(EntryId::from_bits) {
+            assert_eq!(ask::<u8>(connection, &format!("RL.SETTLE p all {guess} 0")).unwrap(), 0);
+        }
+    }
+    assert_eq!(fleet.first().status("GET /", &[]), 200);
+    let of_request = fleet.origin.last().header("x-request-id").unwrap().to_owned();
+    assert!(error(connection, &format!("RL.SETTLE p all {of_request} 0")).contains("not an id"));
+    assert_eq!(fleet.left("p all"), 799);
+}
+
+fn a_settlement_charges_at_most_the_largest_limit(store: Option<&Redis>) {
+    let fleet = Fleet::start(store, "policy.p = { match = [], limit = ['50/min', '100/h'] }");
+    fleet.other().admin::<()>("RL.OVERRIDE p b 5000/h 1h");
+    for (client, most) in [("a", 100), ("b", 5000)] {
+        let id = fleet.id(&format!("p {client} 10"));
+        assert_eq!(settle(fleet.other(), &format!("p {client}"), &id, 1 << 53), 1);
+        let members = fleet.first().admin::<Vec<String>>(&format!("ZRANGE rate:p:{client} 0 -1"));
+        let weight = |member: &String| Entry::parse(member.as_bytes()).unwrap().weight();
+        assert_eq!(members.iter().map(weight).sum::<u64>(), most);
+    }
+}
+
+fn a_take_without_a_plan_has_that_of_its_account(store: Option<&Redis>) {
+    let keys = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/keys.csv");
+    let settings = format!(
+        "accounts = {{ from = 'bearer', file = '{keys}' }}
+        policy.p = {{ key = 'account', limit = '5/h', tier = [{{ plan = 'pro', limit = '50/h' }}] }}"
+    );
+    let fleet = Fleet::start(store, &settings);
+    assert_eq!(fleet.other().status("GET /", &["Authorization: Bearer demo-acme-ci"]), 200);
+    assert_eq!(["p acme", "p globex PLAN pro", "p globex"].map(|words| fleet.take(words).1), [48, 49, 3]);
+    assert!(error(&mut connect(fleet.first()), "RL.TAKE p demo-acme-ci").contains("RL.CLIENT"));
+}
+
+/// More than a process remembers of one policy.
+fn unsettled_takes_free_no_slot(store: Option<&Redis>) {
+    let fleet =
+        Fleet::start(store, "policy.p = { match = [], concurrent = 1 }\npolicy.q = { match = [], concurrent = 1 }");
+    let held = ["p held", "q held"].map(|client| (client, fleet.id(client)));
+    let connection = &mut connect(fleet.first());
+    for thousand in 0..101 {
+        let mut pipeline = redis::pipe();
+        (0..1000).for_each(|number| _ = pipeline.cmd("RL.TAKE").arg("q").arg(thousand * 1000 + number));
+        assert!(pipeline.query::<Vec<Taken>>(connection).unwrap().iter().all(|taken| taken.0 == 1));
+    }
+    for (client, id) in held {
+        assert_eq!([fleet.take(client).0, settle(fleet.first(), client, &id, 1), fleet.take(client).0], [0, 1, 1]);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_slot_in_a_store_outlasts_its_replica() {
+    let redis = Redis::start();
+    let mut fleet = Fleet::start(Some(&redis), "policy.p = { match = [], concurrent = 1 }");
+    let id = fleet.id("p a");
+    assert!(fleet.gates[0].stop().success());
+    let is_allowed = || fleet.other().admin::<Taken>("RL.TAKE p a").0;
+    assert_eq!([is_allowed(), settle(fleet.other(), "p a", &id, 1), is_allowed()], [0, 1, 1]);
 }
 
 fn work_that_outlasts_its_window_is_charged_its_excess(store: Option<&Redis>) {
@@ -174,7 +250,7 @@ fn work_that_outlasts_its_window_is_charged_its_excess(store: Option<&Redis>) {
     eventually("it has left the window", || fleet.left("p a") == 100);
     fleet.first().admin::<()>("RL.OVERRIDE p a 100/h 1h");
     fleet.first().admin::<()>("DEL rate:p:a");
-    assert_eq!([50, 50].map(|cost| settle(fleet.first(), "p a", &id, cost)), [1, 0]);
+    assert_eq!([fleet.other(), fleet.first()].map(|gate| settle(gate, "p a", &id, 50)), [1, 0]);
     assert_eq!(fleet.left("p a"), 60);
 }
 
@@ -186,15 +262,14 @@ fn a_calendar_take_is_merged_only_after_its_lease(store: Option<&Redis>) {
     assert!(matches!(fleet.take("p all 0"), (1, 70, ..)));
     assert_eq!(fleet.first().admin::<u8>("ZCARD rate:p:all"), 1);
     // The merged entry is not the last take's to give back.
-    settle(fleet.other(), "p all", &last, 0);
-    settle(fleet.first(), "p all", &first, 15);
-    assert_eq!(fleet.left("p all"), 65);
+    assert_eq!([settle(fleet.other(), "p all", &last, 0), settle(fleet.first(), "p all", &first, 15)], [0, 0]);
+    assert_eq!(fleet.left("p all"), 70);
 
     fleet.first().reload("policy.p = { key = 'global', limit = '100/month' }");
     let open = fleet.id("p all 10");
     assert_eq!(fleet.other().passes(5, "GET /", &[]), 5);
     assert_eq!(settle(fleet.other(), "p all", &open, 0), 1);
-    assert_eq!(fleet.left("p all"), 60);
+    assert_eq!(fleet.left("p all"), 65);
 }
 
 fn a_slot_is_held_until_it_is_settled_or_its_lease_ends(store: Option<&Redis>) {
@@ -219,7 +294,8 @@ fn bans_overrides_shadows_and_denials_apply(store: Option<&Redis>) {
         policy.trial = { match = [], limit = '1/h', shadow = true }
         policy.no = { match = [], deny = true }";
     let fleet = Fleet::start(store, settings);
-    fleet.id("p a");
+    assert_eq!(fleet.take("p a 2"), (0, 1, -1, None));
+    assert!(matches!(fleet.take("p a"), (1, ..)), "a take that can never fit starts no ban");
     assert!(matches!(fleet.take("p a 0"), (0, 0, 1..=60_000, None)), "a look starts no ban");
     assert!(matches!(fleet.take("p a"), (0, 0, 3_000_000.., None)));
     assert!(matches!(fleet.take("p a WAIT 120000"), (0, 0, 3_000_000.., None)));
@@ -246,15 +322,17 @@ fn a_wait_shares_the_queue_of_requests_and_gives_back_if_it_leaves(store: Option
     request.send("GET /", &[], b"");
     await_waiting(gate, 2);
     let before = entries();
-    // The request moves up into the reservation of the take that left.
+    // The request queues behind the take. It must not get the take's id, which would let others settle it.
+    let times: Vec<_> = before.iter().map(|id| EntryId::parse(id.as_bytes()).unwrap()).collect();
+    assert!(times[1].is_take() && !times[2].is_take() && times[2].millis() == times[1].millis() + 3_600_000);
     drop(waiter);
-    eventually("the latest reservation is given back", || entries() == before[..2]);
+    eventually("the take's reservation is given back", || entries() == [&*before[0], &*before[2]]);
     assert_eq!(gate.metric("weirgate_wait_duration_seconds_count"), 1.0);
 
     let mut pipeline = redis::pipe();
     (0..3).for_each(|_| _ = pipeline.cmd("RL.TAKE").arg(&["q", "a", "WAIT", "30000"]));
     let taken: Vec<Taken> = pipeline.query(&mut connect(gate)).unwrap();
-    let time = |taken: &Taken| weirgate::zset::EntryId::parse(taken.3.as_ref().unwrap().as_bytes()).unwrap().millis();
+    let time = |taken: &Taken| EntryId::parse(taken.3.as_ref().unwrap().as_bytes()).unwrap().millis();
     assert!(taken.windows(2).all(|pair| time(&pair[0]) + 200 <= time(&pair[1])));
 
     let mut waiter = send(gate, "RL.TAKE p all WAIT 36000000");
@@ -301,8 +379,12 @@ fn a_settlement_in_an_outage_reaches_the_store_afterwards() {
 
 #[test]
 fn bad_arguments_are_refused_and_spend_nothing() {
-    let fleet =
-        Fleet::start(None, "policy.p = { match = [], limit = '5/h' }\npolicy.api = { key = 'bearer', limit = '5/h' }");
+    let fleet = Fleet::start(
+        None,
+        "policy.p = { match = [], limit = '5/h' }
+        policy.folded = { match = [], fold_case = true, limit = '5/h' }
+        policy.api = { key = 'bearer', limit = '5/h' }",
+    );
     let connection = &mut connect(fleet.first());
     for (command, reason) in [
         ("RL.TAKE q a", "no policy"),
@@ -314,17 +396,42 @@ fn bad_arguments_are_refused_and_spend_nothing() {
         ("RL.TAKE p a:ban", "no client"),
         ("RL.TAKE p {a}", "no client"),
         ("RL.TAKE p a\r\nb", "no client"),
+        ("RL.TAKE p a@b.com", "RL.CLIENT"),
+        ("RL.TAKE p %61", "RL.CLIENT"),
+        ("RL.TAKE p a%2fb", "RL.CLIENT"),
+        ("RL.TAKE p a%", "RL.CLIENT"),
+        ("RL.TAKE p a#1d", "RL.CLIENT"),
+        ("RL.TAKE folded Acme", "RL.CLIENT"),
+        ("RL.TAKE p ", "no client"),
+        ("RL.CLIENT p ", "empty"),
+        ("RL.TAKE p a PLAN typo", "no tier has the plan 'typo'"),
         ("RL.TAKE api a-raw-key", "RL.CLIENT"),
-        (&format!("RL.TAKE p {}", "a".repeat(513)), "512 bytes"),
+        (&format!("RL.TAKE p {}", "a".repeat(65)), "RL.CLIENT"),
         ("RL.SETTLE p a 7 0", "not an id"),
         ("RL.SETTLE p a 01a0c4f2-7b1e-7fd2-9c41-5be0a87f3c16 0", "not an id"),
     ] {
         assert!(error(connection, command).contains(reason), "{command}");
     }
-    assert_eq!(settle(fleet.first(), "p a", "01a0c4f2-7b1e-73d2-9c41-5be0a87f3c16", 3), 0);
+    assert_eq!(settle(fleet.first(), "p a", "01a0c4f2-7b1e-78d2-9c41-5be0a87f3c16", 3), 0);
     ask::<()>(connection, "MULTI").unwrap();
     assert!(error(connection, "RL.TAKE p a").contains("inside a transaction"));
     assert_eq!(fleet.first().keys(), [""; 0]);
+}
+
+#[test]
+fn any_text_has_one_name_that_a_take_accepts() {
+    let fleet = Fleet::start(
+        None,
+        "policy.p = { match = [], limit = '5/h' }\npolicy.q = { match = [], fold_case = true, limit = '5/h' }",
+    );
+    let connection = &mut connect(fleet.first());
+    let long = "x".repeat(65);
+    for policy in ["p", "q"] {
+        for text in ["a@b.com", "a%40b.com", "Acme", "a:ban", "{a}|b#1d", "Straße", "ǅ", &long, &"@".repeat(64)] {
+            let name: String = ask(connection, &format!("RL.CLIENT {policy} {text}")).unwrap();
+            assert_eq!(fleet.take(&format!("{policy} {name}")).1, 4, "{text}");
+        }
+    }
 }
 
 #[test]
@@ -347,6 +454,13 @@ fn a_workers_password_allows_only_taking_settling_and_looking() {
     assert!(error(worker, "FLUSHALL").contains("a worker's password"));
     ask::<()>(worker, "DISCARD").unwrap();
     check(worker);
+
+    // A worker can make the server hold neither a transaction nor a large argument.
+    ask::<()>(worker, "MULTI").unwrap();
+    assert!(error(worker, "ECHO a").contains("inside a transaction"));
+    assert!(error(worker, "EXEC").contains("discarded"));
+    let mut large = send(fleet.first(), "AUTH hand\n*2\r\n$4\r\nECHO\r\n$16385\r");
+    expect(&mut large, "+OK\r\n-ERR Protocol error: invalid bulk length");
 
     // The connection moves to the new process, and is still a worker's there.
     let process = |worker: &mut Connection| {

@@ -86,6 +86,7 @@ async fn a_take_shares_the_quota_and_slots_of_requests_with_the_same_key() {
     drop(permit);
     assert_eq!([check().await, check().await], [true, false]);
     assert_eq!(limiter.take("no", "a", 1).await.unwrap_err(), TakeError::Forbidden);
+    assert_eq!(limiter.take("api", " ", 1).await.unwrap_err(), TakeError::EmptyClient);
     assert_eq!(limiter.take("nil", "a", 1).await.unwrap_err(), TakeError::UnknownPolicy("nil".into()));
 }
 
@@ -113,4 +114,16 @@ async fn two_limiters_on_one_thread_keep_their_store_connections() {
     }
     assert_eq!(connections(), before + 1);
     assert_eq!(limiters[0].take("api", "a", 1).await.unwrap().remaining, Some(59));
+}
+
+#[tokio::test]
+async fn a_take_by_key_or_by_account_spends_the_accounts_quota_under_its_plan() {
+    let keys = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/keys.csv");
+    let limiter = limiter(&format!(
+        "accounts = {{ from = 'bearer', file = '{keys}' }}
+        policy.api = {{ key = 'account', limit = '5/h', tier = [{{ plan = 'pro', limit = '50/h' }}] }}"
+    ));
+    for (client, remaining) in [("acme", 49), ("demo-acme-ci", 48), ("globex", 4)] {
+        assert_eq!(limiter.take("api", client, 1).await.unwrap().remaining, Some(remaining), "{client}");
+    }
 }

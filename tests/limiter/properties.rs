@@ -9,8 +9,8 @@ use jiff::tz::TimeZone;
 use weirgate::keyspace::Shards;
 use weirgate::limiter::{Decision, Ticket, Verdict};
 use weirgate::policy::{ActualCost, Charge, Limit, Limits, Period, Policy, Span, Tier, Window};
-use weirgate::take::{Answer, Take, Taken, Takes};
-use weirgate::zset::{Entry, EntryId, Millis, Weight};
+use weirgate::take::{Answer, Take, TakeId, Taken, Takes};
+use weirgate::zset::{Entry, Millis, Weight};
 
 use crate::bench::{Bench, START, Store, policy, respond};
 use crate::model::{Expected, Model, leaves_at};
@@ -178,8 +178,8 @@ impl Open<'_> {
 struct OpenTake<'b> {
     request: usize,
     charge: Charge<'b>,
-    id: EntryId,
-    reserved: Weight,
+    id: TakeId,
+    has_lease: bool,
 }
 
 /// Takes, looks and settles, on the logs that the requests use.
@@ -195,8 +195,18 @@ impl<'b> Worker<'b> {
         let Charge { policy, index, tier, .. } = charge;
         let cost = if looks { 0 } else { charge.cost };
         bench.limiter.shared().inspect(|shared| shared.recheck(&charge.log));
-        let take = Take { rules: bench.rules.clone(), index, log: charge.log.clone(), tier, cost, wait: Span::ZERO };
-        let Taken { answer, remaining } = self.takes.take(take).await.unwrap();
+        let take = Take {
+            rules: bench.rules.clone(),
+            index,
+            log: charge.log.clone(),
+            tier: Some(tier),
+            cost,
+            wait: Span::ZERO,
+        };
+        let Taken { answer, remaining } = match self.takes.take_at_once(&take) {
+            Some(taken) => taken.unwrap(),
+            None => self.takes.take(take).await.unwrap(),
+        };
 
         let ban = policy.ban.filter(|_| !looks);
         let impatient = Arc::new(Policy { max_wait: Span::ZERO, ban, ..Policy::clone(policy) });
@@ -206,22 +216,23 @@ impl<'b> Worker<'b> {
         assert_eq!(remaining, tightest.map(|usage| usage.remaining()), "request {request}");
         match (answer, expected.outcome) {
             (Answer::WouldPass, Ok(_)) if looks => _ = self.seen.insert("looked"),
-            (Answer::Admitted(id), Ok(time)) if !looks && id.millis() == time => {
-                let reserved = tightest.map_or(0, |_| cost);
-                self.open.extend(is_recorded.then_some(OpenTake { request, charge, id, reserved }));
+            (Answer::Admitted(id), Ok(time)) if !looks && id.entry.millis() == time => {
+                assert_eq!(id.reserved, tightest.filter(|_| is_recorded).map_or(0, |_| cost));
+                let has_lease = cost > 1 || policy.tracks_flight() || policy.retention().has_calendar();
+                self.open.extend(is_recorded.then_some(OpenTake { request, charge, id, has_lease }));
             }
             (Answer::RetryAfter(wait), Err(time)) if now + wait == time => _ = self.seen.insert("refused"),
             mismatch => panic!("request {request}: {mismatch:?}"),
         }
     }
 
-    /// Ends the leases that are over, and settles some takes once or twice.
+    /// Ends the leases that are over, and settles some takes. A second settlement must change nothing.
     async fn advance(&mut self, rng: &mut Rng, scale: &Scale, model: &mut Model, now: Millis) {
         self.takes.end_expired_leases();
         for take in std::mem::take(&mut self.open) {
-            let OpenTake { request, charge: Charge { policy, log, .. }, id, reserved } = &take;
+            let OpenTake { request, charge: Charge { policy, log, .. }, id, has_lease } = &take;
             let client = model.client(log);
-            let is_lease_over = id.millis() + policy.lease.millis() <= now;
+            let is_lease_over = id.entry.millis() + policy.lease.millis() <= now;
             if is_lease_over {
                 client.land(*request);
             }
@@ -229,22 +240,24 @@ impl<'b> Worker<'b> {
                 self.open.push(take);
                 continue;
             }
-            let mut cost = [0, *reserved, scale.cost(rng), scale.cost(rng)][rng.usize(..4)];
-            // By now the entry may or may not have been merged, so only an excess has a certain effect.
-            if is_lease_over && policy.retention().has_calendar() {
-                cost = cost.max(*reserved);
-            }
-            if *reserved > 0 && cost != *reserved {
-                self.seen.insert(match (cost > *reserved, client.still_counts(policy, *request, now)) {
+            let reserved = id.reserved;
+            let cost = [0, reserved, scale.cost(rng), scale.cost(rng)][rng.usize(..4)];
+            let still_counts = client.still_counts(policy, *request, now);
+            let is_open = still_counts || (*has_lease && !is_lease_over);
+            let may_be_merged = is_lease_over && policy.retention().has_calendar();
+            let was_open = self.takes.settle(policy, log, *id, cost).await;
+            assert!(was_open == is_open || (may_be_merged && !was_open), "request {request}: {was_open}");
+            if was_open && reserved > 0 && cost != reserved {
+                self.seen.insert(match (cost > reserved, still_counts) {
                     (true, true) => "raised",
                     (true, false) => "raised late",
                     (false, _) => "lowered",
                 });
-                client.settle(*request, *reserved, cost, now);
+                client.settle(*request, reserved, cost, now);
             }
             client.land(*request);
-            for _ in 0..rng.u8(1..=2) {
-                self.takes.settle(policy, log, *id, cost).await;
+            if rng.bool() {
+                assert!(!self.takes.settle(policy, log, *id, scale.cost(rng)).await, "request {request}");
             }
         }
     }
@@ -299,10 +312,9 @@ async fn operate(rng: &mut Rng, scale: &Scale, bench: &Bench<'_>, model: &mut Mo
             // A shared store lists the requests that wait to be settled only where it needs to.
             let needs_to = policy.concurrent.is_some() || policy.ban.is_some() || policy.retention().has_calendar();
             let is_listed = policy.tracks_flight() && (needs_to || bench.limiter.shared().is_none());
-            // Under a calendar limit takes are always listed, to keep them from being merged.
+            // Takes with a lease are always listed.
             let takes = client.in_flight.iter().filter(|(_, request)| takes.contains(request)).count();
-            let unlisted = if policy.retention().has_calendar() { takes } else { 0 };
-            assert_eq!(status.in_flight, if is_listed { client.in_flight.len() } else { unlisted });
+            assert_eq!(status.in_flight, if is_listed { client.in_flight.len() } else { takes });
         }
     }
 }
@@ -321,7 +333,8 @@ async fn every_mix_of_features_agrees_with_the_model(store: &Store) {
             open.retain_mut(|open| !(rng.u8(..3) == 0 && open.advance(&mut rng, scale, &mut model, now)));
             worker.advance(&mut rng, scale, &mut model, now).await;
             if rng.u8(..8) == 0 {
-                let takes: Vec<usize> = worker.open.iter().map(|take| take.request).collect();
+                let takes: Vec<usize> =
+                    worker.open.iter().filter(|take| take.has_lease).map(|take| take.request).collect();
                 operate(&mut rng, scale, &bench, &mut model, &takes, now).await;
             }
             if rng.u8(..4) == 0 {

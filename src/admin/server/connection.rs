@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
@@ -15,10 +16,12 @@ use super::batch::Batch;
 use super::buffered::Buffered;
 use super::dispatch::{self, Pending};
 use super::migrate;
-use crate::admin::limits::{AUTHENTICATED, MAX_INPUT, MAX_UNREAD, TIME_TO_AUTHENTICATE, TIME_TO_READ, UNAUTHENTICATED};
+use crate::admin::limits::{
+    AUTHENTICATED, MAX_INPUT, MAX_UNREAD, TIME_TO_AUTHENTICATE, TIME_TO_READ, UNAUTHENTICATED, WORKER,
+};
 use crate::admin::protocol::parser::{Limits, MAX_INLINE, Malformed, Parser};
 use crate::admin::protocol::{Args, Error, Protocol, Reply, Result};
-use crate::admin::state::{Destination, Later, SavedSession, Session, Started, State, Wait};
+use crate::admin::state::{Destination, Later, Role, SavedSession, Session, Started, State, Wait};
 
 /// Replies are sent once there are this many bytes of them, while they are still in the cache.
 const SEND_AT: usize = 128 << 10;
@@ -128,7 +131,11 @@ impl Connection {
     }
 
     fn limits(&self) -> &'static Limits {
-        if self.session.is_authenticated() { &AUTHENTICATED } else { &UNAUTHENTICATED }
+        match (self.session.is_authenticated(), self.session.role) {
+            (false, _) => &UNAUTHENTICATED,
+            (true, Role::Worker) => &WORKER,
+            (true, Role::Operator) => &AUTHENTICATED,
+        }
     }
 
     fn run_commands(&mut self) -> Pause {
@@ -141,7 +148,7 @@ impl Connection {
                 Ok(None) => return Pause::NeedsInput,
                 Err(malformed) => return self.refuse_malformed(malformed),
             };
-            let argv: Vec<_> = self.parser.arguments(input).collect();
+            let argv: SmallVec<[_; 8]> = self.parser.arguments(input).collect();
             let pending = if self.batch.is_empty() {
                 dispatch::execute(&mut self.session, &argv, &mut self.io.reply)
             } else if dispatch::is_batched(&argv) {
@@ -154,6 +161,7 @@ impl Connection {
             if let Some(Pending::Blocked(_) | Pending::Batched(Started { may_block: true, .. })) = pending {
                 self.blocking_command = encode(&argv);
             }
+            drop(argv);
             self.parser.shrink();
             self.io.input.consume(length);
             match pending {
@@ -261,7 +269,7 @@ impl Connection {
     /// Sends what the socket takes, and waits while the peer is too far behind.
     async fn send_replies(&mut self) -> io::Result<()> {
         let most_unread = self.most_unread();
-        let most_input = self.limits().command_bytes;
+        let most_input = if self.session.is_authenticated() { MAX_INPUT } else { UNAUTHENTICATED.command_bytes };
         loop {
             let before = self.io.unsent();
             let progress = poll_fn(|cx| {

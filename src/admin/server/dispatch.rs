@@ -7,8 +7,8 @@ use crate::admin::protocol::{Args, Error, Reply, Result};
 use crate::admin::registry::TABLE;
 use crate::admin::state::{Call, Command, Flags, Later, Role, Run, Session, SessionCall, Started, Wait};
 
-/// What a worker's password allows, beside the commands that need no password. A transaction is allowed so that a
-/// pipeline which opens one fails whole, and does not take quota behind an error.
+/// What a worker's password allows, beside the commands that need no password. A transaction may be opened so that a
+/// pipeline which does so fails whole, and does not take quota behind an error.
 #[rustfmt::skip]
 const FOR_WORKERS: &[&str] = &[
     "rl.take", "rl.settle", "rl.status", "rl.client", "rl.policies", "ping", "echo", "select", "info", "multi", "exec",
@@ -62,6 +62,9 @@ fn check<'a>(session: &Session, argv: Args<'a>) -> Result<(&'static Command, Arg
     if session.role == Role::Worker && !command.flags.has(Flags::NO_AUTH) && !FOR_WORKERS.contains(&command.name) {
         return Err(format!("NOPERM a worker's password does not allow the '{}' command", command.name).into());
     }
+    if session.role == Role::Worker && transaction::queues(session, command) {
+        return Err("NOPERM a worker's password allows no command inside a transaction".into());
+    }
     session.server.check_writable(command.flags)?;
     if session.server.limiter.shared().is_some() {
         forward::check(command, args, transaction::queues(session, command))?;
@@ -92,7 +95,7 @@ fn run(session: &mut Session, command: &'static Command, args: Args, reply: &mut
         }
         Run::OnSession(run) => run(&mut SessionCall { command, table, session, reply }, args).map(|()| None),
         Run::Async(start) => Ok(Some(Pending::later(command, start(session, args)?))),
-        Run::Batched(start) => Ok(Some(Pending::Batched(start(session, args)?))),
+        Run::Batched(start) => Ok(start(session, args, reply)?.map(Pending::Batched)),
         Run::Container => Err(Error::arity(command.name)),
     }
 }

@@ -1,54 +1,63 @@
-//! Takes that are in flight: each holds a `concurrent` slot, or keeps its entry from being merged.
+//! Takes that are in flight: each holds a `concurrent` slot, or keeps itself open to be settled.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use crate::limiter::Ticket;
-use crate::policy::Policy;
+use crate::limiter::Limiter;
+use crate::policy::{Name, Policy};
 use crate::zset::{EntryId, Millis};
 
-/// Of each kind. Past it, the lease that would have ended first ends now.
-const MOST_LEASES: usize = 50_000;
+/// Of one policy. Past it the oldest is forgotten, unless that would free a slot.
+const MOST_LEASES: usize = 100_000;
 
-/// By the end of the lease. Dropping a ticket frees its slot.
-type Tickets = BTreeMap<(Millis, EntryId), Ticket>;
-
-/// In two kinds, so that takes which nobody needs to settle cannot push out those that hold a slot.
+/// By the policy's name, so that one policy's takes do nothing to another's.
 #[derive(Default)]
-pub struct Leases {
-    with_slot: Tickets,
-    without_slot: Tickets,
+pub struct Leases(BTreeMap<String, OfPolicy>);
+
+struct OfPolicy {
+    /// As its latest take had it.
+    policy: Arc<Policy>,
+    /// The oldest first.
+    logs: BTreeMap<EntryId, Name>,
 }
 
 impl Leases {
-    pub fn insert(&mut self, policy: &Policy, id: EntryId, ticket: Ticket) {
-        let tickets = self.of(policy);
-        if tickets.len() >= MOST_LEASES {
-            tickets.pop_first();
+    pub fn insert(&mut self, limiter: &Limiter, policy: &Arc<Policy>, log: Name, id: EntryId) {
+        let Some(leases) = self.0.get_mut(&policy.name) else {
+            self.0.insert(policy.name.clone(), OfPolicy { policy: policy.clone(), logs: [(id, log)].into() });
+            return;
+        };
+        leases.policy = policy.clone();
+        // A shared store keeps slots itself, and most of these may have been settled through other replicas.
+        let may_forget = policy.concurrent.is_none() || limiter.shared().is_some();
+        if may_forget
+            && leases.logs.len() >= MOST_LEASES
+            && let Some((id, log)) = leases.logs.pop_first()
+        {
+            limiter.forget_lease(policy, log, id);
         }
-        tickets.insert(key(policy, id), ticket);
+        leases.logs.insert(id, log);
     }
 
-    pub fn end(&mut self, policy: &Policy, id: EntryId) {
-        self.of(policy).remove(&key(policy, id));
+    /// For a take that has been settled.
+    pub fn remove(&mut self, policy: &Policy, id: EntryId) {
+        if let Some(leases) = self.0.get_mut(&policy.name) {
+            leases.logs.remove(&id);
+        }
     }
 
-    pub fn end_through(&mut self, time: Millis) {
-        for tickets in [&mut self.with_slot, &mut self.without_slot] {
-            while let Some(expired) = tickets.first_entry().filter(|first| first.key().0 <= time) {
-                expired.remove();
+    pub fn end_through(&mut self, limiter: &Limiter, time: Millis) {
+        self.0.retain(|_, OfPolicy { policy, logs }| {
+            let has_ended = |id: &EntryId| id.millis() + policy.lease.millis() <= time;
+            while let Some(ended) = logs.first_entry().filter(|first| has_ended(first.key())) {
+                let (id, log) = ended.remove_entry();
+                limiter.end_lease(policy, log, id);
             }
-        }
+            !logs.is_empty()
+        });
     }
 
     pub fn has_slots(&self) -> bool {
-        !self.with_slot.is_empty()
+        self.0.values().any(|leases| leases.policy.concurrent.is_some() && !leases.logs.is_empty())
     }
-
-    fn of(&mut self, policy: &Policy) -> &mut Tickets {
-        if policy.concurrent.is_some() { &mut self.with_slot } else { &mut self.without_slot }
-    }
-}
-
-fn key(policy: &Policy, id: EntryId) -> (Millis, EntryId) {
-    (id.millis() + policy.lease.millis(), id)
 }

@@ -13,7 +13,11 @@ const MOST_VARIANTS: usize = 4096;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Purpose {
     Look,
-    Spend { wait: Span },
+    /// A cost above 1 is often an estimate. Its lease lets it be corrected after it has left its window.
+    Spend {
+        wait: Span,
+        is_weighted: bool,
+    },
 }
 
 #[derive(Default)]
@@ -33,10 +37,11 @@ impl Variants {
         let policy = &rules.policies.all()[index];
         let variant = Arc::new(match purpose {
             Purpose::Look => Policy { ban: None, max_wait: Span::ZERO, ..without_conditions(policy) },
-            Purpose::Spend { wait } => Policy {
+            Purpose::Spend { wait, is_weighted } => Policy {
                 ban: policy.ban,
                 max_wait: wait,
-                awaits_settlement: policy.retention().has_calendar(),
+                is_for_take: true,
+                awaits_settlement: is_weighted || policy.tracks_flight() || policy.retention().has_calendar(),
                 ..Policy::clone(&self.get(rules, index, Purpose::Look))
             },
         });

@@ -1,46 +1,44 @@
 //! Settling an entry that is known only by its id. `ops.correct` does the same in a shared store.
 
-use super::Local;
 use super::write::LogWriter;
+use super::{BanAndOverride, Local};
 use crate::keyspace::{Companion, Record};
 use crate::limiter::Correction;
 use crate::zset::{Entry, EntryId, Weight, ZSet};
 
 impl Local {
-    /// Any excess is recorded under `excess_id`. Says whether the work was found.
+    /// Any excess is recorded under `excess_id`. Says whether the take was still open.
     pub(in crate::limiter) fn correct(&self, correction: Correction<'_>, excess_id: EntryId) -> bool {
         let Correction { policy, log, id, reserved, cost } = correction;
         let is_full = self.is_full();
-        let retention = self.retention(policy, log);
         let calendar = self.calendar_of(policy);
         let key = self.keyspace.log_key(log);
         let mut locked = self.keyspace.lock(key.shard().into());
+        let companions = BanAndOverride::read(&locked, key);
+        let limits = companions.limits(&policy.limits);
+        let retention = limits.retention(policy.retention());
 
         let busy = key.companion(Companion::Busy);
-        let was_in_flight = locked.get(busy).is_some() && locked.update(busy, |ids| ids.set.forget(id.into()));
+        let had_lease = locked.get(busy).is_some() && locked.update(busy, |ids| ids.set.forget(id.into()));
         let still_counts = id.millis() as i64 > retention.start(locked.now(), calendar);
-        let find = |id| locked.get(key).filter(|_| still_counts).and_then(|log| weight_of(&log.set, id));
-        let present = find(id);
-        let Some(reserved) = present.or_else(|| reserved.filter(|_| find(id.raised()).is_none())) else {
-            return was_in_flight;
-        };
-        if present.is_none() && cost <= reserved {
-            return true;
+        let present = locked.get(key).filter(|_| still_counts).and_then(|log| weight_of(&log.set, id));
+        let reserved = present.unwrap_or(reserved);
+        // A client without limits has no log.
+        if present.is_none() && (!had_lease || reserved == 0) {
+            return had_lease;
         }
-        let writer = LogWriter { key, policy, retention, calendar, ip: None, is_full };
+        let ceiling = limits.as_slice().iter().map(|limit| limit.count()).fold(policy.largest_count(), Weight::max);
+        let excess = cost.min(ceiling).saturating_sub(reserved);
         let edit = |log: &mut Record| {
-            let entry = Entry::new(id, reserved);
-            if cost < reserved {
-                log.set.lighten(entry, cost);
-            } else if cost > reserved {
-                if present.is_some() && log.set.forget(entry) {
-                    log.set.record(Entry::new(id.raised(), reserved));
-                }
-                log.set.record(Entry::new(excess_id, cost - reserved));
+            if present.is_some() && log.set.forget(Entry::new(id, reserved)) && cost > 0 {
+                log.set.record(Entry::new(id.settled(), cost.min(reserved)));
             }
-            cost != reserved
+            if excess > 0 {
+                log.set.record(Entry::new(excess_id, excess));
+            }
+            true
         };
-        writer.write(&mut locked, edit, |_| ());
+        LogWriter { key, policy, retention, calendar, ip: None, is_full }.write(&mut locked, edit, |_| ());
         true
     }
 }

@@ -5,7 +5,8 @@ use smallvec::SmallVec;
 use super::write::LogWriter;
 use super::{Local, companions, window};
 use crate::keyspace::{Companion, Key, Locked, Record, Shards, WallOffset};
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict, fresh_id};
+use crate::limiter::ids::id_for;
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 use crate::policy::{Calendar, Charge};
 use crate::zset::{Entry, EntryId, Millis, ZSet};
 
@@ -59,7 +60,7 @@ impl Local {
         if decision == Decision::NoRoom && !transaction.is_full {
             self.report_share_refusal(&charges[0]);
         }
-        let id = fresh_id(if decision == Decision::Admitted { release } else { now });
+        let id = id_for(charges, if decision == Decision::Admitted { release } else { now });
         for ((charge, &key), result) in charges.iter().zip(&keys).zip(&mut results) {
             result.recorded &= decision == Decision::Admitted;
             transaction.take_slot(key, charge, id, result);
@@ -120,6 +121,7 @@ impl Transaction<'_> {
         if let Some(ban) = policy.ban
             && over_limit
             && banned_until.is_none()
+            && !result.never_fits(charge)
             && !self.has_unsettled(key, charge, result)
             && self.may_start_key(charge)
         {

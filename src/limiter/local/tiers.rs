@@ -26,14 +26,18 @@ impl Local {
 
     /// The tier of the client's present plan. If that is not known, the tier of its last request.
     pub fn tier_of_client(&self, policy: &Policy, client: &[u8]) -> u16 {
-        let plan = match self.plan_source(policy, client) {
+        self.tier_with_plan(policy, client, self.plan_of_client(policy, client).as_deref())
+    }
+
+    /// The client's present plan, if the accounts file or a lookup has told it and the policy has tiers by plan.
+    pub fn plan_of_client(&self, policy: &Policy, client: &[u8]) -> Option<String> {
+        match self.plan_source(policy, client) {
             PlanSource::File(plan) => Some(plan),
             PlanSource::Noted(topic) => {
                 self.notes(&topic, self.keyspace.clock().now()).pop().map(|Note { text, .. }| text)
             }
             PlanSource::Request => None,
-        };
-        self.tier_with_plan(policy, client, plan.as_deref())
+        }
     }
 
     pub(in crate::limiter) fn plan_source(&self, policy: &Policy, client: &[u8]) -> PlanSource {

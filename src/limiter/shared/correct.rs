@@ -11,21 +11,26 @@ use crate::limiter::Correction;
 use crate::zset::EntryId;
 
 impl Shared {
-    /// Says whether the work was found. With `None` the store is away, and gets the correction when it is back.
+    /// Says whether the take was still open. A store that is away gets the correction when it is back.
     pub(in crate::limiter) async fn correct_by_id(
         self: &Arc<Self>,
         correction: Correction<'_>,
         excess_id: EntryId,
-    ) -> Option<bool> {
+    ) -> bool {
         let op = Op::correct(correction, excess_id);
         self.recheck(correction.log);
-        let answer = self.ask_in_order(op.clone()).await;
+        let answer = self.ask_in_order(op.clone()).await.map(|was_open| was_open == Value::Int(1));
+        // The mirror does not know that another replica has settled the take.
+        if answer == Some(false) {
+            return false;
+        }
+        let was_open_here = self.mirror.correct(correction, excess_id);
         // A copy of the mirror that is on its way could bring back what this gave back.
         if answer.is_none() || self.backlog.is_copying() {
             self.backlog.defer(op, 0);
         }
         self.recheck(correction.log);
-        answer.map(|found| found == Value::Int(1))
+        answer.unwrap_or(was_open_here)
     }
 
     pub(in crate::limiter) async fn flush(self: &Arc<Self>) {

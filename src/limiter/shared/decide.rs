@@ -12,8 +12,9 @@ use tokio::sync::oneshot;
 use super::Shared;
 use super::batcher::{Answer, Batcher, Unanswered};
 use super::op::{Addition, Op, Terms, holds_slot};
+use crate::limiter::ids::id_for;
 use crate::limiter::local::BanAndOverride;
-use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict, fresh_id};
+use crate::limiter::{BUSY_RETRY, Cause, Decision, Intent, Objection, PolicyResult, Usage, Verdict};
 use crate::policy::{Charge, Name, Policy, Span};
 use crate::zset::{Entry, EntryId, Millis, Weight};
 
@@ -43,7 +44,7 @@ impl<'a> PendingDecision<'a> {
         charges: &'a [Charge<'a>],
         now: Millis,
     ) -> Self {
-        let id = fresh_id(now);
+        let id = id_for(charges, now);
         let mut by_slot = SmallVec::<[(_, SmallVec<[usize; 2]>); 2]>::new();
         for (place, charge) in charges.iter().enumerate() {
             let slot = shared.names.slot(&charge.log);

@@ -107,7 +107,7 @@ struct Rule {
     concurrent: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ban: Option<Millis>,
-    /// For work whose lease no replica renews.
+    /// For a take, whose lease outlasts its replica.
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<Millis>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -173,7 +173,7 @@ fn plain_limit(charge: &Charge<'_>) -> Option<[u64; 2]> {
     let policy = charge.policy;
     let &[limit] = charge.limits().as_slice() else { return None };
     let Window::Sliding(span) = limit.window() else { return None };
-    let is_bare = policy.longest_wait().is_zero() && policy.concurrent.is_none() && policy.ban.is_none();
+    let is_bare = policy.longest_wait().is_zero() && !holds_slot(policy) && policy.ban.is_none();
     let keeps_no_more = policy.retention() == Retention::default().with(limit.window());
     (is_bare && keeps_no_more && !policy.has_weights()).then_some([limit.count(), span.millis()])
 }
@@ -271,11 +271,11 @@ impl Op {
         Self::on(log, [], json!({ "op": "extend_ban", "length": length.millis() }))
     }
 
-    /// Settles an entry by its id, and answers 1 if the work was found. Sending it again changes nothing.
+    /// Settles a take by its id, and answers 1 if it was still open. Sending it again changes nothing.
     pub fn correct(Correction { policy, log, id, reserved, cost }: Correction<'_>, excess_id: EntryId) -> Self {
-        let ids = [id, id.raised(), excess_id].into_iter().flat_map(EntryId::text);
-        let data = ids.chain(doubles([reserved.unwrap_or(0), cost]));
-        let op = json!({ "op": "correct", "terms": Terms::of(policy), "lease": policy.lease.millis() });
+        let ids = [id, excess_id].into_iter().flat_map(EntryId::text);
+        let data = ids.chain(doubles([reserved, cost, policy.largest_count()]));
+        let op = json!({ "op": "correct", "terms": Terms::of(policy) });
         Self { kind: Kind::GivesBack, ..Self::on(log, data, op) }
     }
 

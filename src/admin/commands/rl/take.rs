@@ -1,13 +1,12 @@
 //! The `RL.` commands with which a worker spends quota. They are no operator's edits, so they are not logged.
 
 use super::target::{check_name, place_of_policy};
-use crate::admin::limits::MAX_CLIENT_NAME;
-use crate::admin::protocol::{Args, Error, Reply, Result, is, parser};
+use crate::admin::protocol::{Args, Error, Reply, Result, excerpt, is, parser};
 use crate::admin::state::Run::Batched;
 use crate::admin::state::{Command, Flags, Keys, Session, Started, later, row};
-use crate::engine::take::{Answer, Take, Taken};
-use crate::policy::{Name, Policy, Span};
-use crate::zset::{EntryId, MAX_WEIGHT, Weight};
+use crate::engine::take::{Answer, Take, TakeId, Taken};
+use crate::policy::{Policies, Span};
+use crate::zset::{MAX_WEIGHT, Weight};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -29,17 +28,10 @@ fn cost(argument: &[u8]) -> Result<Weight> {
     up_to(MAX_WEIGHT, argument).ok_or("ERR the cost must be a whole number from 0 to 2^53".into())
 }
 
-fn log_of(session: &Session, policy: &Policy, client: &[u8]) -> Result<Name> {
-    if client.len() > MAX_CLIENT_NAME {
-        return Err(format!("ERR a client's name may have {MAX_CLIENT_NAME} bytes: RL.CLIENT shortens it").into());
-    }
-    check_name(session, policy, client)
-}
-
 /// What follows the client.
 struct Options<'a> {
     cost: Weight,
-    plan: Option<&'a str>,
+    plan: Option<&'a [u8]>,
     wait: Span,
 }
 
@@ -55,7 +47,7 @@ impl<'a> Options<'a> {
         }
         for pair in args.chunks(2) {
             match *pair {
-                [option, name] if is(option, "plan") => options.plan = str::from_utf8(name).ok(),
+                [option, name] if is(option, "plan") => options.plan = Some(name),
                 [option, millis] if is(option, "wait") => {
                     let millis = up_to(LONGEST_WAIT.millis(), millis);
                     options.wait = Span::from_millis(millis.ok_or("ERR WAIT takes whole milliseconds, up to a day")?);
@@ -67,23 +59,31 @@ impl<'a> Options<'a> {
     }
 }
 
-fn take(session: &Session, args: Args) -> Result<Started> {
+fn take(session: &Session, args: Args, reply: &mut Reply) -> Result<Option<Started>> {
     let rules = session.server.limiter.rules();
     let index = place_of_policy(&rules.policies, args[0])?;
     let policy = &rules.policies.all()[index];
-    let log = log_of(session, policy, args[1])?;
+    let log = check_name(session, &rules.policies, policy, args[1])?;
     let Options { cost, plan, wait } = Options::read(&args[2..])?;
-    let tier = policy.tier_of_name(args[1], plan);
+    let plan = plan.map(|plan| known_plan(&rules.policies, plan)).transpose()?;
+    let tier = plan.map(|plan| policy.tier_of_name(args[1], Some(plan)));
     let take = Take { rules, index, log, tier, cost, wait };
+    if let Some(taken) = session.server.takes.take_at_once(&take) {
+        return write(reply, taken).map(|()| None);
+    }
     let server = session.server.clone();
-    let reply = later(session, async move |reply| {
-        write(reply, server.takes.take(take).await.map_err(|reason| format!("ERR {reason}"))?);
-        Ok(())
-    })?;
-    Ok(Started { reply, may_block: cost > 0 && !wait.is_zero() })
+    let reply = later(session, async move |reply| write(reply, server.takes.take(take).await))?;
+    Ok(Some(Started { reply, may_block: cost > 0 && !wait.is_zero() }))
 }
 
-fn write(reply: &mut Reply, Taken { answer, remaining }: Taken) {
+/// Any policy's tier will do, so that a worker can give a client's plan with every take.
+fn known_plan<'a>(policies: &Policies, plan: &'a [u8]) -> Result<&'a str> {
+    let known = str::from_utf8(plan).ok().filter(|plan| policies.names_plan(plan));
+    known.ok_or_else(|| format!("ERR no tier has the plan '{}': add one, or leave out PLAN", excerpt(plan)).into())
+}
+
+fn write(reply: &mut Reply, taken: std::result::Result<Taken, &str>) -> Result {
+    let Taken { answer, remaining } = taken.map_err(|reason| format!("ERR {reason}"))?;
     let (is_allowed, retry_after) = match answer {
         Answer::Admitted(_) | Answer::WouldPass => (true, 0),
         Answer::RetryAfter(millis) => (false, millis as i64),
@@ -97,18 +97,19 @@ fn write(reply: &mut Reply, Taken { answer, remaining }: Taken) {
         Answer::Admitted(id) => reply.bulk(id.text()),
         _ => reply.null(),
     }
+    Ok(())
 }
 
-fn settle(session: &Session, args: Args) -> Result<Started> {
+fn settle(session: &Session, args: Args, _: &mut Reply) -> Result<Option<Started>> {
     let rules = session.server.limiter.rules();
     let index = place_of_policy(&rules.policies, args[0])?;
-    let log = log_of(session, &rules.policies.all()[index], args[1])?;
-    let id = EntryId::parse(args[2]).filter(|id| !id.is_final()).ok_or("ERR that is not an id that RL.TAKE gave")?;
+    let log = check_name(session, &rules.policies, &rules.policies.all()[index], args[1])?;
+    let id = TakeId::parse(args[2]).ok_or("ERR that is not an id that RL.TAKE gave")?;
     let cost = cost(args[3])?;
     let server = session.server.clone();
     let reply = later(session, async move |reply| {
         reply.integer(server.takes.settle(&rules.policies.all()[index], &log, id, cost).await.into());
         Ok(())
     })?;
-    Ok(Started { reply, may_block: false })
+    Ok(Some(Started { reply, may_block: false }))
 }

@@ -46,10 +46,11 @@ pub fn account_of(session: &Session, source: &Source, value: &[u8]) -> Option<St
 }
 
 /// Gives the name of the client's log, if the policy can have such a client.
-pub fn check_name(session: &Session, policy: &Policy, client: &[u8]) -> Result<Name> {
+pub fn check_name(session: &Session, policies: &Policies, policy: &Policy, client: &[u8]) -> Result<Name> {
     let name = policy.log_name(client);
-    let is_log = LogName::parse(&name).is_some_and(|name| name.companion.is_none());
-    let is_printable = !client.is_empty() && client.iter().all(|byte| byte.is_ascii_graphic() && !b"{}".contains(byte));
+    let is_log = || LogName::parse(&name).is_some_and(|name| name.companion.is_none());
+    let is_printable =
+        || !client.is_empty() && client.iter().all(|byte| byte.is_ascii_graphic() && !b"{}".contains(byte));
     let exists = || {
         let key = session.server.keyspace.key(&name);
         session.server.keyspace.lock(key.shard().into()).get(key).is_some()
@@ -57,11 +58,11 @@ pub fn check_name(session: &Session, policy: &Policy, client: &[u8]) -> Result<N
     // A raw API key in place of the client's name is refused: it would match no log, and be written to ours.
     let is_credential = || {
         let mut parts = policy.key.sources.iter().zip(client.split(|&byte| byte == b'|'));
-        parts.any(|(source, part)| account_of(session, source, part).is_some_and(|name| name.as_bytes() != part))
+        let has_accounts = !policies.credentials().account_from.is_empty();
+        has_accounts
+            && parts.any(|(source, part)| account_of(session, source, part).is_some_and(|name| name.as_bytes() != part))
     };
-    // Where no request names clients, workers name them as they like.
-    let can_spell = || policy.matchers.is_empty() || policy.key.can_spell(client);
-    if is_log && is_printable && (exists() || (can_spell() && !is_credential())) {
+    if (policy.key.can_spell(client) && !is_credential()) || (is_log() && is_printable() && exists()) {
         return Ok(name);
     }
     Err(if excerpt(client).parse::<IpNet>().is_ok() { Target::A_NETWORK } else { Target::NOT_A_NAME })
@@ -79,7 +80,7 @@ impl Target {
     pub fn read(session: &Session, args: Args) -> Result<Self> {
         let policy = policy_named(session, args[0])?;
         let client = Name::from_slice(args[1]);
-        check_name(session, &policy, &client)?;
+        check_name(session, &session.server.limiter.rules().policies, &policy, &client)?;
         Ok(Self { limiter: session.server.limiter.clone(), policy, client, peer: session.client.peer.clone() })
     }
 

@@ -16,13 +16,19 @@ local function weight_of_id(log, id, time)
   return following and following:sub(1, 37) == id .. ':' and weight_of(following)
 end
 
+-- As `EntryId::settled` and `EntryId::is_take`.
+local function settled(id) return id:sub(1, 15) .. 'e' .. id:sub(17) end
+local function is_take(id) return id:find('^[89ab]', 16) end
+
 function ops.add(k, op, data)
   local log, at = open_terms(k, op), 1
   while at < #data do
     local id, weight, day_total
     id, weight, day_total, at = unpack_bytes('<c36dd', data, at)
     local time = time_of_id(id)
-    if log.has_calendar and day_total > 0 then
+    if is_take(id) and weight_of_id(log, settled(id), time) then
+      weight = 0
+    elseif log.has_calendar and day_total > 0 then
       local share = tonumber(call('ZSCORE', KEYS[k + SUMS], share_of(time))) or 0
       weight = time >= log.shares_since and min(weight, day_total - share) or 0
       while weight > 0 and weight_of_id(log, id, time) do id = id:sub(1, 28) .. format('%08x', math.random(2 ^ 31 - 1)) end
@@ -49,24 +55,24 @@ end
 
 -- As `local/correct.rs` has it.
 function ops.correct(k, op, data)
-  local id, raised_id, excess_id, known, cost = unpack_bytes('<c36c36c36dd', data)
-  local log, time = open_log(k, op.terms, read_client(k, op.terms).retention), time_of_id(id)
-  local was_in_flight = call('ZREM', KEYS[k + BUSY], id)
-  -- Another replica has settled it, and it may have been merged since.
-  if was_in_flight == 0 and #op.terms.retention > 1 and time + op.lease > now then known = 0 end
-  local still_counts = time > log.start
-  local present = still_counts and weight_of_id(log, id, time)
-  local reserved = present or (known > 0 and not (still_counts and weight_of_id(log, raised_id, time)) and known)
-  if not reserved then return was_in_flight end
-  if cost > reserved then
-    if present then
-      add_member(log, member_of(raised_id, reserved), time, reserved)
-      remove_member(log, member_of(id, reserved), time, reserved)
-    end
-    add_entry(log, excess_id, time_of_id(excess_id), cost - reserved)
-  elseif cost < reserved and present then
-    lighten_entry(log, id, reserved, cost)
+  local id, excess_id, reserved, cost, ceiling = unpack_bytes('<c36c36ddd', data)
+  local client, time = read_client(k, op.terms), time_of_id(id)
+  local log, settled_id = open_log(k, op.terms, client.retention), settled(id)
+  local lease_end = call('ZSCORE', KEYS[k + BUSY], id)
+  if lease_end then call('ZREM', KEYS[k + BUSY], id) end
+  -- After an outage, the take's replica restores its lease without knowing that another has settled it.
+  local present = time > log.start and weight_of_id(log, id, time)
+  if not present and (not lease_end or tonumber(lease_end) <= now or weight_of_id(log, settled_id, time)) then return 0 end
+  reserved = present or reserved
+  if reserved == 0 then return 1 end
+  for _, limit in ipairs(client.overridden_until > 0 and client.limits or NONE) do ceiling = max(ceiling, limit.count) end
+  local kept, excess = min(cost, reserved), min(cost, ceiling) - reserved
+  if present then
+    if kept > 0 then add_member(log, member_of(settled_id, kept), time, kept) end
+    remove_member(log, member_of(id, reserved), time, reserved)
+    add_to_share(log, time, kept - reserved)
   end
+  if excess > 0 then add_entry(log, excess_id, time_of_id(excess_id), excess) end
   expire(log)
   merge_days(log, 0)
   return 1

@@ -76,10 +76,10 @@ local function fit_time(log, limits, cost, latest)
   return fits_at
 end
 
--- A request in flight is scored by the end of its lease, which its replica renews.
+-- A request in flight is scored by the end of its lease, which its replica renews. A take's may end later.
 local function take_slot(busy, id, from)
   call('ZREMRANGEBYSCORE', busy, '-inf', digits[now])
-  call('ZADD', busy, digits[from + lease], id)
+  call('ZADD', busy, 'GT', digits[from + lease], id)
   expire_at(busy, (time_at(busy, '-1')))
 end
 
@@ -90,6 +90,12 @@ local function has_unsettled(k, limits)
   local retention = retention_with({ 0 }, limits)
   for _, id in ipairs(call('ZREVRANGEBYSCORE', KEYS[k + BUSY], '+inf', '(' .. digits[now], 'LIMIT', '0', SMALLEST_STEP)) do
     if retention_end(retention, time_of_id(id) or now) > now then return true end
+  end
+end
+
+local function never_fits(limits, cost)
+  for _, limit in ipairs(limits) do
+    if cost > limit.count then return true end
   end
 end
 
@@ -105,7 +111,8 @@ local function check(k, rule, cost)
     if fits_at > now + max_wait and recount(client.log) then fits_at = fit_time(client.log, limits, cost, now + max_wait) end
   end
   local over_limit = fits_at > now + max_wait
-  if over_limit and rule.ban and client.banned_until == 0 and not (rule.settles_later and has_unsettled(k, limits)) then
+  if over_limit and rule.ban and client.banned_until == 0 and not never_fits(limits, cost)
+    and not (rule.settles_later and has_unsettled(k, limits)) then
     client.banned_until = now + rule.ban
     set_ban(k, client.banned_until)
   end
