@@ -8,9 +8,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 
 use crate::common::Gate;
-use crate::messages::{
-    Code, KeyValue, RateLimitDescriptor, RateLimitOverride, RateLimitRequest, RateLimitResponse, Unit,
-};
+use crate::messages::{KeyValue, RateLimitDescriptor, RateLimitOverride, RateLimitRequest, Unit};
+use crate::response::{Code, RateLimitResponse};
 
 pub const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 

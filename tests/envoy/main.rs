@@ -7,5 +7,6 @@ mod common;
 mod messages;
 
 mod client;
+mod response;
 mod service;
 mod vendor;

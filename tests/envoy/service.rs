@@ -4,9 +4,8 @@ use rustix::process::Signal;
 
 use crate::client::{Client, SHOULD_RATE_LIMIT, descriptor};
 use crate::common::{Gate, Redis, weirgate};
-use crate::messages::{
-    HealthCheckRequest, HealthCheckResponse, RateLimitRequest, RateLimitResponse, ServingStatus, Unit,
-};
+use crate::messages::{HealthCheckRequest, HealthCheckResponse, RateLimitRequest, ServingStatus, Unit};
+use crate::response::RateLimitResponse;
 
 const DECIDE: &str = "mode = 'decide'\ntrusted_proxies = '127.0.0.1'\n";
 const POLICIES: &str = r"
@@ -208,4 +207,22 @@ async fn a_call_with_a_blocked_address_is_refused_and_spends_nothing() {
     ";
     check(&mut client, script).await;
     assert_eq!(gate.metric(r#"weirgate_refusals_total{policy="",reason="block"}"#), 1.0);
+}
+
+#[tokio::test]
+async fn long_names_and_large_counts_arrive_whole() {
+    let name = "n".repeat(60);
+    let limits = "['5G/s', '6G/min', '7G/h', '8G/day']";
+    let (_gate, mut client) = start(&format!("policy.{name} = {{ key = 'descriptor:user', limit = {limits} }}")).await;
+    let response = client.try_ask(vec![descriptor("user=a")]).await.unwrap();
+    let limit = response.statuses[0].current_limit.as_ref().unwrap();
+    assert_eq!((&limit.name, limit.requests_per_unit), (&name, u32::MAX));
+    let listed = response.response_headers_to_add.iter().find(|header| header.key == "ratelimit-policy").unwrap();
+    assert!(listed.value.len() > 300 && listed.value.ends_with(b";q=8000000000;w=86400"));
+}
+
+#[tokio::test]
+async fn hits_that_can_never_fit_start_no_ban() {
+    let (_gate, mut client) = start("policy.p = { key = 'descriptor:user', limit = '5/h', ban = '1h' }").await;
+    check(&mut client, "user=a +6 -> over 5\nuser=a -> ok 4").await;
 }

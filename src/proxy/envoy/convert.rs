@@ -1,11 +1,7 @@
 //! Between Envoy's messages and the engine's types.
 
-use bytes::Bytes;
-use http::HeaderMap;
-
 use super::grpc::{self, Error};
-use super::messages::{self, Code, KeyValue, RateLimit, RateLimitOverride, RateLimitRequest, Unit};
-use crate::engine::DescriptorStatus;
+use super::messages::{RateLimitOverride, RateLimitRequest, Unit};
 use crate::policy::{Descriptor, Period, Span, Window};
 use crate::zset::Weight;
 
@@ -47,7 +43,7 @@ fn own_limit(limit: &RateLimitOverride) -> Result<(Weight, Window), Error> {
 }
 
 /// Most versions of Envoy have no way to say `10s`, and any unit would misstate the limit.
-fn unit_of(window: Window) -> Unit {
+pub fn unit_of(window: Window) -> Unit {
     match window {
         Window::Calendar(Period::Day) => Unit::Day,
         Window::Calendar(Period::Week) => Unit::Week,
@@ -57,28 +53,4 @@ fn unit_of(window: Window) -> Unit {
             .find(|(_, seconds)| Span::from_secs(*seconds) == span)
             .map_or(Unit::Unknown, |(unit, _)| *unit),
     }
-}
-
-pub fn code(is_refused: bool) -> i32 {
-    if is_refused { Code::OverLimit } else { Code::Ok }.into()
-}
-
-pub fn status(status: &DescriptorStatus<'_>) -> messages::DescriptorStatus {
-    let narrow = |count: Weight| count.try_into().unwrap_or(u32::MAX);
-    messages::DescriptorStatus {
-        code: code(status.is_refused),
-        current_limit: status.quota.map(|quota| RateLimit {
-            requests_per_unit: narrow(quota.usage.limit.count()),
-            unit: unit_of(quota.usage.limit.window()).into(),
-            name: quota.policy.into(),
-        }),
-        limit_remaining: status.quota.map_or(0, |quota| narrow(quota.usage.remaining())),
-        duration_until_reset: status.quota.map(|quota| messages::Duration { seconds: quota.reset_seconds as i64 }),
-        shadow_over_limit: status.is_shadow_refused && !status.is_refused,
-    }
-}
-
-pub fn headers(headers: &HeaderMap) -> Vec<KeyValue> {
-    let copy = Bytes::copy_from_slice;
-    headers.iter().map(|(name, value)| KeyValue { key: copy(name.as_ref()), value: copy(value.as_bytes()) }).collect()
 }

@@ -1,6 +1,6 @@
 //! A unary gRPC call over HTTP/2: one message in, and one message or an error out.
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Response};
 use http_body_util::{BodyExt, StreamBody};
@@ -51,13 +51,13 @@ pub async fn read<M: Message + Default>(body: &mut RequestBody) -> Result<M, Err
     }
 }
 
-pub fn encode(message: &impl Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut data = Vec::with_capacity(PREFIX + length);
-    data.put_u8(0);
-    data.put_u32(length as u32);
-    // A vector grows, so this cannot fail.
-    let _ = message.encode(&mut data);
+/// The message that `write` appends, behind its prefix.
+pub fn framed(capacity: usize, write: impl FnOnce(&mut Vec<u8>)) -> Bytes {
+    let mut data = Vec::with_capacity(PREFIX + capacity);
+    data.extend_from_slice(&[0; PREFIX]);
+    write(&mut data);
+    let length = (data.len() - PREFIX) as u32;
+    data[1..PREFIX].copy_from_slice(&length.to_be_bytes());
     data.into()
 }
 

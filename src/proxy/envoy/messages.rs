@@ -1,4 +1,5 @@
 //! The fields that weirgate uses of `envoy.service.ratelimit.v3` and `grpc.health.v1`, under their own names.
+//! `response.rs` has `RateLimitResponse`.
 //!
 //! A `string` is read as bytes, which is the same on the wire. Envoy copies values from headers, and a client that sent
 //! one that is not UTF-8 would otherwise make the call fail, which Envoy may take for a yes.
@@ -59,56 +60,6 @@ pub enum Unit {
     Month = 5,
     Year = 6,
     Week = 7,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
-pub enum Code {
-    Unknown = 0,
-    Ok = 1,
-    OverLimit = 2,
-}
-
-#[derive(Message)]
-pub struct RateLimitResponse {
-    #[prost(enumeration = "Code", tag = "1")]
-    pub overall_code: i32,
-    #[prost(message, repeated, tag = "2")]
-    pub statuses: Vec<DescriptorStatus>,
-    #[prost(message, repeated, tag = "3")]
-    pub response_headers_to_add: Vec<KeyValue>,
-    #[prost(bytes = "bytes", tag = "5")]
-    pub raw_body: Bytes,
-}
-
-#[derive(Message)]
-pub struct DescriptorStatus {
-    #[prost(enumeration = "Code", tag = "1")]
-    pub code: i32,
-    #[prost(message, optional, tag = "2")]
-    pub current_limit: Option<RateLimit>,
-    #[prost(uint32, tag = "3")]
-    pub limit_remaining: u32,
-    #[prost(message, optional, tag = "4")]
-    pub duration_until_reset: Option<Duration>,
-    #[prost(bool, tag = "6")]
-    pub shadow_over_limit: bool,
-}
-
-#[derive(Message)]
-pub struct RateLimit {
-    #[prost(uint32, tag = "1")]
-    pub requests_per_unit: u32,
-    #[prost(enumeration = "Unit", tag = "2")]
-    pub unit: i32,
-    #[prost(string, tag = "3")]
-    pub name: String,
-}
-
-/// In whole seconds, because Envoy drops the nanoseconds, and a client would come back too early.
-#[derive(Message)]
-pub struct Duration {
-    #[prost(int64, tag = "1")]
-    pub seconds: i64,
 }
 
 #[derive(Message)]

@@ -3,6 +3,7 @@
 mod convert;
 mod grpc;
 mod messages;
+mod response;
 
 use std::mem::take;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +13,8 @@ use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
+use prost::Message;
+use smallvec::{SmallVec, smallvec};
 use tokio::time::Instant;
 
 use super::access_log;
@@ -24,7 +27,7 @@ use crate::http::refusal::Refusal;
 use crate::http::request_info::{RequestInfo, is_grpc};
 use crate::policy::Sender;
 use grpc::{Code, Error};
-use messages::{HealthCheckRequest, HealthCheckResponse, RateLimitRequest, RateLimitResponse, ServingStatus};
+use messages::{HealthCheckRequest, HealthCheckResponse, RateLimitRequest, ServingStatus};
 
 const PACKAGES: [&str; 2] = ["/envoy.service.ratelimit.", "/grpc.health.v1."];
 const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -71,7 +74,7 @@ async fn should_rate_limit(
     let descriptors = convert::descriptors(&request)?;
     let claims = config.policies.claims(&descriptors);
     let claims = claims.ok_or(Error(Code::ResourceExhausted, "a call may be charged to at most 256 logs"))?;
-    let mut statuses = vec![DescriptorStatus::default(); descriptors.len()];
+    let mut statuses: SmallVec<[_; 2]> = smallvec![DescriptorStatus::default(); descriptors.len()];
     let mut check = Check::new(&snapshot.engine);
     let decision = snapshot.engine.decide_claims(&claims, &mut check, &mut statuses);
     let refusal = unless_shutting_down(&client.worker.drain, config, decision).await.err();
@@ -96,12 +99,7 @@ async fn should_rate_limit(
         None => {}
     }
     check.add_headers(&mut head.headers, None, refusal.is_some());
-    Ok(grpc::encode(&RateLimitResponse {
-        overall_code: convert::code(refusal.is_some()),
-        statuses: statuses.iter().map(convert::status).collect(),
-        response_headers_to_add: convert::headers(&head.headers),
-        raw_body,
-    }))
+    Ok(response::encode(refusal.is_some(), &statuses, &head.headers, &raw_body))
 }
 
 async fn check_health(client: &Client, body: &mut RequestBody) -> Result<Bytes, Error> {
@@ -111,5 +109,6 @@ async fn check_health(client: &Client, body: &mut RequestBody) -> Result<Bytes, 
     }
     let is_ready = client.worker.proxy.ready.load(Relaxed);
     let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
-    Ok(grpc::encode(&HealthCheckResponse { status: status.into() }))
+    let message = HealthCheckResponse { status: status.into() }.encode_to_vec();
+    Ok(grpc::framed(message.len(), |data| data.extend(message)))
 }
