@@ -89,20 +89,29 @@ impl AccountsSettings {
         Ok(AccountHeaders { account, plan })
     }
 
-    /// The path of `lookup_url`, and all below it. A server that has nothing else there hides no path.
-    pub(super) fn private_path(
+    /// The path of `lookup_url`, all below it, and what routers take for the same. A server that has nothing else there
+    /// hides no path.
+    pub(super) fn private_paths(
         &self,
         upstream: Option<&crate::address::Upstream>,
-    ) -> Result<Option<PathPattern>, ConfigError> {
+    ) -> Result<Vec<PathPattern>, ConfigError> {
         const KEY: &str = "accounts.lookup_url";
-        let Some(url) = &self.lookup_url else { return Ok(None) };
+        let Some(url) = &self.lookup_url else { return Ok(Vec::new()) };
         match url.whole.path().trim_end_matches('/') {
             "" => {
                 let is_upstream = upstream.is_some_and(|upstream| upstream.authority() == url.server.authority());
                 require(!is_upstream, KEY, "on the upstream it needs a path of its own, which clients are kept from")?;
-                Ok(None)
+                Ok(Vec::new())
             }
-            path => format!("{path}/**").parse().map(Some).map_err(|problem: String| ConfigError::at(KEY, problem)),
+            path => {
+                // Rails and Spring read a suffix as the format, and PHP's frameworks also route `/index.php/PATH`.
+                let stem = path.strip_suffix(".json").filter(|stem| !stem.ends_with('/')).unwrap_or(path);
+                let patterns = [format!("{path}/**"), stem.into(), format!("{stem}.*"), format!("/*.php{path}/**")];
+                patterns
+                    .iter()
+                    .map(|text| text.parse().map_err(|problem: String| ConfigError::at(KEY, problem)))
+                    .collect()
+            }
         }
     }
 

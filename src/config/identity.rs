@@ -77,8 +77,9 @@ pub(super) fn credentials(settings: &Settings) -> Result<Credentials, ConfigErro
     let accounts = settings.accounts.as_ref();
     let account_headers =
         accounts.map(|accounts| accounts.headers(token_from.as_ref())).transpose()?.unwrap_or_default();
-    let lookup_path = accounts.map_or(Ok(None), |accounts| accounts.private_path(settings.upstream.as_deref()))?;
-    Ok(Credentials { account_from, token_from, plan_claim, account_headers, lookup_path })
+    let lookup_paths =
+        accounts.map_or(Ok(Vec::new()), |accounts| accounts.private_paths(settings.upstream.as_deref()))?;
+    Ok(Credentials { account_from, token_from, plan_claim, account_headers, lookup_paths })
 }
 
 pub(super) fn directory(

@@ -70,14 +70,17 @@ impl Policies {
         }
     }
 
-    /// The values of the headers that tell the application who is calling.
+    /// The values of the headers that tell the application who is calling. Only a policy refuses a request whose
+    /// account cannot be told, so here it has none.
     pub(super) fn account_headers(
         &self,
         facts: &Facts<'_>,
     ) -> Result<Vec<(HeaderName, HeaderValue)>, Rejection<'static>> {
-        let headers = &self.credentials.account_headers;
-        self.read(facts, |reader| Ok(reader.sole_account()?.map_or_else(Vec::new, |account| headers.of(account))))
-            .map_err(Rejection::of_request)
+        self.read(facts, |reader| match reader.sole_account() {
+            Ok(Some(account)) => Ok(self.credentials.account_headers.of(account)),
+            Err(Problem::Repeated) => Err(Rejection::of_request(Problem::Repeated)),
+            Ok(None) | Err(_) => Ok(Vec::new()),
+        })
     }
 
     fn read<T>(&self, facts: &Facts<'_>, read: impl FnOnce(Reader<'_, '_>) -> T) -> T {

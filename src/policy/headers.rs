@@ -12,9 +12,9 @@ pub(super) static METHOD_OVERRIDES: [HeaderName; 3] = [
     HeaderName::from_static("x-method-override"),
 ];
 
-/// CGI-style servers read `X_Api_Key` as `X-Api-Key`.
+/// CGI-style servers read `X_Api_Key` as `X-Api-Key`. Some do the same with `.`, and some with any punctuation.
 pub(super) fn is_same_name(a: &str, b: &str) -> bool {
-    let dashed = |byte: u8| if byte == b'_' { b'-' } else { byte };
+    let dashed = |byte: u8| if byte.is_ascii_alphanumeric() { byte } else { b'-' };
     a.len() == b.len() && (a == b || a.bytes().map(dashed).eq(b.bytes().map(dashed)))
 }
 
@@ -83,7 +83,9 @@ fn carries_http(protocols: &HeaderValue) -> bool {
 fn speaks_for_the_client(name: &HeaderName, forwarding: &Forwarding) -> bool {
     let text = name.as_str();
     let is_usual = match text.as_bytes() {
-        [b'x', b'-' | b'_', rest @ ..] => rest.starts_with(b"forwarded") || matches!(rest, b"real-ip" | b"real_ip"),
+        [b'x', dash, rest @ ..] if !dash.is_ascii_alphanumeric() => {
+            rest.starts_with(b"forwarded") || is_same_name(text, "x-real-ip")
+        }
         _ => name == header::FORWARDED,
     };
     is_usual || is_same_name(text, forwarding.header.as_str())

@@ -215,10 +215,7 @@ impl Policies {
             }
         }
         if !self.credentials.account_headers.is_empty() {
-            match self.account_headers(&facts) {
-                Err(_) if facts.wants_body() => {}
-                headers => bill.account_headers = headers?,
-            }
+            bill.account_headers = self.account_headers(&facts)?;
         }
         bill.quote = facts.quote.take();
         lacks_body.or(facts.wants_body().then_some(BODY_UNREAD)).map_or(Ok(()), Err)
@@ -244,7 +241,7 @@ impl Policies {
         let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
         let is_asked_for =
             |private: &PathPattern| facts.paths(Reading::Any).any(|path| private.fits(path, Reading::Any));
-        if self.credentials.lookup_path.as_ref().is_some_and(is_asked_for) {
+        if self.credentials.lookup_paths.iter().any(is_asked_for) {
             return Err(Rejection::of_request(Problem::Denied));
         }
         Ok(facts)

@@ -114,5 +114,5 @@ pub struct Credentials {
     pub plan_claim: Option<String>,
     pub account_headers: AccountHeaders,
     /// Where the application says whose a key is. No client may ask it.
-    pub lookup_path: Option<PathPattern>,
+    pub lookup_paths: Vec<PathPattern>,
 }
