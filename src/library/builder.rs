@@ -69,7 +69,8 @@ impl Builder {
 
     /// It blocks while it reads files, and for the first answer of a `[store]` or a `jwks_url`.
     pub fn build(self) -> Result<RateLimiter, Error> {
-        let config = Config::load(&self.0, Purpose::Inspect, &mut Watched::default()).map_err(|mut error| {
+        let mut watched = Watched::default();
+        let config = Config::load(&self.0, Purpose::Inspect, &mut watched).map_err(|mut error| {
             // The other origin is "the command line", which a library does not have.
             error.origin.take_if(|origin| self.0.file.as_deref() != Some(Path::new(origin)));
             Error::Settings(error.to_string())
@@ -85,14 +86,30 @@ impl Builder {
             None => Limiter::new(keyspace),
         };
         let weak = Arc::downgrade(&limiter);
-        thread::Builder::new().name("weirgate-upkeep".into()).spawn(move || upkeep(&weak)).map_err(Error::Thread)?;
+        thread::Builder::new()
+            .name("weirgate-upkeep".into())
+            .spawn(move || upkeep(&weak, &self.0, watched))
+            .map_err(Error::Thread)?;
         Ok(RateLimiter { engine: Arc::new(Snapshot::new(config.into(), limiter)) })
     }
 }
 
 /// Ends once the last user of the limiter is gone.
-fn upkeep(limiter: &Weak<Limiter>) {
-    while limiter.upgrade().map(|limiter| limiter.local().upkeep()).is_some() {
+fn upkeep(limiter: &Weak<Limiter>, sources: &Sources, mut watched: Watched) {
+    while let Some(limiter) = limiter.upgrade() {
+        limiter.local().upkeep();
+        if limiter.shared().is_some() && watched.has_settled_change() {
+            watched = Watched::default();
+            match Config::load(sources, Purpose::Inspect, &mut watched) {
+                #[cfg(feature = "store")]
+                Ok(Config { store: Some(store), .. }) => {
+                    limiter.shared().iter().for_each(|shared| shared.renew_credentials(&store))
+                }
+                Ok(_) => {}
+                Err(error) => tracing::error!("cannot read the store's credentials again: {error}"),
+            }
+        }
+        drop(limiter);
         thread::sleep(UPKEEP_EVERY);
     }
 }

@@ -32,8 +32,9 @@ use crate::policy::{Body, Quote};
 
 /// Decides requests and other work by weirgate's policies. Clones share their logs.
 ///
-/// It opens no port, keeps no state file and does not reload. Logs are in memory, or in the `[store]` if the settings
-/// name one. Its threads end soon after the last clone is dropped. Its futures need a Tokio runtime with timers.
+/// It opens no port, keeps no state file, and reloads only the store's passwords and certificates. Logs are in memory,
+/// or in the `[store]` if the settings name one.
+/// Its threads end soon after the last clone is dropped. Its futures need a Tokio runtime with timers.
 #[derive(Clone)]
 pub struct RateLimiter {
     engine: Arc<Snapshot>,

@@ -108,6 +108,25 @@ async fn the_library_obeys_the_blocks_in_its_store() {
 }
 
 #[test]
+#[ignore = "needs redis-server"]
+fn the_library_takes_up_a_rotated_password() {
+    let redis = crate::common::Redis::start();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("password");
+    let rotate_to = |password: &str| {
+        fs::write(&file, password).unwrap();
+        redis.ask::<()>(&format!("ACL SETUSER weirgate on ~* +@all resetpass >{password}"));
+        redis.ask::<()>("CLIENT KILL USER weirgate");
+    };
+    rotate_to("first");
+    let builder = weirgate::RateLimiter::builder().limit("site", "1M/h").set("store.url", &redis.url());
+    let builder = builder.set("store.prefix", "t:").set("store.user", "weirgate");
+    let _limiter = builder.set("store.password_file", file.to_str().unwrap()).build().unwrap();
+    rotate_to("second");
+    eventually("it has logged in again", || redis.ask::<String>("CLIENT LIST").contains("user=weirgate"));
+}
+
+#[test]
 fn replay_lists_the_networks_that_sent_most() {
     let line = |ip: String| format!("{ip} - - [04/Mar/2026:10:00:00 +0000] \"GET / HTTP/1.1\" 200 5\n");
     let spread = (0..60).map(|number| format!("203.0.113.{}", number % 20));
