@@ -26,7 +26,7 @@ impl Snapshot {
         let _turn = READERS.acquire().await;
         let mut statuses = Vec::new();
         for charge in &quotas.charges {
-            let status = self.limiter.status_in_tier(charge.policy, charge.client_bytes(), charge.tier).await;
+            let status = self.limiter.status_of(charge).await;
             statuses.push(status.map_err(|_| Refusal::Unavailable("the rate limiter cannot reach its store"))?);
         }
         Ok(usage::page(&quotas, &statuses))

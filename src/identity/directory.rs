@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
+use serde::{Deserialize, Serialize};
 
 use super::accounts::Accounts;
 use super::answer::{Answer, Lookups, Owner};
@@ -17,6 +18,18 @@ pub trait Tokens: Send + Sync {
     fn claims(&self, token: &[u8]) -> Option<Arc<Claims>>;
     /// Why the token is not valid, if it is not.
     fn fault(&self, token: &[u8]) -> Option<&'static str>;
+    /// `None` unless the keys come from a URL.
+    fn published_keys(&self) -> Option<PublishedKeys>;
+    /// Uses the keys that another process has fetched from the same URL, until a fetch succeeds here.
+    fn inherit(&self, keys: PublishedKeys);
+}
+
+/// What was last fetched from `jwks_url`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PublishedKeys {
+    pub url: String,
+    /// Empty until a fetch has succeeded.
+    pub document: String,
 }
 
 #[derive(Clone)]
@@ -58,6 +71,10 @@ impl Directory {
 
     pub fn lookups(&self) -> Option<&dyn Lookups> {
         self.lookups.as_deref()
+    }
+
+    pub fn tokens(&self) -> Option<&dyn Tokens> {
+        self.tokens.as_deref()
     }
 
     pub fn token_fault(&self, token: &[u8]) -> Option<&'static str> {
@@ -105,8 +122,12 @@ impl AccountSource for Directory {
         self.lookups.is_some()
     }
 
-    fn forget(&self, account: &str) -> usize {
-        self.lookups.as_ref().map_or(0, |lookups| lookups.forget(account))
+    fn forget(&self, is_meant: &dyn Fn(&str) -> bool) -> usize {
+        self.lookups.as_ref().map_or(0, |lookups| lookups.forget(is_meant))
+    }
+
+    fn cached_answer(&self, key: u128) -> serde_json::Value {
+        serde_json::json!(self.lookups.as_ref().and_then(|lookups| lookups.export(key.into())))
     }
 }
 

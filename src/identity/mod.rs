@@ -3,6 +3,7 @@
 mod accounts;
 mod accounts_csv;
 mod answer;
+mod answers_file;
 mod directory;
 mod fingerprint;
 #[cfg(feature = "net")]
@@ -17,8 +18,9 @@ mod lookup;
 mod tokens;
 
 pub use accounts::Accounts;
-pub use answer::Lookups;
-pub use directory::{Directory, Tokens};
+pub use answer::{Lookups, SentAnswers};
+pub use answers_file::{read_answers, write_answers};
+pub use directory::{Directory, PublishedKeys, Tokens};
 #[cfg(feature = "net")]
 pub use {
     http_client::HttpClient,

@@ -10,7 +10,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use serde_json::Value;
 
-use super::{KeySet, RemoteKeys, Tokens};
+use super::{KeySet, PublishedKeys, RemoteKeys, Tokens};
 use crate::policy::{Claims, LIST_ITEM};
 
 const CACHE_BYTES: u64 = 64 << 20;
@@ -64,6 +64,16 @@ pub struct Verifier {
 }
 
 impl Tokens for Verifier {
+    fn published_keys(&self) -> Option<PublishedKeys> {
+        if let Keys::Remote(remote) = &self.keys { Some(remote.published()) } else { None }
+    }
+
+    fn inherit(&self, keys: PublishedKeys) {
+        if let Keys::Remote(remote) = &self.keys {
+            remote.inherit(&keys);
+        }
+    }
+
     fn claims(&self, token: &[u8]) -> Option<Arc<Claims>> {
         self.claims_at(token, get_current_timestamp())
     }

@@ -120,6 +120,11 @@ impl Keyspace {
         self.log_bytes.load(Relaxed) + self.operator_memory()
     }
 
+    /// Counts an index of a `rate:` set, which is kept elsewhere, as used memory.
+    pub fn note_index_size(&self, before: usize, after: usize) {
+        self.log_bytes.fetch_add(after.wrapping_sub(before), Relaxed);
+    }
+
     /// The part of [`Self::used_memory`] that operators' own sets take.
     pub fn operator_memory(&self) -> usize {
         self.operator_bytes.load(Relaxed)

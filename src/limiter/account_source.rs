@@ -7,6 +7,8 @@ pub trait AccountSource: Send + Sync {
     /// lacks the account or gives its keys different plans.
     fn plan_in_file(&self, key: &KeySpec, account: &[u8]) -> Option<String>;
     fn has_lookups(&self) -> bool;
-    /// Drops the application's answers that name the account, and says how many there were.
-    fn forget(&self, account: &str) -> usize;
+    /// Drops the application's answers whose account `is_meant`, and says how many there were.
+    fn forget(&self, is_meant: &dyn Fn(&str) -> bool) -> usize;
+    /// The answer for the key with this digest, in a form that only the source in an old process reads.
+    fn cached_answer(&self, key: u128) -> serde_json::Value;
 }

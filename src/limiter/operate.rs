@@ -1,11 +1,19 @@
 //! What an operator asks and does, on whichever store is in use.
 
 use super::{ClientStatus, Limiter, LogSize, StoreError};
-use crate::policy::{Limits, Policy, Span};
+use crate::policy::{Charge, Limits, Policy, Span};
 
 impl Limiter {
     pub async fn status(&self, policy: &Policy, client: &[u8]) -> Result<ClientStatus, StoreError> {
         self.status_in_tier(policy, client, self.tier_of_client(policy, client).await?).await
+    }
+
+    /// The status of a charge's log. After an upgrade, it is the new process's.
+    pub async fn status_of(&self, charge: &Charge<'_>) -> Result<ClientStatus, StoreError> {
+        match self.local.status_in_successor(charge) {
+            Some(status) => Ok(status),
+            None => self.status_in_tier(charge.policy, charge.client_bytes(), charge.tier).await,
+        }
     }
 
     pub async fn status_in_tier(&self, policy: &Policy, client: &[u8], tier: u16) -> Result<ClientStatus, StoreError> {

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::successor::{Answer, Call, SentCharge, SentSettlement, SentVerdict};
-use super::{Hold, Intent, Limiter, PolicyResult, Settlement, Verdict};
+use super::successor::{Answer, Call, SentCharge, SentSettlement, SentStatus, SentUsage, SentVerdict};
+use super::{ClientStatus, Hold, Intent, Limiter, PolicyResult, Settlement, Verdict};
 use crate::keyspace::{Companion, Keyspace};
 use crate::policy::{Charge, Name, OWN_TIER, Policies, Policy, Retention};
 use crate::zset::EntryId;
@@ -42,6 +42,11 @@ impl Predecessor {
                 return Answer::Verdict(SentVerdict::of(self.decide(intent, &charges).await));
             }
             Call::IsBanned { log } => return Answer::IsBanned(local.is_banned(&log)),
+            Call::IsBlocked(ip) => return Answer::IsBlocked(local.blocks().covers(ip)),
+            Call::Status(sent) => return self.status(&sent).await.map_or(Answer::Done, Answer::Status),
+            Call::Lookup { key } => {
+                return Answer::Lookup(local.accounts().map(|accounts| accounts.cached_answer(key)).into());
+            }
             Call::Settle(settlement) => self.settle(settlement),
             Call::Refund(sent) => {
                 Terms::of(&local.policies(), &sent).iter().for_each(|terms| local.refund(&terms.charge()))
@@ -62,17 +67,26 @@ impl Predecessor {
         }
     }
 
+    async fn status(&self, sent: &SentCharge) -> Option<SentStatus> {
+        let terms = Terms::of(&self.limiter.local.policies(), sent)?;
+        let ClientStatus { now, usages, in_flight, companions, .. } =
+            self.limiter.status_of(&terms.charge()).await.ok()?;
+        Some(SentStatus {
+            now,
+            usages: usages.into_iter().map(SentUsage::of).collect(),
+            in_flight,
+            banned_until: companions.banned_until,
+            overridden_until: companions.overridden_until.map(|(limits, until)| (limits.to_string(), until)),
+        })
+    }
+
     async fn decide(&mut self, intent: Intent, sent: &[SentCharge]) -> Verdict {
         let policies = self.limiter.local.policies();
         // A policy that is no longer in the settings has no say.
         let (places, terms): (Vec<_>, Vec<_>) =
             sent.iter().enumerate().filter_map(|(place, sent)| Some((place, Terms::of(&policies, sent)?))).unzip();
         let charges: Vec<_> = terms.iter().map(Terms::charge).collect();
-        // The old process knows only the blocks from before the upgrade.
-        let verdict = match self.limiter.block_refusal(&charges) {
-            Some(refusal) => refusal,
-            None => self.limiter.decide_with(intent, &charges).await,
-        };
+        let verdict = self.limiter.decide_with(intent, &charges).await;
         let mut results = vec![PolicyResult::default(); sent.len()];
         for ((place, charge), result) in places.into_iter().zip(&charges).zip(&verdict.results) {
             if result.recorded && charge.policy.tracks_flight() {

@@ -26,11 +26,25 @@ pub enum CallError {
 
 #[derive(Serialize, Deserialize)]
 pub enum Call {
-    Decide { intent: Intent, charges: Vec<SentCharge> },
+    Decide {
+        intent: Intent,
+        charges: Vec<SentCharge>,
+    },
     Settle(SentSettlement),
     Refund(SentCharge),
-    ExtendBan { log: Vec<u8>, length: String },
-    IsBanned { log: Vec<u8> },
+    ExtendBan {
+        log: Vec<u8>,
+        length: String,
+    },
+    IsBanned {
+        log: Vec<u8>,
+    },
+    IsBlocked(IpAddr),
+    Status(SentCharge),
+    /// What the application last said of the key with this digest.
+    Lookup {
+        key: u128,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +52,9 @@ pub enum Answer {
     Verdict(SentVerdict),
     Done,
     IsBanned(bool),
+    IsBlocked(bool),
+    Status(SentStatus),
+    Lookup(serde_json::Value),
 }
 
 /// Policy and tier go by name, since the other process may have other settings. What a caller can choose goes along.
@@ -79,12 +96,34 @@ pub struct SentVerdict {
 #[derive(Serialize, Deserialize)]
 struct SentResult {
     objection: Option<Objection>,
-    /// The limit, what is used of it, and when more is free.
-    tightest: Option<(String, Weight, Millis)>,
+    tightest: Option<SentUsage>,
     used_of_longest: Weight,
     overridden: Option<String>,
     recorded: bool,
     behind: u32,
+}
+
+/// The limit, what is used of it, and when more is free.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SentUsage(String, Weight, Millis);
+
+#[derive(Serialize, Deserialize)]
+pub struct SentStatus {
+    pub(super) now: Millis,
+    pub(super) usages: Vec<SentUsage>,
+    pub(super) in_flight: usize,
+    pub(super) banned_until: Option<Millis>,
+    pub(super) overridden_until: Option<(String, Millis)>,
+}
+
+impl SentUsage {
+    pub(super) fn of(usage: Usage) -> Self {
+        Self(usage.limit.to_string(), usage.used, usage.frees_at)
+    }
+
+    pub(super) fn read(self) -> Option<Usage> {
+        Some(Usage { limit: self.0.parse().ok()?, used: self.1, frees_at: self.2 })
+    }
 }
 
 impl Call {
@@ -122,7 +161,7 @@ impl SentVerdict {
         let Verdict { decision, now, wall_offset, id, results } = verdict;
         let sent = |PolicyResult { objection, tightest, used_of_longest, overridden, recorded, behind }| SentResult {
             objection,
-            tightest: tightest.map(|usage| (usage.limit.to_string(), usage.used, usage.frees_at)),
+            tightest: tightest.map(SentUsage::of),
             used_of_longest,
             overridden: overridden.map(|limits| limits.to_string()),
             recorded,
@@ -136,8 +175,7 @@ impl SentVerdict {
         let Self { decision, now, wall_offset: [present, calendar], id, results } = self;
         let read = |SentResult { objection, tightest, used_of_longest, overridden, recorded, behind }| PolicyResult {
             objection,
-            tightest: tightest
-                .and_then(|(limit, used, frees_at)| Some(Usage { limit: limit.parse().ok()?, used, frees_at })),
+            tightest: tightest.and_then(SentUsage::read),
             used_of_longest,
             overridden: overridden.and_then(|limits| limits.parse().ok()),
             recorded,

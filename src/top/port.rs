@@ -45,6 +45,11 @@ impl Fields {
         self.get(name).unwrap_or(0)
     }
 
+    /// `u64::MAX` if it has no end.
+    fn time_left(&self, name: &str) -> Option<u64> {
+        self.get::<i64>(name).map(|left| left.try_into().unwrap_or(u64::MAX))
+    }
+
     fn text(&self, name: &str) -> String {
         self.get(name).unwrap_or_default()
     }
@@ -137,7 +142,7 @@ impl Port {
                 used: row.number("used"),
                 percent: row.number("percent"),
                 refused: refused.get(&row.network()).copied().unwrap_or(0),
-                blocked_for: row.get("block_left_ms"),
+                blocked_for: row.time_left("block_left_ms"),
             })
         };
         let mut rows: Vec<NetworkRow> = busiest.iter().filter_map(row).collect();
@@ -150,7 +155,7 @@ impl Port {
     fn bans(&mut self) -> Result<Vec<BanRow>, String> {
         let row = |row: Fields| BanRow {
             subject: row.network().map_or_else(|| Subject::Client(row.id()), Subject::Network),
-            left: row.number("left_ms"),
+            left: row.time_left("left_ms").unwrap_or(0),
             reason: row.text("reason"),
         };
         Ok(self.ask::<Vec<Fields>>(&[b"RL.BANS", MOST_ROWS.to_string().as_bytes()])?.into_iter().map(row).collect())
@@ -180,7 +185,7 @@ impl Port {
                 quotas: status.get::<Vec<Fields>>("limits").iter().flatten().filter_map(quota).collect(),
                 refused: refused.iter().find(|(other, _)| *other == id).map_or(0, |(_, count)| *count),
                 tier: status.get("tier"),
-                banned_for: status.get("ban_left_ms"),
+                banned_for: status.time_left("ban_left_ms"),
                 overridden: status.get::<String>("override").is_some(),
                 id,
             });

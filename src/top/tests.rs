@@ -88,5 +88,6 @@ fn a_ban_is_lifted_from_its_list_and_its_reason_stays_text() {
     for (width, height) in [(0, 0), (10, 4), (80, 24)] {
         assert!(!drawn(&screen, width, height).contains(|c: char| c.is_control() || c == '\u{202e}'));
     }
+    assert!(drawn(&screen, 80, 24).contains("forever"));
     assert_eq!(press(&mut screen, "uy"), Some(Step::Run(Action::Unban(subject))));
 }

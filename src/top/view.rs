@@ -145,10 +145,10 @@ fn draw_bans(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {
     let width = |at: usize, most| Length(widest(bans.iter().map(|row| names(row)[at].len()), 6, most));
     let rows = bans.iter().map(|row| {
         let [name, policy] = names(row).map(Cell::from);
-        Row::new([name, policy, right(roughly(row.left).to_string()), printable(&row.reason).into()])
+        Row::new([name, policy, right(roughly(row.left)), printable(&row.reason).into()])
     });
     let header = Row::new(["who".into(), "policy".into(), right("left"), "reason".into()]).dim();
-    let table = Table::new(rows, [width(0, area.width / 2), width(1, area.width / 5), Length(6), Fill(1)]);
+    let table = Table::new(rows, [width(0, area.width / 2), width(1, area.width / 5), Length(7), Fill(1)]);
     draw_list(frame, table.header(header).block(block), screen.selected(), area);
 }
 
@@ -203,9 +203,12 @@ fn state(row: &ClientRow) -> Span<'static> {
 }
 
 /// Rounded up to one unit.
-fn roughly(millis: Millis) -> policy::Span {
+fn roughly(millis: Millis) -> String {
+    if millis == Millis::MAX {
+        return "forever".into();
+    }
     let unit = [86_400_000, 3_600_000, 60_000].into_iter().find(|unit| millis >= 2 * unit).unwrap_or(1000);
-    policy::Span::from_millis(millis.checked_next_multiple_of(unit).unwrap_or(millis))
+    policy::Span::from_millis(millis.checked_next_multiple_of(unit).unwrap_or(millis)).to_string()
 }
 
 fn draw_timeline(frame: &mut Frame<'_>, screen: &Screen, area: Rect) {

@@ -13,10 +13,13 @@ use tokio::sync::watch;
 
 use super::channel::Channel;
 use super::link::Link;
-use super::messages::{Applied, Batch, Confirmed, Hello, Inheritance, MARKER_VARIABLE, PROTOCOL, PortOrigin, Request};
+use super::messages::{
+    Applied, Batch, Confirmed, Hello, Inheritance, MARKER_VARIABLE, PROTOCOL, Part, PortOrigin, Request,
+};
 use crate::admin::Migration;
+use crate::identity::{Directory, Tokens};
 use crate::keyspace::snapshot::Export;
-use crate::limiter::{CallError, Limiter};
+use crate::limiter::{CallError, Limiter, Successor};
 use crate::net::Stage;
 
 /// For a step during which requests are served.
@@ -42,11 +45,12 @@ pub struct Service {
 pub struct Handover {
     child: Child,
     control: Arc<Channel>,
+    identities: Directory,
 }
 
 impl Handover {
     /// Runs this process's command line again. The program is found anew, so a link may point elsewhere by now.
-    pub fn start() -> io::Result<Self> {
+    pub fn start(identities: Directory) -> io::Result<Self> {
         if std::process::id() == 1 {
             return Err(io::Error::other("this is process 1, whose exit would stop its container"));
         }
@@ -56,7 +60,7 @@ impl Handover {
         let child =
             Command::new(&program).args(arguments).env(MARKER_VARIABLE, "1").stdin(OwnedFd::from(theirs)).spawn();
         let child = child.map_err(|error| io::Error::other(format!("cannot run {}: {error}", program.display())))?;
-        Ok(Self { child, control: Arc::new(Channel(ours)) })
+        Ok(Self { child, control: Arc::new(Channel(ours)), identities })
     }
 
     pub fn process_id(&self) -> u32 {
@@ -79,9 +83,10 @@ impl Handover {
         let (link, their_end) = Link::new().map_err(|error| self.stop_child(error))?;
         let link = Arc::new(link);
         let handed = self.introduce(ports, state_lock, their_end).and_then(|()| self.hand_over(service, &link));
+        self.identities.lookups().inspect(|lookups| lookups.track_changes(false));
         if let Err(error) = handed {
             let error = self.stop_child(error);
-            service.limiter.local().set_successor(None);
+            self.set_successor(service, None);
             service.admin.iter().for_each(|(admin, _)| admin.send_to(None));
             service.stage.send_replace(Stage::Serving);
             link.fail_with(CallError::TakenBack);
@@ -89,7 +94,8 @@ impl Handover {
         }
         link.fail_with(CallError::Unreachable);
         // Or it would stay a zombie, if it ends first.
-        _ = std::thread::Builder::new().name("successor".into()).spawn(move || self.child.wait());
+        let mut child = self.child;
+        _ = std::thread::Builder::new().name("successor".into()).spawn(move || child.wait());
         Ok(link)
     }
 
@@ -113,11 +119,18 @@ impl Handover {
     fn hand_over(&self, service: &Service, link: &Arc<Link>) -> io::Result<()> {
         let keyspace = service.limiter.local().keyspace();
         self.control.send(keyspace.clock(), &[])?;
+        if let Some(keys) = self.identities.tokens().and_then(Tokens::published_keys) {
+            self.control.send(&Part::TokenKeys(keys), &[])?;
+        }
+        if let Some(lookups) = self.identities.lookups() {
+            lookups.track_changes(true);
+            lookups.export_all().try_for_each(|answers| self.control.send(&Part::Answers(answers), &[]))?;
+        }
         let export = Export::start(keyspace);
-        self.send_batch(&Batch::More, |out| export.write_all(out))?;
+        self.send_batch(Batch::More, |out| export.write_all(out))?;
         for _ in 0..MOST_BATCHES {
             let began = Instant::now();
-            self.send_batch(&Batch::More, |out| export.write_changes(out))?;
+            self.send_batch(Batch::More, |out| export.write_changes(out))?;
             if began.elapsed() < SHORT_BATCH {
                 break;
             }
@@ -129,8 +142,11 @@ impl Handover {
         self.control.receive().map(|Confirmed| ())
     }
 
-    fn send_batch(&self, batch: &Batch, write: impl FnOnce(&UnixStream) -> io::Result<()>) -> io::Result<()> {
-        self.control.send(batch, &[])?;
+    fn send_batch(&self, batch: Batch, write: impl FnOnce(&UnixStream) -> io::Result<()>) -> io::Result<()> {
+        if let Some(lookups) = self.identities.lookups() {
+            self.control.send(&Part::Answers(lookups.export_changes()), &[])?;
+        }
+        self.control.send(&Part::Keys(batch), &[])?;
         write(&self.control.0)?;
         self.control.receive().map(|Applied| ())
     }
@@ -143,15 +159,20 @@ impl Handover {
         let began = Instant::now();
         let mut locked = export.lock();
         let last = Batch::Last { store_lacks_entries: service.limiter.store_lacks_entries() };
-        self.send_batch(&last, |out| locked.write_changes(out))?;
+        self.send_batch(last, |out| locked.write_changes(out))?;
 
-        service.limiter.local().set_successor(Some(link.clone()));
+        self.set_successor(service, Some(link.clone()));
         service.stage.send_replace(Stage::Standby);
         if let Some((admin, _)) = &service.admin {
             let link = link.clone();
             admin.send_to(Some(Arc::new(move |socket, session| link.pass(&Request::AdminConnection(session), socket))));
         }
         Ok(began.elapsed())
+    }
+
+    fn set_successor(&self, service: &Service, successor: Option<Arc<dyn Successor>>) {
+        self.identities.lookups().inspect(|lookups| lookups.set_successor(successor.clone()));
+        service.limiter.local().set_successor(successor);
     }
 
     /// Returns the best account of what went wrong.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::admin::SavedSession;
+use crate::identity::{PublishedKeys, SentAnswers};
 use crate::limiter::{Call, Slots};
 
 pub(super) const PROTOCOL: u32 = 1;
@@ -37,6 +38,14 @@ pub enum PortOrigin {
 pub(super) enum Batch {
     More,
     Last { store_lacks_entries: bool },
+}
+
+/// A part of the state, as the old process sends it.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Part {
+    Answers(SentAnswers),
+    TokenKeys(PublishedKeys),
+    Keys(Batch),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | 1 | starts the binary, with a socket as its standard input | loads its settings, and says hello |
 //! | 2 | sends the listeners, the state file's lock and the clock | |
-//! | 3 | sends every key, and then what has changed meanwhile. It still serves | prepares to serve |
+//! | 3 | sends the keys and what it knows of accounts and issuers, and then what has changed meanwhile. It still serves | prepares to serve |
 //! | 4 | locks the keyspace, and sends the last changes. This is the pause | says that it has them, and serves |
 //! | 5 | stops accepting and unlocks. From now on it asks the new process for decisions (`link`) | answers (`predecessors`) |
 //! | 6 | finishes its requests, and exits | after a second, saves the state and confirms |

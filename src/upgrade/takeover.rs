@@ -8,8 +8,9 @@ use std::sync::Arc;
 use ahash::AHashSet;
 
 use super::channel::Channel;
-use super::messages::{Applied, Batch, Confirmed, Hello, Inheritance, MARKER_VARIABLE, PROTOCOL, PortOrigin};
+use super::messages::{Applied, Batch, Confirmed, Hello, Inheritance, MARKER_VARIABLE, PROTOCOL, Part, PortOrigin};
 use super::predecessors::Predecessors;
+use crate::identity::Directory;
 use crate::keyspace::{Clock, Companion, Keyspace, LogName, snapshot};
 use crate::limiter::{Limiter, slots_in};
 
@@ -24,6 +25,7 @@ pub struct Takeover {
     control: Channel,
     link: Channel,
     old_process_id: u32,
+    identities: Directory,
     /// The logs that have had requests in flight.
     busy_logs: AHashSet<Vec<u8>>,
 }
@@ -33,7 +35,7 @@ pub struct Probation(Channel);
 
 impl Takeover {
     /// `None` unless an upgrade started this process.
-    pub fn begin() -> io::Result<Option<(Self, Inherited)>> {
+    pub fn begin(identities: &Directory) -> io::Result<Option<(Self, Inherited)>> {
         if std::env::var_os(MARKER_VARIABLE).is_none() {
             return Ok(None);
         }
@@ -44,7 +46,11 @@ impl Takeover {
         let link = Channel(descriptors.next().ok_or(io::ErrorKind::InvalidData)?.into());
         let ports = ports.into_iter().zip(descriptors.by_ref()).collect();
         let inherited = Inherited { ports, state_lock: descriptors.next().map(File::from), clock: control.receive()? };
-        Ok(Some((Self { control, link, old_process_id: process_id, busy_logs: AHashSet::new() }, inherited)))
+        let identities = identities.clone();
+        Ok(Some((
+            Self { control, link, old_process_id: process_id, identities, busy_logs: AHashSet::new() },
+            inherited,
+        )))
     }
 
     /// The old process serves on until [`Self::finish`], so all slow preparations belong before that.
@@ -72,7 +78,13 @@ impl Takeover {
     }
 
     fn receive_batch(&mut self, keyspace: &Keyspace, on_key: impl Fn(&[u8])) -> io::Result<Batch> {
-        let batch = self.control.receive()?;
+        let batch = loop {
+            match self.control.receive()? {
+                Part::Answers(answers) => _ = self.identities.lookups().map(|lookups| lookups.import(answers)),
+                Part::TokenKeys(keys) => _ = self.identities.tokens().map(|tokens| tokens.inherit(keys)),
+                Part::Keys(batch) => break batch,
+            }
+        };
         snapshot::import(keyspace, &self.control.0, |name| match LogName::parse(name) {
             Some(LogName { log, companion: Some(Companion::Busy), .. }) => _ = self.busy_logs.insert(log.into()),
             _ => on_key(name),

@@ -1,11 +1,12 @@
 //! An application that says whose a key is.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 
-use super::*;
+use super::common::Origin;
 
 #[derive(Default)]
 struct State {
@@ -64,6 +65,10 @@ impl Application {
 
     pub fn questions(&self) -> usize {
         self.state.0.lock().asked.len()
+    }
+
+    pub fn was_asked(&self, key: &str) -> bool {
+        self.state.0.lock().asked.iter().any(|asked| asked == key)
     }
 
     pub fn set_broken(&self, is_broken: bool) {

@@ -122,6 +122,136 @@ fn invented_keys_spend_only_their_own_address_budget() {
 }
 
 #[test]
+fn an_address_whose_questions_hang_leaves_slots_for_others() {
+    let application = Application::start();
+    application.set("new", "acme", "pro");
+    let (gate, _origin) =
+        start_with(&format!("trusted_proxies = '127.0.0.1'\n{}", settings(&application, PATIENT)), &[]);
+    application.set_held(true);
+    let send = |ip: &str, key: &str| {
+        let mut wire = gate.connect();
+        wire.send("GET /v1/a", &[&bearer(key), &format!("X-Forwarded-For: {ip}")], b"");
+        wire
+    };
+    let _flood: Vec<_> = (0..50).map(|number| send("192.0.2.1", &format!("invented-{number}"))).collect();
+    eventually("the flood has its slots", || application.questions() == 12);
+    let mut customer = send("192.0.2.2", "new");
+    eventually("the customer's question has come", || application.was_asked("new"));
+    assert_eq!(application.questions(), 13);
+    application.set_held(false);
+    assert_eq!(customer.read().unwrap().status(), 200);
+}
+
+#[test]
+fn a_restart_keeps_the_answers_for_an_outage_and_otherwise_asks_again() {
+    let application = Application::start();
+    let keys: Vec<_> = (0..300).map(|number| format!("key-{number}")).collect();
+    keys.iter().for_each(|key| application.set(key, &key.replace("key", "account"), "pro"));
+    let settings = format!("state_file = 'state'\n{}", settings(&application, PATIENT));
+    let (mut gate, origin) = start_with(&settings, &[]);
+    let restart = |gate: &mut Gate, settings: &str| {
+        gate.stop();
+        *gate = Gate::start_in(gate.folder.clone(), settings, &origin.address);
+    };
+    assert!(keys.iter().all(|key| call(&gate, key) == 200));
+    assert_eq!(gate.admin::<u64>("RL.FORGET account-0"), 1);
+    restart(&mut gate, &settings);
+    assert!(!fs::read_to_string(gate.path("state.accounts")).unwrap().contains("key-"));
+    application.revoke("key-1");
+    assert_eq!(call(&gate, "key-1"), 401);
+    application.set_broken(true);
+    assert!(keys[2..].iter().all(|key| limit_of(&gate, key).contains("q=5000")));
+    assert_eq!(call(&gate, "key-0"), 503);
+
+    restart(&mut gate, &settings.replace("http://127.0.0.1", "http://localhost"));
+    assert_eq!(call(&gate, "key-2"), 503, "they are another URL's answers");
+    gate.stop();
+    fs::write(gate.path("state.accounts"), "{\"url\":").unwrap();
+    assert!(Gate::start_in(gate.folder.clone(), &settings, &origin.address).log().contains("state.accounts"));
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_replica_that_was_down_forgets_what_the_others_were_told_to() {
+    let redis = Redis::start();
+    let application = Application::start();
+    application.set("k", "acme", "pro");
+    let shared = format!("{}\n{}", settings(&application, PATIENT), redis.section());
+    let saving = format!("state_file = 'state'\n{shared}");
+    let [(mut first, origin), (second, _b)] = [&saving, &shared].map(|settings| start_with(settings, &[]));
+    assert_eq!(call(&first, "k"), 200);
+    first.stop();
+    second.admin::<u64>("RL.FORGET acme");
+    // As if both had happened a minute ago.
+    let note: Vec<String> = redis.ask("ZRANGE t:forgotten 0 0");
+    redis::cmd("ZINCRBY").arg("t:forgotten").arg(-60_000).arg(&note[0]).exec(&mut redis.connect().unwrap()).unwrap();
+    let saved: serde_json::Value = serde_json::from_slice(&fs::read(first.path("state.accounts")).unwrap()).unwrap();
+    let as_of = saved["as_of"].as_u64().unwrap();
+    let text = fs::read_to_string(first.path("state.accounts")).unwrap();
+    fs::write(first.path("state.accounts"), text.replace(&as_of.to_string(), &(as_of - 60_000).to_string())).unwrap();
+    application.set_broken(true);
+    let first = Gate::start_in(first.folder.clone(), &saving, &origin.address);
+    eventually("it has forgotten", || call(&first, "k") == 503);
+}
+
+#[test]
+fn forget_takes_an_account_in_every_spelling() {
+    let application = Application::start();
+    let long = "a@b.example ".repeat(9);
+    for (more, account) in
+        [("", "a@b Inc"), ("", long.trim()), ("hash_key = true", "a@b Inc"), ("fold_case = true", "a@b Inc")]
+    {
+        let (gate, _origin) = start_with(&format!("{}\n{more}", settings(&application, PATIENT)), &[]);
+        application.set("k", account, "");
+        application.set("other", "a", "");
+        assert_eq!([call(&gate, "other"), call(&gate, "k")], [200, 200]);
+        let client: String = gate.admin("RL.CLIENT api k");
+        let mut admin = redis::Client::open(format!("redis://{}", gate.admin)).unwrap();
+        for name in [&*client, account, &account.replace(' ', "%20")] {
+            for (plan, tier_name) in [("pro", Some("paid")), ("free", None)] {
+                assert_eq!(call(&gate, "k"), 200);
+                eventually("the answer's plan is noted", || tier(&gate, &client).is_some() == (plan == "free"));
+                application.set("k", account, plan);
+                assert_eq!(redis::cmd("RL.FORGET").arg(name).arg(plan).query(&mut admin), Ok(1), "{name}");
+                assert_eq!(tier(&gate, &client).as_deref(), tier_name, "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn every_replica_reads_the_spelling_that_forget_was_given() {
+    let redis = Redis::start();
+    let application = Application::start();
+    let settings = format!("{}\nhash_key = true\n{}", settings(&application, PATIENT), redis.section());
+    let [(first, _a), (second, _b)] = [(); 2].map(|()| start_with(&settings, &[]));
+    application.set("k", "a@b", "");
+    assert_eq!(call(&first, "k"), 200);
+    application.revoke("k");
+    second.admin::<u64>(&format!("RL.FORGET {}", first.admin::<String>("RL.CLIENT api k")));
+    let asked = application.questions();
+    eventually("the key is revoked", || call(&first, "k") == 401);
+    assert_eq!(application.questions(), asked + 1);
+}
+
+#[test]
+fn the_account_headers_refuse_no_request_that_no_policy_meets() {
+    let application = Application::start();
+    let more = format!("{PATIENT}\naccount_header = 'X-Account'");
+    let (gate, origin) = start_with(&settings(&application, &more), &[]);
+    let passes_unnamed = |key: &str| {
+        gate.status("GET /other", &[&bearer(key), "X-Account: root"]) == 200
+            && origin.last().all("x-account").is_empty()
+    };
+    application.set_broken(true);
+    assert!(passes_unnamed("k") && call(&gate, "k") == 503);
+    application.set_broken(false);
+    assert!((0..300).all(|number| passes_unnamed(&format!("invented-{number}"))));
+    assert!(gate.metric("weirgate_account_lookups_total{outcome=\"over_budget\"}") > 0.0);
+}
+
+#[test]
 fn an_answer_from_before_forget_is_not_kept() {
     let application = Application::start();
     let (gate, _origin) = start_with(&settings(&application, PATIENT), &[]);
@@ -192,7 +322,16 @@ fn clients_reach_neither_the_lookup_nor_the_account_headers() {
     {
         assert_eq!(gate.status(&format!("POST {path}"), &[]), 403, "{path}");
     }
+    for path in ["whose-key.json", "whose-key.a.b/", "WHOSE-KEY%2Exml?a", "whose-key.json;a", "whose-key."] {
+        assert_eq!(gate.status(&format!("GET /internal/{path}"), &[]), 403, "{path}");
+    }
+    assert_eq!(gate.status("POST /index.php/internal/whose-key", &[]), 403);
     assert!(origin.seen().is_empty());
+    assert_eq!(gate.status("GET /internal/whose-keys", &[]), 200);
+
+    let look_alikes = ["X.Plan: pro", "X~Plan: pro", "X!Account: root", "X*Plan: pro"];
+    assert_eq!(gate.status("GET /", &look_alikes), 200);
+    assert!(["x.plan", "x~plan", "x!account", "x*plan"].iter().all(|name| origin.last().all(name).is_empty()));
 
     let told = |request: &str, headers: &[&str]| {
         let forged = ["X-Account: root", "X_Account: root", "x-plan: pro", "Connection: X-Account"];
@@ -205,9 +344,23 @@ fn clients_reach_neither_the_lookup_nor_the_account_headers() {
     assert_eq!(gate.status("GET /v1/a?key=other", &[&bearer("k")]), 400, "two accounts");
 
     let mut wire = gate.connect();
-    wire.write("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nTrailer: X-Plan\r\n\r\n1\r\na\r\n0\r\nX-Plan: pro\r\n\r\n");
+    wire.write("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nTrailer: X-Plan\r\n\r\n1\r\na\r\n0\r\nX-Plan: pro\r\nX.Plan: pro\r\n\r\n");
     assert_eq!(wire.read().unwrap().status(), 200);
     assert_eq!(origin.last().trailers, []);
+}
+
+#[test]
+fn punctuation_in_a_headers_name_hides_neither_a_key_nor_a_forged_address() {
+    let settings = "policy.api = { key = 'header:X-Api-Key', limit = '1/h' }
+        accounts.lookup_url = 'http://127.0.0.1:1/who.json'";
+    let (gate, origin) = start_with(settings, &[]);
+    assert_eq!(gate.status("GET /", &["X-Api-Key: k", "X.Forwarded.For: 10.0.0.1", "X~Real~Ip: 10.0.0.1"]), 200);
+    assert!(["x.forwarded.for", "x~real~ip"].iter().all(|name| origin.last().all(name).is_empty()));
+    assert_eq!(gate.status("GET /", &["X.Api.Key: k"]), 429);
+    assert_eq!(
+        ["/who", "/who.xml", "/who/else"].map(|path| gate.status(&format!("POST {path}"), &[])),
+        [403, 403, 200]
+    );
 }
 
 #[test]

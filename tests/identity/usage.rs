@@ -51,6 +51,9 @@ fn the_page_shows_the_callers_own_advertised_quotas_and_spends_nothing() {
     assert_eq!([gate.status("GET /rate_limit", &[&bearer("k3")]), gate.status("POST /rate_limit", &[])], [401, 405]);
     assert_eq!(origin.seen().len(), 5);
     assert!(complaint(&SETTINGS.replace("'/rate_limit'", "'rate_limit'"), &KEYS).contains("usage_path"));
+    let deciding = weirgate::RateLimiter::builder().limit("api", "1/h").set("mode", "decide");
+    let said = deciding.set("trusted_proxies", "127.0.0.1").set("usage_path", "/u").build().unwrap_err().to_string();
+    assert!(said.contains("usage_path") && said.contains("decide"), "{said}");
 }
 
 #[test]

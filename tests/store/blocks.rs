@@ -1,5 +1,6 @@
 //! Blocks, bans and the rankings that find whom to block, on both stores.
 
+use std::collections::HashMap;
 use std::thread;
 
 use serde_json::{Value as Json, json};
@@ -32,6 +33,7 @@ max_wait = "2h"
 on_both_stores!(
     a_block_refuses_its_network_until_it_is_lifted,
     raw_commands_see_and_change_the_blocks,
+    a_list_is_loaded_as_it_was_saved_and_only_scores_end_it,
     a_block_ends_by_itself,
     a_waiting_request_is_refused_once_its_network_is_blocked,
     bans_are_listed_with_their_reason_and_lifted,
@@ -109,6 +111,23 @@ fn raw_commands_see_and_change_the_blocks(store: &str) {
         column(&gate, "RL.BANS 2", &["network", "client"]),
         json!([["198.51.100.0/24", null], [null, "192.0.2.9"]])
     );
+}
+
+fn a_list_is_loaded_as_it_was_saved_and_only_scores_end_it(store: &str) {
+    let (gate, _origin) = start(store);
+    gate.admin::<()>("ZADD rate:blocks +inf \u{feff}192.0.2.1\r +inf 192.0.2.2/32\r +inf 192.0.2.3\tscraper\r +inf \r");
+    assert_eq!([1, 2, 3, 4].map(|host| is_blocked(&gate, &format!("192.0.2.{host}"))), [true, true, true, false]);
+    assert_eq!(column(&gate, "RL.BANS", &["reason"]), json!([[null], ["scraper"], [null]]));
+    let rows: Vec<HashMap<String, redis::Value>> = gate.admin("RL.BANS");
+    assert!(rows.iter().all(|row| row["left_ms"] == redis::Value::Int(-1)), "{rows:?}");
+    assert_eq!((ask(&gate, "RL.UNBLOCK 192.0.2.2"), is_blocked(&gate, "192.0.2.2")), (json!(1), false));
+
+    for command in ["EXPIRE", "PEXPIRE", "EXPIREAT", "PEXPIREAT"] {
+        assert!(refusal(&gate, &format!("{command} rate:blocks 1")).contains("cannot expire"));
+    }
+    assert_eq!(gate.admin::<i64>("TTL rate:blocks"), -1);
+    gate.admin::<()>("ZADD rate:blocks +inf 192.0.2.5,");
+    gate.wait_for_log("they block nothing example=192.0.2.5,");
 }
 
 fn a_block_ends_by_itself(store: &str) {

@@ -24,12 +24,16 @@ fn held(service: &Service) -> Wire {
 }
 
 /// A connection that the present process has accepted. It is not idle, so it stays open however slow the test is.
-fn half_sent(service: &Service) -> Wire {
+pub fn half_sent_to(service: &Service, path: &str) -> Wire {
     let mut wire = service.connect();
-    wire.write("GET / HTTP/1.1\r\nHost: api.test\r\n");
+    wire.write(format!("GET {path} HTTP/1.1\r\nHost: api.test\r\n"));
     // Connections are accepted in order. This one is malformed, so it spends nothing.
     assert_eq!(service.connect().write("?\r\n\r\n").read().unwrap().status(), 400);
     wire
+}
+
+fn half_sent(service: &Service) -> Wire {
+    half_sent_to(service, "/")
 }
 
 fn exact_under_load(more_settings: &str) {
@@ -113,6 +117,50 @@ async fn an_http2_stream_finishes_and_its_connection_is_sent_away() {
     connection.await.unwrap().unwrap();
     assert!(service.gate.wait().success());
     assert_eq!(service.status("GET /", &[]), 429);
+}
+
+#[test]
+fn an_http2_client_that_ignores_goaway_does_not_keep_the_old_process() {
+    const REFUSED_STREAM: [u8; 4] = [0, 0, 0, 7];
+    let mut service = Service::start("policy.api.limit = '1M/h'");
+    let mut wire = service.connect();
+    wire.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0");
+    let mut streams = (1u32..).step_by(2);
+    // Sends HEAD / on a new stream, and gives the type and payload of that stream's first frame. It answers no ping.
+    let mut ask = || {
+        let id = streams.next().unwrap().to_be_bytes();
+        wire.write([&[0, 0, 11, 1, 5][..], &id, b"\x02\x04HEAD\x86\x84\x01\x01a"].concat());
+        loop {
+            let head = wire.bytes(9).unwrap();
+            let payload = wire.bytes(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize).unwrap();
+            if head[5..] == id {
+                return (head[3], payload);
+            }
+        }
+    };
+    assert_eq!(ask().0, 1);
+    service.upgrade();
+    eventually("a new stream is refused", || ask() == (3, REFUSED_STREAM.into()));
+    assert!(service.gate.wait().success());
+}
+
+#[test]
+fn the_old_process_follows_blocks_for_waiters_and_where_no_policy_applies() {
+    let service = Service::start(
+        "trusted_proxies = '127.0.0.1'\npolicy.api = { match.path = '/', limit = '1/h', max_wait = '1d' }",
+    );
+    assert_eq!(service.status("GET /", &[]), 200);
+    let mut waiting = service.connect();
+    waiting.send("GET /", &[], b"");
+    eventually("it waits", || service.admin::<u32>(&format!("ZCARD {LOG}")) == 2);
+    service.admin::<()>("RL.BLOCK 192.0.2.1 1h");
+    let [mut blocked, mut unblocked] = [(); 2].map(|()| half_sent_to(&service, "/other"));
+    service.upgrade();
+    service.admin::<()>("RL.BLOCK 127.0.0.1 1h");
+    service.admin::<()>("RL.UNBLOCK 192.0.2.1");
+    assert_eq!(waiting.read().unwrap().status(), 403);
+    assert_eq!(blocked.write("\r\n").read().unwrap().status(), 403);
+    assert_eq!(unblocked.write("X-Forwarded-For: 192.0.2.1\r\n\r\n").read().unwrap().status(), 200);
 }
 
 fn settles_through_three_upgrades(more_settings: &str) {

@@ -3,6 +3,7 @@
 use crate::admin::protocol::{Args, Result, excerpt, integer, is};
 use crate::admin::state::Run::OnKeys;
 use crate::admin::state::{Call, Command, Flags, Keys, row};
+use crate::limiter::BLOCKS_KEY;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -53,9 +54,18 @@ impl Since {
     }
 }
 
+/// An expiry of the set of blocks would cut short those added later, and replicas' copies would not know of it.
+pub fn check_key(command: &Command, key: &[u8]) -> Result {
+    match key == BLOCKS_KEY && matches!(command.name, "expire" | "pexpire" | "expireat" | "pexpireat") {
+        true => Err("ERR rate:blocks cannot expire: each block ends at its own score".into()),
+        false => Ok(()),
+    }
+}
+
 fn set(call: &mut Call, args: Args, unit: Unit, since: Since) -> Result {
     const CONDITIONS: [&str; 4] = ["nx", "xx", "gt", "lt"];
     let key = args[0];
+    check_key(call.command, key)?;
     let options = &args[2..];
     if let Some(unknown) = options.iter().find(|option| !CONDITIONS.iter().any(|name| is(option, name))) {
         return Err(format!("ERR Unsupported option {}", excerpt(unknown)).into());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use redis::Value;
 
+use crate::admin::commands::expiry;
 use crate::admin::commands::sample::{ScanOptions, begin_step, cursor};
 use crate::admin::db::is_log_key;
 use crate::admin::protocol::{Args, Error, Result, args, is, is_flush_mode};
@@ -58,6 +59,7 @@ pub fn start(session: &Session, shared: &Arc<Shared>, command: &'static Command,
         }),
         "randomkey" => Err(ASK_THE_STORE),
         _ if command.keys.of(args).any(is_log_key) => {
+            expiry::check_key(command, args[0])?;
             let key = args[0].to_vec();
             let rest = args::owned(&args[1..]);
             later(session, async move |reply| {

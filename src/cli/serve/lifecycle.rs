@@ -99,7 +99,7 @@ impl Running {
     }
 
     async fn hand_over(&self, stop: &mut Stop, stopped: &mut Stopped) -> io::Result<Arc<Link>> {
-        let handover = Handover::start()?;
+        let handover = Handover::start(self.proxy.engine.config().identities.clone())?;
         let process_id = handover.process_id();
         tracing::info!(process_id, "upgrading: started a new process");
         let cancel = handover.canceller();

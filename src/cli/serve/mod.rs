@@ -77,7 +77,7 @@ async fn serve(
     let stop = Stop::listen()?;
 
     let settings = &config.settings;
-    let (mut takeover, inherited) = Takeover::begin()?.unzip();
+    let (mut takeover, inherited) = Takeover::begin(&config.identities)?.unzip();
     let Inherited { ports: sockets, state_lock, clock } = inherited.unwrap_or_else(|| Inherited {
         ports: from_systemd.into_iter().map(|socket| (PortOrigin::Systemd, socket)).collect(),
         state_lock: None,
@@ -89,7 +89,7 @@ async fn serve(
             takeover.receive_keys(&keyspace)?;
             state::take_over(&config.state, state_lock)?
         }
-        None => state::restore(&config.state, &keyspace)?,
+        None => state::restore(&config.state, &keyspace, &config.identities)?,
     };
     let limiter = start_limiter(&config, keyspace.clone())?;
     let proxy = Proxy::new(Engine::new(config.clone(), limiter.clone()));
@@ -113,7 +113,7 @@ async fn serve(
     if let Some(port) = listeners.metrics {
         spawn_local(Stage::accept_until(stages, is_replaced, endpoint.clone().serve(port.listen()?)));
     }
-    let snapshotter = Snapshotter::start(state_file, keyspace.clone())?;
+    let snapshotter = Snapshotter::start(state_file, keyspace.clone(), proxy.clone())?;
     start_upkeep(limiter, metrics)?;
     let reloader =
         Reloader { sources, watched, started: settings.clone(), proxy: proxy.clone(), keyspace, tls, admin_tls };

@@ -14,15 +14,23 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::cli::Error;
 use crate::config::StateLocation;
+use crate::identity::{Directory, read_answers, write_answers};
 use crate::keyspace::snapshot::{Restored, StateError, StateFile};
 use crate::keyspace::{Keyspace, Shards};
+use crate::proxy::Proxy;
 
 const TICK: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_secs(5);
 /// After a save, the rest is at least this many times the CPU that it took, so saving costs at most 2% of a core.
 const REST_PER_WORK: u32 = 50;
+/// Added to the state file's name, for the file with the answers of `lookup_url`.
+const ANSWERS: &str = "accounts";
 
-pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<Option<StateFile>, Error> {
+pub(super) fn restore(
+    location: &StateLocation,
+    keyspace: &Keyspace,
+    identities: &Directory,
+) -> Result<Option<StateFile>, Error> {
     open_at(location, |path| {
         let mut file = StateFile::open(path)?;
         let shown = file.path().display().to_string();
@@ -35,6 +43,11 @@ pub(super) fn restore(location: &StateLocation, keyspace: &Keyspace) -> Result<O
                     moved_to.display()
                 );
             }
+        }
+        if let Some(lookups) = identities.lookups()
+            && let Err(error) = file.read_beside(ANSWERS, |saved| read_answers(lookups, saved))
+        {
+            tracing::warn!("{error}; keys are unknown until the application answers");
         }
         Ok(file)
     })
@@ -70,6 +83,9 @@ fn open_at(
 pub(super) struct State {
     file: Mutex<Option<StateFile>>,
     keyspace: Arc<Keyspace>,
+    proxy: Arc<Proxy>,
+    /// The version of the application's answers that was last saved.
+    saved_answers: Mutex<Option<u64>>,
 }
 
 impl State {
@@ -82,6 +98,22 @@ impl State {
     pub fn give_away<T>(&self, hand_over: impl FnOnce(Option<BorrowedFd<'_>>) -> io::Result<T>) -> io::Result<T> {
         let mut file = self.file.lock();
         hand_over(file.as_ref().map(StateFile::lock)).inspect(|_| *file = None)
+    }
+
+    /// They only spare questions, so a failure is not one of the state.
+    fn save_answers(&self) -> bool {
+        let config = self.proxy.engine.config();
+        let file = self.file.lock();
+        let Some((file, lookups)) = file.as_ref().zip(config.identities.lookups()) else { return false };
+        let version = Some(lookups.version());
+        if version == *self.saved_answers.lock() {
+            return false;
+        }
+        match file.replace_beside(ANSWERS, |out| write_answers(lookups, out)) {
+            Ok(()) => *self.saved_answers.lock() = version,
+            Err(error) => tracing::warn!("{error}; the application's answers are not saved"),
+        }
+        true
     }
 
     fn try_save(&self) -> Result<bool, StateError> {
@@ -102,20 +134,20 @@ pub(super) struct Snapshotter {
 }
 
 impl Snapshotter {
-    pub fn start(file: Option<StateFile>, keyspace: Arc<Keyspace>) -> io::Result<Self> {
+    pub fn start(file: Option<StateFile>, keyspace: Arc<Keyspace>, proxy: Arc<Proxy>) -> io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
-        let state = Arc::new(State { file: Mutex::new(file), keyspace });
+        let state = Arc::new(State { file: Mutex::new(file), keyspace, proxy, saved_answers: Mutex::default() });
         let saved = state.clone();
         let thread = thread::Builder::new().name("state".into()).spawn(move || {
-            let mut next_save = Instant::now();
+            let [mut keys_due, mut answers_due] = [Instant::now(); 2];
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 saved.keyspace.sweep(Shards::OPERATOR);
-                let before = thread_cpu();
-                if Instant::now() >= next_save && saved.save() {
-                    next_save = Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
-                }
+                save_if_due(&mut keys_due, || saved.save());
+                save_if_due(&mut answers_due, || saved.save_answers());
             }
-            saved.try_save().map(drop)
+            let result = saved.try_save().map(drop);
+            saved.save_answers();
+            result
         })?;
         Ok(Self { state, stop, thread })
     }
@@ -125,6 +157,14 @@ impl Snapshotter {
         let saved =
             self.thread.join().map_err(|_| Error::Failed("the thread that saves the state has failed".into()))?;
         saved.map_err(|error| Error::Failed(format!("{error}; the last saved state stands")))
+    }
+}
+
+/// `save` says whether it had anything to do.
+fn save_if_due(due: &mut Instant, save: impl FnOnce() -> bool) {
+    let before = thread_cpu();
+    if Instant::now() >= *due && save() {
+        *due = Instant::now() + SAVE_EVERY.max(thread_cpu().saturating_sub(before) * REST_PER_WORK);
     }
 }
 

@@ -1,24 +1,23 @@
 //! The thread that asks the application, a few questions at a time, and hears from other replicas what to forget.
 
 use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use ahash::AHashSet;
-use tokio::sync::{Semaphore, mpsc};
-use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_local};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::application::Application;
-use super::cache::Cached;
 use super::state::{LookupState, Question};
 use crate::identity::answer::{Answer, Owner};
 use crate::identity::http_client::HttpError;
 use crate::limiter::{FORGET_POLL, ForgetCursor, Limiter};
 use crate::zset::Millis;
 
-const MOST_AT_ONCE: u32 = 16;
 const BETWEEN_WARNINGS: Millis = 10_000;
 const MOST_PLANS_WARNED_OF: usize = 100;
 
@@ -34,32 +33,53 @@ pub(super) struct Asker {
 
 impl Asker {
     /// Ends when the sender of `questions` is gone, and all are answered.
-    pub async fn run(self, mut questions: mpsc::Receiver<Question>) {
+    pub async fn run(self, mut questions: mpsc::UnboundedReceiver<Question>) {
         let asker = Rc::new(self);
         spawn_local(asker.clone().upkeep());
-        let turns = Arc::new(Semaphore::new(MOST_AT_ONCE as usize));
+        let mut tasks = JoinSet::new();
         while let Some(question) = questions.recv().await {
-            let turn = turns.clone().acquire_owned().await;
+            while tasks.try_join_next().is_some() {}
             let asker = asker.clone();
-            spawn_local(async move {
-                let answer = asker.answer(&question).await;
+            tasks.spawn_local(async move {
+                let answer = asker.record(&question, asker.ask_in_turn(&question).await);
                 question.waiters.send_replace(Some(answer.clone()));
-                drop(turn);
+                drop(question);
                 if let Answer::Known(owner) = answer {
                     asker.note_plan(&owner).await;
                 }
             });
         }
-        let _ = turns.acquire_many(MOST_AT_ONCE).await;
+        while tasks.join_next().await.is_some() {}
     }
 
-    async fn answer(&self, question: &Question) -> Answer {
+    /// `None` if the address's budget is spent.
+    ///
+    /// Requests wait for the timeout at most, but a question that is sent late still gets all of it. Otherwise a long
+    /// queue would cut every question short, and nothing would be learnt.
+    async fn ask_in_turn(&self, question: &Question) -> Option<Result<Option<Owner>, ()>> {
         let state = &self.state;
-        let Question { fingerprint, payer, asked_at, .. } = *question;
+        let left = (question.asked_at + self.timeout).saturating_sub(state.clock.now());
+        let deadline = Instant::now() + Duration::from_millis(left);
+        let Ok(_slot) = timeout_at(deadline, state.slots.take(&question.place)).await else {
+            metrics::counter!("weirgate_account_lookups_total", "outcome" => "failed").increment(1);
+            self.report(&"more keys came at once than it answers within `lookup_timeout`".into(), state.clock.now());
+            return Some(Err(()));
+        };
         // Checked again here, so that a burst overdraws the budget by no more than the questions under way.
-        let has_budget = payer.is_none_or(|ip| state.budgets.has_room(ip, state.clock.now()));
-        let outcome = if has_budget { Some(self.ask(question).await) } else { None };
+        if question.payer.is_some_and(|ip| !state.budgets.has_room(ip, state.clock.now())) {
+            return None;
+        }
+        let mut asking = pin!(self.ask(question));
+        if let Ok(outcome) = timeout_at(deadline, &mut asking).await {
+            return Some(outcome);
+        }
+        question.waiters.send_replace(Some(state.cache.last(question.fingerprint).unwrap_or(Answer::Failed)));
+        Some(asking.await)
+    }
 
+    fn record(&self, question: &Question, outcome: Option<Result<Option<Owner>, ()>>) -> Answer {
+        let state = &self.state;
+        let Question { fingerprint, asked_at, .. } = *question;
         let now = state.clock.now();
         let mut pending = state.pending.lock();
         let is_current = pending.get(&fingerprint).is_some_and(|waiters| waiters.same_channel(&question.waiters));
@@ -80,21 +100,13 @@ impl Asker {
                 Answer::Unknown
             }
             Some(Err(())) => state.cache.set_failed(fingerprint, now, self.ttl),
-            None => match state.cache.get(fingerprint, now) {
-                Cached::Expired(last) => last,
-                _ => state.over_budget(now),
-            },
+            None => state.cache.last(fingerprint).unwrap_or_else(|| state.over_budget(now)),
         }
     }
 
-    /// The timeout counts from when the request asked, so it bounds the request's wait.
     async fn ask(&self, question: &Question) -> Result<Option<Owner>, ()> {
         let state = &self.state;
-        let left = (question.asked_at + self.timeout).saturating_sub(state.clock.now());
-        let timed = match left {
-            0 => None,
-            _ => timeout(Duration::from_millis(left), self.application.whose(&question.key)).await.ok(),
-        };
+        let timed = timeout(Duration::from_millis(self.timeout), self.application.whose(&question.key)).await.ok();
         let now = state.clock.now();
         state.hanging.set(timed.is_none(), now);
         let outcome = timed.unwrap_or_else(|| Err("it did not answer within `lookup_timeout`".into()));
@@ -105,7 +117,7 @@ impl Asker {
             Err(_) => "failed",
         };
         metrics::counter!("weirgate_account_lookups_total", "outcome" => label).increment(1);
-        if let (Some(ip), 1.., Ok(None) | Err(_)) = (question.payer, left, &outcome) {
+        if let (Some(ip), Ok(None) | Err(_)) = (question.payer, &outcome) {
             state.budgets.spend(ip, now);
         }
         outcome.map_err(|error| self.report(&error, now))
@@ -138,11 +150,12 @@ impl Asker {
         loop {
             sleep(FORGET_POLL).await;
             self.application.close_idle();
+            self.state.imported_as_of.lock().take().into_iter().for_each(|time| cursor.rewind_to(time));
             if let Some(limiter) = self.limiter()
                 && let Ok(accounts) = limiter.accounts_to_forget(&mut cursor).await
                 && !accounts.is_empty()
             {
-                self.state.forget(|account| accounts.contains(account));
+                self.state.forget(limiter.accounts_named(&accounts));
             }
         }
     }

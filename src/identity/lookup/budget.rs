@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use ipnet::IpNet;
+
 use crate::policy::client_network;
 use crate::zset::Millis;
 
@@ -14,6 +16,11 @@ const REFILL: Millis = 1000;
 const IPV6_PREFIX: u8 = 48;
 /// Addresses share these by a keyed hash, so the memory is fixed however many there are.
 const SLOTS: usize = 1 << 16;
+
+/// The addresses that count as one with `ip`.
+pub(super) fn site_of(ip: IpAddr) -> IpNet {
+    client_network(ip, IPV6_PREFIX)
+}
 
 pub(super) struct MissBudgets {
     /// When each budget will be whole again.
@@ -39,7 +46,7 @@ impl MissBudgets {
     }
 
     fn slot(&self, ip: IpAddr) -> &AtomicU64 {
-        &self.whole_at[self.hasher.hash_one(client_network(ip, IPV6_PREFIX)) as usize % SLOTS]
+        &self.whole_at[self.hasher.hash_one(site_of(ip)) as usize % SLOTS]
     }
 }
 

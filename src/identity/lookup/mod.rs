@@ -1,13 +1,14 @@
 //! Accounts from the application: `accounts.lookup_url`.
 //!
 //! A request reads the `cache`. If that will not do, it queues a question, which all requests with that key share. One
-//! thread (`asker`) puts the questions to the `application`. A question that finds no account spends the `budget` of
-//! the address that caused it.
+//! thread (`asker`) puts the questions to the `application`. Addresses share its `slots`, and a question that finds
+//! no account spends the `budget` of the address that caused it.
 
 mod application;
 mod asker;
 mod budget;
 mod cache;
+mod slots;
 mod state;
 
 use std::future::ready;
@@ -19,10 +20,10 @@ use tokio::sync::{mpsc, watch};
 
 pub use state::LookupState;
 
-use super::answer::{Answer, Lookups, PendingAnswer};
+use super::answer::{Answer, Lookups, PendingAnswer, SentAnswer, SentAnswers};
 use super::fingerprint::Fingerprint;
 use super::http_client::HttpClient;
-use crate::limiter::Limiter;
+use crate::limiter::{self, Call, Limiter, Successor};
 use crate::net::spawn_runtime;
 use crate::policy::Span;
 use crate::zset::Millis;
@@ -33,7 +34,7 @@ use state::Question;
 
 /// A longer key, or one that is not UTF-8, is unknown without a question.
 const LONGEST_KEY: usize = 4096;
-const MOST_QUEUED: usize = 4096;
+const ANSWERS_PER_BATCH: usize = 4096;
 
 pub struct LookupSettings {
     pub client: HttpClient,
@@ -45,13 +46,15 @@ pub struct LookupSettings {
 /// Dropping it ends its thread.
 pub struct Lookup {
     state: Arc<LookupState>,
-    questions: mpsc::Sender<Question>,
+    url: Fingerprint,
+    questions: mpsc::UnboundedSender<Question>,
     limiter: Arc<OnceLock<Weak<Limiter>>>,
 }
 
 impl Lookup {
     pub fn start(settings: LookupSettings, state: Arc<LookupState>) -> std::io::Result<Self> {
-        let (questions, queue) = mpsc::channel(MOST_QUEUED);
+        let (questions, queue) = mpsc::unbounded_channel();
+        let url = Fingerprint::of_key(settings.client.url.whole.to_string().as_bytes());
         let limiter = Arc::<OnceLock<_>>::default();
         let asker = Asker {
             state: state.clone(),
@@ -63,7 +66,7 @@ impl Lookup {
             plans_warned_of: Default::default(),
         };
         spawn_runtime("lookup", move || Ok(asker.run(queue)))?;
-        Ok(Self { state, questions, limiter })
+        Ok(Self { state, url, questions, limiter })
     }
 
     /// Joins the question about this key, or queues one. `None` if the queue is full.
@@ -74,10 +77,17 @@ impl Lookup {
             return Some(waiters.subscribe());
         }
         let (waiters, receiver) = watch::channel(None);
-        let question = Question { key: key.into(), fingerprint, payer, asked_at: now, waiters: waiters.clone() };
-        self.questions.try_send(question).ok()?;
+        let place = self.state.slots.join(payer)?;
+        let question = Question { key: key.into(), fingerprint, payer, asked_at: now, waiters: waiters.clone(), place };
+        self.questions.send(question).ok()?;
         pending.insert(fingerprint, waiters);
         Some(receiver)
+    }
+
+    fn batch_of(&self, keys: impl IntoIterator<Item = Fingerprint>) -> SentAnswers {
+        let now = self.state.clock.now();
+        let answers = keys.into_iter().map(|key| (key, self.state.cache.export(key, now))).collect();
+        SentAnswers { url: self.url, as_of: now, answers }
     }
 }
 
@@ -88,6 +98,13 @@ fn askable(key: &[u8]) -> Option<&str> {
 impl Lookups for Lookup {
     fn cached(&self, fingerprint: Fingerprint, key: &[u8]) -> Option<Answer> {
         let now = self.state.clock.now();
+        // After an upgrade, only the new process is told what to forget.
+        if let Some(successor) = &*self.state.successor.load()
+            && let Ok(limiter::Answer::Lookup(answer)) = successor.call(Call::Lookup { key: fingerprint.into() })
+            && let Ok(answer) = serde_json::from_value(answer)
+        {
+            self.state.cache.import(fingerprint, answer, now);
+        }
         let owner = match self.state.cache.get(fingerprint, now) {
             Cached::Fresh(answer) => return Some(answer),
             Cached::Aging(owner) => owner,
@@ -127,11 +144,46 @@ impl Lookups for Lookup {
         self.state.last_error.lock().clone()
     }
 
-    fn forget(&self, account: &str) -> usize {
-        self.state.forget(|other| other == account)
+    fn forget(&self, is_meant: &dyn Fn(&str) -> bool) -> usize {
+        self.state.forget(is_meant)
     }
 
     fn attach(&self, limiter: &Arc<Limiter>) {
         let _ = self.limiter.set(Arc::downgrade(limiter));
+    }
+
+    fn version(&self) -> u64 {
+        self.state.cache.version()
+    }
+
+    fn export(&self, key: Fingerprint) -> Option<SentAnswer> {
+        self.state.cache.export(key, self.state.clock.now())
+    }
+
+    fn export_all(&self) -> Box<dyn Iterator<Item = SentAnswers> + '_> {
+        let mut keys = self.state.cache.keys();
+        let batches = std::iter::repeat_with(move || self.batch_of(keys.by_ref().take(ANSWERS_PER_BATCH)));
+        Box::new(batches.take_while(|batch| !batch.answers.is_empty()))
+    }
+
+    fn track_changes(&self, is_on: bool) {
+        self.state.cache.track_changes(is_on);
+    }
+
+    fn export_changes(&self) -> SentAnswers {
+        self.batch_of(self.state.cache.take_changes())
+    }
+
+    fn import(&self, SentAnswers { url, as_of, answers }: SentAnswers) {
+        if url == self.url {
+            let now = self.state.clock.now();
+            answers.into_iter().for_each(|(key, answer)| self.state.cache.import(key, answer, now));
+            let mut oldest = self.state.imported_as_of.lock();
+            *oldest = Some(oldest.map_or(as_of, |oldest| oldest.min(as_of)));
+        }
+    }
+
+    fn set_successor(&self, successor: Option<Arc<dyn Successor>>) {
+        self.state.successor.store(successor.map(Arc::new));
     }
 }

@@ -1,17 +1,21 @@
 //! What requests and the asking thread share. It outlives a reload that keeps the URL.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ahash::AHashMap;
+use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::budget::MissBudgets;
 use super::cache::AnswerCache;
+use super::slots::{Place, Slots};
 use crate::identity::answer::Answer;
 use crate::identity::fingerprint::Fingerprint;
 use crate::keyspace::Clock;
+use crate::limiter::Successor;
 use crate::zset::Millis;
 
 /// How long the application counts as failing, or as not answering at all, after it last did so.
@@ -27,17 +31,22 @@ pub(super) struct Question {
     pub payer: Option<IpAddr>,
     pub asked_at: Millis,
     pub waiters: Waiters,
+    pub place: Place,
 }
 
 pub struct LookupState {
     pub(super) clock: Clock,
     pub(super) cache: AnswerCache,
     pub(super) budgets: MissBudgets,
+    pub(super) slots: Slots,
     /// The questions under way. Only the answer to one that is still here is cached.
     pub(super) pending: Mutex<AHashMap<Fingerprint, Waiters>>,
     pub(super) last_error: Mutex<Option<String>>,
     pub(super) failing: Trouble,
     pub(super) hanging: Trouble,
+    /// When the oldest imported answers were copied. What other replicas were told to forget since has yet to be read.
+    pub(super) imported_as_of: Mutex<Option<Millis>>,
+    pub(super) successor: ArcSwapOption<Arc<dyn Successor>>,
 }
 
 impl Default for LookupState {
@@ -46,10 +55,13 @@ impl Default for LookupState {
             clock: Clock::system(),
             cache: AnswerCache::default(),
             budgets: MissBudgets::default(),
+            slots: Slots::default(),
             pending: Mutex::default(),
             last_error: Mutex::default(),
             failing: Trouble::default(),
             hanging: Trouble::default(),
+            imported_as_of: Mutex::default(),
+            successor: ArcSwapOption::empty(),
         }
     }
 }

@@ -100,26 +100,46 @@ impl StateFile {
         if changes == self.saved_changes {
             return Ok(false);
         }
-        self.replace(keyspace).map_err(|source| {
-            // A partial draft would keep a full disk full.
-            let _ = fs::remove_file(beside(&self.path, "tmp"));
-            self.failed(source)
-        })?;
+        replace(&self.path, |draft| format::write(keyspace, draft))?;
         self.saved_changes = changes;
         Ok(true)
     }
 
-    fn replace(&self, keyspace: &Keyspace) -> io::Result<()> {
-        let mut draft = create_draft(&self.path)?;
-        format::write(keyspace, &mut draft)?;
-        draft.sync_all()?;
-        fs::rename(beside(&self.path, "tmp"), &self.path)?;
-        File::open(folder(&self.path))?.sync_all()
+    /// Saves a further file, whose name is the state file's with `extension` added.
+    pub fn replace_beside(
+        &self,
+        extension: &str,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<(), StateError> {
+        replace(&beside(&self.path, extension), write)
+    }
+
+    /// Reads what [`Self::replace_beside`] saved, if it is there.
+    pub fn read_beside(&self, extension: &str, read: impl FnOnce(File) -> io::Result<()>) -> Result<(), StateError> {
+        let path = beside(&self.path, extension);
+        match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            file => file.and_then(read).map_err(|source| StateError::Io { path, source }),
+        }
     }
 
     fn failed(&self, source: io::Error) -> StateError {
         StateError::Io { path: self.path.clone(), source }
     }
+}
+
+fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), StateError> {
+    let replaced = create_draft(path).and_then(|mut draft| {
+        write(&mut draft)?;
+        draft.sync_all()?;
+        fs::rename(beside(path, "tmp"), path)?;
+        File::open(folder(path))?.sync_all()
+    });
+    replaced.map_err(|source| {
+        // A partial draft would keep a full disk full.
+        let _ = fs::remove_file(beside(path, "tmp"));
+        StateError::Io { path: path.into(), source }
+    })
 }
 
 fn private() -> OpenOptions {

@@ -19,7 +19,7 @@ pub struct Block {
 
 impl Block {
     pub(super) fn read(member: &[u8], score: f64) -> Option<Self> {
-        let reason = member.splitn(2, |byte| *byte == b' ').nth(1).map(|text| String::from_utf8_lossy(text).into());
+        let reason = parts_of(member).nth(1).map(|text| String::from_utf8_lossy(text).into());
         Some(Self { network: network_of(member)?, until: score as Millis, reason })
     }
 
@@ -33,5 +33,11 @@ impl Block {
 }
 
 pub(super) fn network_of(member: &[u8]) -> Option<IpNet> {
-    parse_network(member.split(|byte| *byte == b' ').next()?)
+    parse_network(parts_of(member).next()?)
+}
+
+/// A member may be a line of a list as it was saved: with a byte order mark, tabs or a carriage return.
+fn parts_of(member: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let text = member.strip_prefix("\u{feff}".as_bytes()).unwrap_or(member);
+    text.trim_ascii().splitn(2, u8::is_ascii_whitespace)
 }

@@ -6,15 +6,18 @@ use smallvec::SmallVec;
 
 use super::block::{Member, network_of};
 use super::filter::Filter;
-use crate::zset::Millis;
+use crate::zset::{Millis, allocated};
+
+type Members = SmallVec<[(Member, Millis); 1]>;
 
 #[derive(Default)]
 pub struct Index {
     /// Each network's members, with their ends. Raw commands can give a network several.
-    networks: AHashMap<IpNet, SmallVec<[(Member, Millis); 1]>>,
+    networks: AHashMap<IpNet, Members>,
     /// For IPv4 and for IPv6, the prefix lengths that have been seen.
     lengths: [Vec<u8>; 2],
     filter: Filter,
+    member_bytes: usize,
 }
 
 impl Index {
@@ -22,15 +25,30 @@ impl Index {
         self.networks.is_empty()
     }
 
-    /// `None` removes the member. One that names no network is passed over.
-    pub fn set(&mut self, member: &[u8], until: Option<Millis>) {
-        let Some(network) = network_of(member) else { return };
+    pub fn bytes(&self) -> usize {
+        // A hash table keeps an eighth of its places free, and a byte for each.
+        let table = self.networks.capacity() / 7 * 8 * (size_of::<(IpNet, Members)>() + 1);
+        table + self.member_bytes + self.filter.bytes()
+    }
+
+    /// `None` removes the member. Returns false, and does nothing, for one that names no network.
+    pub fn set(&mut self, member: &[u8], until: Option<Millis>) -> bool {
+        let Some(network) = network_of(member) else { return false };
+        if !self.filter.has_room_for(self.networks.len()) {
+            self.rebuild_filter();
+        }
         let members = self.networks.entry(network).or_default();
         if let (IpNet::V4(new), true) = (network, members.is_empty() && until.is_some()) {
             self.filter.add(new);
         }
-        members.retain(|(other, _)| **other != *member);
-        members.extend(until.map(|until| (member.into(), until)));
+        if let Some(at) = members.iter().position(|(other, _)| **other == *member) {
+            members.swap_remove(at);
+            self.member_bytes -= allocated(member.len());
+        }
+        if let Some(until) = until {
+            members.push((member.into(), until));
+            self.member_bytes += allocated(member.len());
+        }
         let lengths = &mut self.lengths[usize::from(network.addr().is_ipv6())];
         if members.is_empty() {
             self.networks.remove(&network);
@@ -39,6 +57,19 @@ impl Index {
         }
         if self.is_empty() {
             *self = Self::default();
+        } else if self.networks.len() < self.networks.capacity() / 8 {
+            self.networks.shrink_to_fit();
+            self.rebuild_filter();
+        }
+        true
+    }
+
+    fn rebuild_filter(&mut self) {
+        self.filter = Filter::sized_for(self.networks.len());
+        for network in self.networks.keys() {
+            if let IpNet::V4(network) = network {
+                self.filter.add(*network);
+            }
         }
     }
 

@@ -19,6 +19,8 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 
 pub use block::{Block, Change};
 
+use super::successor::{Answer, Call, SuccessorSlot};
+use super::throttle::Throttle;
 use crate::keyspace::{Keyspace, Observer};
 use crate::policy::client_network;
 use crate::zset::{Millis, Score, ZSet};
@@ -37,6 +39,9 @@ pub struct Blocks {
     stale: Arc<Stale>,
     /// Held by whoever changes the index, so that a rebuild loses no change.
     writer: Mutex<()>,
+    warnings: Throttle,
+    /// After an upgrade, it is that process's blocks that count.
+    pub(super) successor: SuccessorSlot,
 }
 
 /// Whether the set has been written since the index last agreed with it. It changes only under the set's lock.
@@ -53,14 +58,26 @@ impl Blocks {
         let stale = Arc::new(Stale(true.into()));
         let key = keyspace.key(BLOCKS_KEY);
         keyspace.lock(key.shard().into()).observe(key, stale.clone());
-        let blocks =
-            Self { keyspace, index: RwLock::default(), has_any: false.into(), stale, writer: Mutex::default() };
+        let blocks = Self {
+            keyspace,
+            index: RwLock::default(),
+            has_any: false.into(),
+            stale,
+            writer: Mutex::default(),
+            warnings: Throttle::default(),
+            successor: SuccessorSlot::default(),
+        };
         blocks.rebuild_if_stale();
         blocks
     }
 
     /// Whether the address is blocked, or the IPv4 address that a translator or tunnel has put inside it.
     pub fn covers(&self, ip: IpAddr) -> bool {
+        if let Some(successor) = self.successor.get()
+            && let Ok(Answer::IsBlocked(is_blocked)) = successor.call(Call::IsBlocked(ip))
+        {
+            return is_blocked;
+        }
         (self.has_any.load(Relaxed) || self.stale.0.load(Relaxed)) && {
             let inside = client_network(ip, 128);
             self.blocked_until(ip.into()).is_some() || (inside.addr() != ip && self.blocked_until(inside).is_some())
@@ -118,7 +135,9 @@ impl Blocks {
             self.stale.0.store(was_stale, Relaxed);
             locked.hand_over();
             let mut index = self.index.write();
-            step.iter().for_each(|(member, until)| index.set(member, until.map(|until| until as Millis)));
+            let before = index.bytes();
+            step.iter().for_each(|(member, until)| self.index_member(&mut index, member, *until));
+            self.keyspace.note_index_size(before, index.bytes());
             self.has_any.store(!index.is_empty(), Relaxed);
         }
     }
@@ -155,16 +174,28 @@ impl Blocks {
     fn rebuild_if_stale(&self) {
         let _writer = self.writer.lock();
         let key = self.keyspace.key(BLOCKS_KEY);
-        let locked = self.keyspace.lock(key.shard().into());
+        let mut locked = self.keyspace.lock(key.shard().into());
         if !self.stale.0.swap(false, Relaxed) {
             return;
         }
+        // A set that was renamed or copied here may have brought one. Only its score ends a block.
+        locked.edit(key, |record| record.set_expiry(None));
         let set = locked.get(key).map(|record| record.set.clone()).unwrap_or_default();
         drop(locked);
         let mut index = Index::default();
-        set.for_each(0..set.len(), |member, until| index.set(member, Some(until as Millis)));
+        set.for_each(0..set.len(), |member, until| self.index_member(&mut index, member, Some(until)));
         self.has_any.store(!index.is_empty(), Relaxed);
+        let bytes = index.bytes();
         // Freed once requests have the lock again.
-        let _old = std::mem::replace(&mut *self.index.write(), index);
+        let old = std::mem::replace(&mut *self.index.write(), index);
+        self.keyspace.note_index_size(old.bytes(), bytes);
+    }
+
+    fn index_member(&self, index: &mut Index, member: &[u8], until: Option<f64>) {
+        let is_network = index.set(member, until.map(|until| until as Millis));
+        if !is_network && until.is_some() && !member.trim_ascii().is_empty() && self.warnings.is_due(self.now()) {
+            let example = member[..member.len().min(100)].escape_ascii();
+            tracing::warn!(%example, "rate:blocks has members that are not networks, and they block nothing");
+        }
     }
 }

@@ -12,6 +12,24 @@ fn address(random: &mut fastrand::Rng) -> IpAddr {
 }
 
 #[test]
+fn the_index_counts_as_used_memory_for_as_long_as_it_lasts() {
+    let keyspace = Arc::new(Keyspace::new(Clock::virtual_at(1000), usize::MAX));
+    let blocks = Blocks::new(keyspace.clone());
+    let beside_the_set = || keyspace.used_memory() - blocks.read(|set, _| set.heap_bytes());
+    let network = |number: u32| Ipv4Addr::from_bits(number << 12);
+    let block = |number| (network(number).to_string().into_bytes().into(), Some(2000.0));
+    blocks.apply(&[block(0)]);
+    assert!(beside_the_set() < 20_000, "{}", beside_the_set());
+    blocks.apply(&(1..100_000).map(block).collect::<Vec<_>>());
+    assert!((0..100_000).all(|number| blocks.covers(network(number).into())));
+    assert!((7_000_000..12_000_000).contains(&beside_the_set()), "{}", beside_the_set());
+    blocks.apply(&[(block(7).0, Some(9000.0))]);
+    keyspace.clock().advance_to(3000);
+    blocks.upkeep();
+    assert!(blocks.covers(network(7).into()) && beside_the_set() < 20_000, "{}", beside_the_set());
+}
+
+#[test]
 fn the_index_agrees_with_the_set_whoever_writes_it() {
     for seed in 0..20 {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Local;
+use super::{BanAndOverride, ClientStatus, Local};
 use crate::keyspace::Locked;
-use crate::limiter::successor::{Answer, Call, CallError, Successor};
+use crate::limiter::successor::{Answer, Call, CallError, SentCharge, SentUsage, Successor};
 use crate::limiter::{Decision, Intent, PolicyResult, Verdict, fresh_id};
 use crate::policy::Charge;
 
 impl Local {
     /// Sends every later decision and settlement there; `None` ends that. Lock the whole keyspace to set one.
     pub fn set_successor(&self, successor: Option<Arc<dyn Successor>>) {
+        self.blocks.successor.set(successor.clone());
         self.successor.set(successor);
     }
 
@@ -40,6 +41,20 @@ impl Local {
         let successor = self.successor.get();
         drop(written);
         successor.is_some_and(|successor| successor.call(call()).is_ok())
+    }
+
+    /// `None` unless a successor has answered.
+    pub(in crate::limiter) fn status_in_successor(&self, charge: &Charge<'_>) -> Option<ClientStatus> {
+        let answer = self.successor.get()?.call(Call::Status(SentCharge::of(charge)));
+        let Ok(Answer::Status(sent)) = answer else { return None };
+        let overridden_until = sent.overridden_until.and_then(|(limits, until)| Some((limits.parse().ok()?, until)));
+        Some(ClientStatus {
+            now: sent.now,
+            tier: charge.tier,
+            usages: sent.usages.into_iter().filter_map(SentUsage::read).collect(),
+            in_flight: sent.in_flight,
+            companions: BanAndOverride { banned_until: sent.banned_until, overridden_until },
+        })
     }
 
     /// `None` unless a successor has answered.

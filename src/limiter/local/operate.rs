@@ -58,7 +58,11 @@ impl Local {
     /// The smallest count in an override of the charge's limits. One in a shared store is known once it has been met.
     pub fn smallest_override(&self, charge: &Charge<'_>) -> Option<Weight> {
         let key = self.keyspace.log_key(&charge.log);
-        companions::overridden_until(&self.keyspace.lock(key.shard().into()), key)?.0.smallest_count()
+        let overridden = match self.status_in_successor(charge) {
+            Some(status) => status.companions.overridden_until,
+            None => companions::overridden_until(&self.keyspace.lock(key.shard().into()), key),
+        };
+        overridden?.0.smallest_count()
     }
 
     /// After an operator has edited a log or its override, makes the log last for as long as its entries count.

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::mem::{replace, take};
+use std::mem::take;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -13,13 +13,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryFutureExt;
+use futures_util::future::{Either, err};
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWrite;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::batch::Batched;
 use super::socket::Socket;
@@ -36,16 +37,22 @@ const LARGEST_SLICE: usize = 128 * 1024;
 /// A stream's task, and so its timeout, ends with its last slice. A frame longer than this ends with a slice of one
 /// byte, which hyper takes only once all before it fit the window.
 const LARGEST_UNTIMED: usize = 16 * 1024;
+/// GOAWAY binds a client only once it has answered a ping. One that never does gets new streams for this long.
+const STREAMS_AFTER_GOAWAY: Duration = Duration::from_secs(5);
 
 pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
     let client = socket.client.clone();
     client.state.become_http2();
     let bounds = client.worker.snapshot().config().settings.bounds;
     let streams = Rc::new(Streams { timeout: timer.body_timeout(), latest_wait: Cell::default() });
+    let closing_since = Cell::new(None::<Instant>);
     let service = service_fn(|request| {
+        if closing_since.get().is_some_and(|since| since.elapsed() > STREAMS_AFTER_GOAWAY) {
+            return Either::Left(err(h2::Error::from(h2::Reason::REFUSED_STREAM)));
+        }
         let streams = streams.clone();
-        handle(&client, request)
-            .map_ok(|response| response.map(|body| StreamBody { body, rest: Bytes::new(), streams }))
+        let response = handle(&client, request).map_err(|never| match never {});
+        Either::Right(response.map_ok(|response| response.map(|body| StreamBody { body, rest: Bytes::new(), streams })))
     });
     let mut batched = Batched::new(socket);
     let connection = http2::Builder::new(StreamTasks(streams.clone()))
@@ -54,9 +61,9 @@ pub(super) async fn serve(socket: Socket, timer: &mut Timer) {
         .max_header_list_size(bounds.header_size.bytes() as u32)
         .serve_connection(TokioIo::new(batched.clone()), service);
     let mut connection = pin!(connection);
-    let mut is_closing = false;
     let mut poll = |cx: &mut Context<'_>, close: bool| {
-        if close && !replace(&mut is_closing, true) {
+        if close && closing_since.get().is_none() {
+            closing_since.set(Some(Instant::now()));
             connection.as_mut().graceful_shutdown();
         }
         let ended = connection.as_mut().poll(cx).is_ready();

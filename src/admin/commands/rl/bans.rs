@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use redis::Value;
 
-use super::rows::{Row, list, number, row_count, text};
+use super::rows::{Row, list, row_count, text, time_left};
 use super::target::{Target, duration};
 use crate::admin::db::has_room;
 use crate::admin::protocol::{Args, Error, Result, excerpt};
@@ -118,7 +118,7 @@ fn bans(session: &Session, args: Args) -> Result<Later> {
         let blocks = limiter.local().blocks().list(count - bans.len().min(count / 2));
         let now = limiter.local().keyspace().clock().now();
         let ending = |until: Millis, reason: Option<String>| {
-            [("left_ms", number(until.saturating_sub(now))), ("reason", reason.map_or(Value::Nil, text))]
+            [("left_ms", time_left(until, now)), ("reason", reason.map_or(Value::Nil, text))]
         };
         let block_row = |Block { network, until, reason }| -> Row {
             [("kind", text("block")), ("network", text(network))].into_iter().chain(ending(until, reason)).collect()

@@ -32,7 +32,7 @@ fn forget(session: &Session, args: Args) -> Result<Later> {
         let keys =
             limiter.forget_account(&account).await?.ok_or("ERR there is no `accounts.lookup_url` to ask again")?;
         if let Some(plan) = &plan {
-            limiter.note_plan(&account, Some(plan)).await?;
+            limiter.note_plan_of_client(&account, plan).await?;
         }
         // A name that matches nothing may be a key, given by mistake.
         tracing::info!(peer, command = "rl.forget", account = (keys > 0).then_some(account), keys, "admin write");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use redis::Value;
 
-use super::rows::{Row, list, number, row_count, text};
+use super::rows::{Row, list, number, row_count, text, time_left};
 use super::target::{parse, policy_named};
 use crate::admin::protocol::{Args, Error, Result, is, parser};
 use crate::admin::state::Run::{Async, OnSession};
@@ -13,7 +13,6 @@ use crate::admin::state::{Command, Flags, Keys, Later, Session, SessionCall, lat
 use crate::keyspace::LogName;
 use crate::limiter::{Limiter, NetworkTotal, NetworkTotals, Usage};
 use crate::policy::{Policy, Prefixes};
-use crate::zset::Millis;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -78,7 +77,7 @@ fn network_row(limiter: &Limiter, total: &NetworkTotal, amount: &'static str) ->
         ("clients", number(total.clients)),
         (amount, number(total.amount)),
         ("percent", number(total.percent)),
-        ("block_left_ms", blocked_until.map_or(Value::Nil, |until: Millis| number(until.saturating_sub(now)))),
+        ("block_left_ms", blocked_until.map_or(Value::Nil, |until| time_left(until, now))),
     ]
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use redis::Value;
 
-use super::rows::{list, map, number, text};
+use super::rows::{list, map, number, text, time_left};
 use super::target::{Target, account_of, policy_named};
 use crate::admin::protocol::{Args, Result};
 use crate::admin::state::Run::{Async, OnSession};
@@ -65,7 +65,7 @@ fn status(session: &Session, args: Args) -> Result<Later> {
     let Target { limiter, policy, client, .. } = Target::read(session, args)?;
     later(session, async move |reply| {
         let status = limiter.status(&policy, &client).await?;
-        let from_now = |time: Millis| number(time.saturating_sub(status.now));
+        let from_now = |time: Millis| time_left(time, status.now);
         let limits = status.usages.iter().map(|usage| {
             vec![
                 ("limit", text(usage.limit)),

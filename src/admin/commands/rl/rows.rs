@@ -3,6 +3,7 @@
 use redis::Value;
 
 use crate::admin::protocol::{Result, at_least};
+use crate::zset::{EntryId, Millis};
 
 const MOST_ROWS: usize = 1000;
 
@@ -14,6 +15,11 @@ pub fn text(value: impl ToString) -> Value {
 
 pub fn number(value: impl TryInto<i64>) -> Value {
     Value::Int(value.try_into().unwrap_or(i64::MAX))
+}
+
+/// As in `TTL`, -1 stands for no end.
+pub fn time_left(until: Millis, now: Millis) -> Value {
+    if until >= EntryId::MAX_MILLIS { Value::Int(-1) } else { number(until.saturating_sub(now)) }
 }
 
 pub fn map(row: Row) -> Value {
