@@ -86,11 +86,13 @@ fn auth0() {
 #[test]
 fn cognito() {
     let iss = "https://cognito-idp.eu-west-1.amazonaws.com/eu-west-1_x";
-    let settings = format!("issuer = '{iss}'; audience = 'app'; plan_claim = 'cognito:groups'");
+    let updated = iss.replace("//", "//issuer-");
+    let settings = format!("issuer = ['{iss}', '{updated}']; audience = 'app'; plan_claim = 'cognito:groups'");
     let (gate, _origin) = start_on(&settings, json!([usual_rsa()]));
     let admitted = |claims| RSA.admitted(&gate, json!({}), merged(json!({ "iss": iss, "origin_jti": null }), claims));
     assert_eq!(admitted(json!({ "token_use": "access", "client_id": "app", "cognito:groups": ["staff", "pro"] })), 3);
     assert_eq!(admitted(json!({ "token_use": "id", "aud": "app", "cognito:username": "a" })), 1);
+    assert_eq!(admitted(json!({ "iss": updated, "token_use": "access", "client_id": "app" })), 1);
     assert_eq!(admitted(json!({ "token_use": "access", "client_id": "other" })), 0);
     assert_eq!(admitted(json!({ "token_use": "access", "client_id": "app", "aud": "https://other" })), 0);
 }

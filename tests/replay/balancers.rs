@@ -8,7 +8,7 @@ const POLICY: &str = "trusted_proxies = '10.0.0.0/8'
     [policy.p]\nmatch = { path = '/a', method = 'POST', query = { q = 'a b' } }\nlimit = '1/s'\ncount_status = 401";
 const COMBINED: &str = r#"192.0.2.1 - - [01/Mar/2024:00:00:00 +0000] "POST /a?q=a%20b HTTP/1.1" 401 5 "-" "x""#;
 const HAPROXY: &str = r#"192.0.2.1:33317 [01/Mar/2024:00:00:00.000] in~ app/s1 10/0/30/69/1500 401 2750 - - ---- 1/1/1/1/0 0/0 {h|x} {} "POST /a?q=a%20b HTTP/1.1""#;
-const ALB: &str = r#"h2 2024-03-01T00:00:00.000000Z app/lb/50dc 192.0.2.1:2817 10.0.0.1:80 0.000 1.500 -1 401 401 34 366 "POST https://h:443/a?q=a%20b HTTP/2.0" "x" ECDHE TLSv1.2 arn:aws:x "Root=1-58" "h" "-" 0 2024-02-29T23:59:58.500000Z "forward" "-" "-" "10.0.0.1:80" "401" "-" "-""#;
+const ALB: &str = r#"h2 2024-03-01T00:00:00.000000Z app/lb/50dc 192.0.2.1:2817 10.0.0.1:80 0.000 1.500 -1 401 401 34 366 "POST https://h:443/a?q=a%20b HTTP/2.0" "x" ECDHE TLSv1.2 arn:aws:x "Root=1-58" "h" "-" 0 2024-02-29T23:59:58.500000Z "forward" "-" "-" "10.0.0.1:80" "401" "-" "-" TID_12ab "-" "-" "-""#;
 const CLOUDFRONT: &str = "2024-03-01\t00:00:00\tLAX1\t392\t192.0.2.1\tPOST\td1.cloudfront.net\t/a\t401\t-\tx\tq=a%2520b\t-\tMiss\tid==\th\thttps\t23\t1.500\t-\tTLSv1.3";
 const ENVOY: &str = r#"[2024-03-01T00:00:00.000Z] "POST /a?q=a%20b HTTP/2" 401 - 154 0 1500 100 "198.51.100.9, 192.0.2.1" "x" "cc21" "h" "tcp://10.0.2.1:80""#;
 const ISTIO: &str = r#"[2024-03-01T00:00:00.000Z] "POST /a?q=a%20b HTTP/1.1" 401 UF,URX via_upstream - "TLS error: 1 2" 0 135 1500 - "192.0.2.1" "x" "84961" "h" "10.44.1.27:80" inbound|8000|| 127.0.0.6:41854 10.44.1.27:80 10.44.1.23:37652 - default"#;
