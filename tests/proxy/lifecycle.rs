@@ -187,6 +187,30 @@ fn the_state_is_kept_by_default_and_an_unusable_default_place_is_only_reported()
 }
 
 #[test]
+fn the_default_state_file_follows_a_reload_to_another_upstream() {
+    let (origins, folder) = ([Origin::echo(), Origin::echo()], Arc::new(tempfile::tempdir().unwrap()));
+    let [first, second] = origins.each_ref().map(|origin| {
+        let listen = folder.path().join("gate");
+        format!("listen = 'unix:{}'\nupstream = '{}'\npolicy.api.limit = '3/d'", listen.display(), origin.address)
+    });
+    let run = || {
+        let mut command = weirgate();
+        command.env("STATE_DIRECTORY", folder.path()).arg("--config").arg(folder.path().join("weirgate.toml"));
+        Gate::spawn(command, folder.clone())
+    };
+    fs::write(folder.path().join("weirgate.toml"), first).unwrap();
+    for settings in [None, Some(second)] {
+        let mut gate = run();
+        assert_eq!(gate.status("GET /", &[]), 200);
+        settings.inspect(|settings| gate.reload(settings));
+        assert!(gate.stop().success());
+    }
+    assert_eq!(run().passes(3, "GET /", &[]), 1);
+    let names = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
+    assert_eq!(names.filter(|path| path.extension().is_some_and(|found| found == "state")).count(), 1);
+}
+
+#[test]
 fn logs_are_json_with_no_credential_and_a_clients_text_stays_text() {
     let (mut gate, origin) = start(
         "log = { format = 'json', level = 'debug', access = 'access.log' }\nstate_file = 'state'\npolicy.api = { key = 'bearer', limit = '1/h' }",

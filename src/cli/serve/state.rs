@@ -1,6 +1,6 @@
 //! Restoring the state at the start, and saving it in the background and at the end.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
@@ -100,6 +100,31 @@ impl State {
         hand_over(file.as_ref().map(StateFile::lock)).inspect(|_| *file = None)
     }
 
+    /// The default name holds `listen` and `upstream`. After a reload changes either, the next start looks elsewhere.
+    fn follow_default_name(&self, location: &mut StateLocation) {
+        let config = self.proxy.engine.config();
+        let (StateLocation::Default(Some(old)), StateLocation::Default(Some(new))) = (&*location, &config.state) else {
+            return;
+        };
+        if old == new {
+            return;
+        }
+        if let Some(file) = self.file.lock().as_mut() {
+            match StateFile::open(new).and_then(|mut moved| moved.save(&self.keyspace).map(|_| moved)) {
+                Ok(moved) => {
+                    let _ = [old.clone(), old.with_added_extension(ANSWERS)].map(fs::remove_file);
+                    *file = moved;
+                    tracing::info!(file = new.display().to_string(), "moved the state file");
+                }
+                Err(error) => {
+                    tracing::warn!("{error}. The state stays in {}, so a restart will miss it", old.display())
+                }
+            }
+        }
+        *self.saved_answers.lock() = None;
+        *location = config.state.clone();
+    }
+
     /// They only spare questions, so a failure is not one of the state.
     fn save_answers(&self) -> bool {
         let config = self.proxy.engine.config();
@@ -136,15 +161,18 @@ pub(super) struct Snapshotter {
 impl Snapshotter {
     pub fn start(file: Option<StateFile>, keyspace: Arc<Keyspace>, proxy: Arc<Proxy>) -> io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
+        let mut location = proxy.engine.config().state.clone();
         let state = Arc::new(State { file: Mutex::new(file), keyspace, proxy, saved_answers: Mutex::default() });
         let saved = state.clone();
         let thread = thread::Builder::new().name("state".into()).spawn(move || {
             let [mut keys_due, mut answers_due] = [Instant::now(); 2];
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 saved.keyspace.sweep(Shards::OPERATOR);
+                saved.follow_default_name(&mut location);
                 save_if_due(&mut keys_due, || saved.save());
                 save_if_due(&mut answers_due, || saved.save_answers());
             }
+            saved.follow_default_name(&mut location);
             let result = saved.try_save().map(drop);
             saved.save_answers();
             result
