@@ -31,7 +31,7 @@ pub struct PolicySettings {
     deny: bool,
     /// Whether a value is stored as a digest. By default only credentials and body fields are.
     hash_key: Option<bool>,
-    /// Whether a value's letter case is ignored. By default only a body field's is.
+    /// Whether a value's letter case is ignored. By default only a body field's and basic_user's is.
     fold_case: Option<bool>,
     /// For a request without the key: limit it by its address, skip the policy, or answer 401.
     on_missing_key: Text<OnMissingKey>,
