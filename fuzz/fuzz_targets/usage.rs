@@ -26,7 +26,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let mut passed = Vec::new();
         body.chunks(step.max(1)).for_each(|piece| passed.extend(reader.read(Bytes::copy_from_slice(piece))));
         passed.extend(reader.finish());
-        (reader.report().clone(), reader.report().tokens(), reader.events(), passed)
+        (reader.report().clone(), reader.report().tokens(), reader.output_seen(), passed)
     };
     let at_once = read(body.len());
     assert_eq!(at_once, read(usize::from(*step)));

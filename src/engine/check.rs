@@ -12,7 +12,7 @@ use crate::policy::{Bill, Body, Charge, Problem, Rejection};
 use crate::zset::{EntryId, MAX_WEIGHT, Weight};
 
 pub struct Check<'s> {
-    snapshot: &'s Snapshot,
+    pub(super) snapshot: &'s Snapshot,
     pub bill: Bill<'s>,
     /// `None` until the limiter has been asked.
     pub verdict: Option<Verdict>,
@@ -72,7 +72,7 @@ impl<'s> Check<'s> {
 
     /// Adds a charge without a request. `index` is the policy's place among all, and `client` the name in its log's key.
     pub fn charge_client(&mut self, index: usize, client: &[u8], cost: Weight) -> Result<(), Refusal<'s>> {
-        let policy = &self.snapshot.rules.policies.all()[index];
+        let policy = self.snapshot.policy_for_other_work(index);
         if !policy.deny {
             let log = policy.log_name(client);
             let tier = policy.tier_of_name(client, None);

@@ -56,6 +56,17 @@ enum Stage {
     Complete,
 }
 
+/// Where in a reply its cost is still to come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaited {
+    /// A model's stream.
+    EndOfStream,
+    /// A model's JSON, which it may not have begun to write.
+    EndOfModelReply,
+    /// Other JSON.
+    EndOfDocument,
+}
+
 /// Follows one response. Dropping it settles the request by what has passed.
 pub struct Meter {
     ticket: Ticket,
@@ -150,9 +161,23 @@ impl Meter {
         if changes_body { SizeHint::default() } else { of_body }
     }
 
-    /// Whether the work is done, and only the rest of the body can say what it cost.
-    pub fn awaits_end_of_document(&self) -> bool {
-        self.progress.stage == Stage::Passing && self.progress.readers().any(Reader::is_unfinished_document)
+    /// What is still to come that says what the request cost.
+    pub fn awaited(&self) -> Option<Awaited> {
+        let Progress { stage, model, numbers, .. } = &self.progress;
+        match model.as_ref().map(|(_, reader)| reader).filter(|reader| reader.awaits_usage()) {
+            _ if *stage != Stage::Passing => None,
+            Some(reader) if reader.is_stream() => Some(Awaited::EndOfStream),
+            Some(_) => Some(Awaited::EndOfModelReply),
+            None => {
+                let is_unfinished = |(_, reader): &(_, Reader)| reader.awaits_usage() && !reader.is_stream();
+                numbers.iter().any(is_unfinished).then_some(Awaited::EndOfDocument)
+            }
+        }
+    }
+
+    /// About how many tokens a model's stream has had.
+    pub fn output_seen(&self) -> u64 {
+        self.progress.model.as_ref().map_or(0, |(_, reader)| reader.output_seen())
     }
 
     /// Settles the bytes, so that what is read from now on does not count as passed on.
@@ -217,10 +242,6 @@ impl Drop for Meter {
 }
 
 impl Progress {
-    fn readers(&self) -> impl Iterator<Item = &Reader> {
-        self.model.iter().map(|(_, reader)| reader).chain(self.numbers.iter().map(|(_, reader)| reader))
-    }
-
     fn number_at(&self, paths: &Arc<Paths>) -> Option<f64> {
         self.numbers.iter().find(|(known, _)| Arc::ptr_eq(known, paths))?.1.report().number()
     }
@@ -229,7 +250,7 @@ impl Progress {
         match (cost, &self.model) {
             (ActualCost::Json { paths, .. }, _) => self.passed_bytes > 0 && self.number_at(paths).is_none(),
             (ActualCost::Tokens(_), Some((quote, reader))) => {
-                quote.prompt.estimate.is_some() && !reader.report().is_final()
+                quote.prompt.estimate.is_some() && !quote.prompt.in_background && !reader.report().is_final()
             }
             _ => false,
         }
@@ -268,17 +289,27 @@ impl Progress {
             return None;
         }
         let price = quote.price_in(&spending.policy.name)?;
-        let seen = match (report.tokens(), quote.prompt.estimate) {
-            (reported, _) if report.is_final() => return Some(price.of(reported)),
-            (reported, _) if reported != Tokens::default() => reported,
-            // Servers that report only at the end send about one token in each event.
-            (_, estimate) if self.is_success && (estimate.is_some() || reader.events() > 0) => {
-                Tokens { output: reader.events(), ..estimate.unwrap_or_default() }
-            }
-            _ => return Some(0),
+        let reported = report.tokens();
+        if report.is_final() {
+            return Some(price.of(reported));
+        }
+        let estimate = quote.prompt.estimate;
+        let is_informed = reported != Tokens::default() || (self.is_success && reader.output_seen() > 0);
+        if !(is_informed || (self.is_success && estimate.is_some())) {
+            return Some(0);
+        }
+        let estimate = estimate.unwrap_or_default();
+        let has_input = Tokens { output: 0, ..reported } != Tokens::default();
+        let seen = Tokens {
+            // Work in the background goes on unseen, up to its cap.
+            output: reported.output.max(reader.output_seen()).max(if quote.prompt.in_background {
+                estimate.output
+            } else {
+                0
+            }),
+            ..if has_input { reported } else { estimate }
         };
-        // Without a stream to count, nothing is known that was not known at admission.
-        let is_informed = reader.events() > 0 || report.tokens() != Tokens::default();
-        Some(spending.reserved.max(if is_informed { price.of(seen) } else { 0 }))
+        // Otherwise nothing is known that was not known at admission.
+        Some(spending.reserved.max(if is_informed || quote.prompt.in_background { price.of(seen) } else { 0 }))
     }
 }

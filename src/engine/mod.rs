@@ -13,12 +13,13 @@
 mod check;
 #[cfg(feature = "server")]
 mod descriptors;
+mod download;
 mod meter;
 pub mod take;
 mod usage;
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, Method, Uri};
@@ -26,12 +27,14 @@ use http::{HeaderMap, Method, Uri};
 pub use check::Check;
 #[cfg(feature = "server")]
 pub use descriptors::DescriptorStatus;
-pub use meter::{Meter, prepare_request};
+pub use meter::{Awaited, Meter, prepare_request};
 
 use crate::config::Config;
 use crate::keyspace::{Clock, Keyspace};
 use crate::limiter::{Limiter, Rules, Ticket, Verdict};
-use crate::policy::{self, Bill, Body, Charge, Evaluation, Identities, Presented, Rejection, Sender, Source};
+use crate::policy::{
+    self, ActualCost, Bill, Body, Charge, Evaluation, Identities, Policy, Presented, Rejection, Sender, Source,
+};
 
 /// A limiter, and the settings that are in force.
 pub struct Engine {
@@ -62,7 +65,10 @@ impl Engine {
 pub struct Snapshot {
     pub config: Arc<Config>,
     pub limiter: Arc<Limiter>,
+    /// Whether some policy finds a request's cost in the body of its reply.
+    pub reads_replies: bool,
     rules: Arc<Rules>,
+    for_other_work: OnceLock<Vec<Arc<Policy>>>,
 }
 
 /// What policies read of a request, apart from its body.
@@ -90,7 +96,15 @@ impl Snapshot {
     /// Puts the policies of `config` in force in `limiter`. A caller that never reloads needs no [`Engine`].
     pub fn new(config: Arc<Config>, limiter: Arc<Limiter>) -> Self {
         config.identities.attach(&limiter);
-        Self { rules: limiter.set_policies(config.policies.clone()), config, limiter }
+        let reads_replies =
+            config.policies.all().iter().flat_map(|policy| &policy.actual_cost).any(ActualCost::is_in_reply);
+        Self {
+            rules: limiter.set_policies(config.policies.clone()),
+            config,
+            limiter,
+            reads_replies,
+            for_other_work: OnceLock::new(),
+        }
     }
 
     /// With empty logs of its own and a virtual clock, whatever store the settings name.
@@ -108,6 +122,16 @@ impl Snapshot {
     /// yet to be asked about is unknown.
     pub fn bill<'s>(&'s self, request: Request<'_>, body: Body<'_>, bill: &mut Bill<'s>) -> Result<(), Rejection<'s>> {
         self.rebill(request.with(body, &self.config.identities.current()), bill)
+    }
+
+    /// The client that sends the request, if a policy knows it by more than its address and without the body.
+    pub fn uploader(&self, request: Request<'_>) -> Option<Box<[u8]>> {
+        let mut bill = Bill::default();
+        let _ = self.bill(request, Body::Unavailable, &mut bill);
+        let is_personal = |source: &Source| !matches!(source, Source::Ip | Source::Global | Source::Host);
+        let named = bill.charges.iter().filter(|charge| charge.policy.key.sources.iter().any(is_personal));
+        // Of several names, the one that pays for tokens is the hardest to change.
+        Some(named.min_by_key(|charge| charge.policy.price_rules().is_none())?.client_bytes().into())
     }
 
     /// What each policy makes of the request.
@@ -128,6 +152,16 @@ impl Snapshot {
         (verdict, ticket)
     }
 
+    /// A policy as it applies to work that is not a request. Such work can be settled under any policy, so a calendar
+    /// limit must not merge its entry while it is in flight.
+    fn policy_for_other_work(&self, index: usize) -> &Arc<Policy> {
+        let variant = |policy: &Arc<Policy>| match policy.retention().has_calendar() && !policy.tracks_flight() {
+            true => Arc::new(Policy { awaits_settlement: true, ..Policy::clone(policy) }),
+            false => policy.clone(),
+        };
+        &self.for_other_work.get_or_init(|| self.rules.policies.all().iter().map(variant).collect())[index]
+    }
+
     /// As [`Self::bill`], but it waits for the application's answer where one is needed.
     async fn bill_asking<'s>(
         &'s self,
@@ -141,7 +175,12 @@ impl Snapshot {
     fn rebill<'s>(&'s self, request: policy::Request<'_>, bill: &mut Bill<'s>) -> Result<(), Rejection<'s>> {
         bill.charges.clear();
         bill.shadow_rejections.clear();
-        self.rules.policies.bill(request, bill)
+        let billed = self.rules.policies.bill(request, bill);
+        // Even a charge of 0 is refused once the budget is overspent.
+        if bill.quote.take_if(|quote| quote.prompt.runs_no_model).is_some() {
+            bill.charges.retain(|charge| charge.policy.price_rules().is_none());
+        }
+        billed
     }
 
     async fn asking<T>(&self, request: Request<'_>, body: Body<'_>, mut read: impl FnMut(policy::Request) -> T) -> T {

@@ -36,13 +36,22 @@ impl ActualCost {
     pub fn needs_response_body(&self) -> bool {
         !matches!(self, Self::Header { .. })
     }
+
+    /// Whether the response's body reports it.
+    pub fn is_in_reply(&self) -> bool {
+        matches!(self, Self::Json { .. } | Self::Tokens(_))
+    }
 }
 
 pub(super) fn price_of(rules: &[PriceRule], facts: &Facts<'_>) -> Price {
-    // From the last rule up, so that each is read against the price that would apply without it.
+    // From the last rule up. Where the upstream may read the request either way, each token costs the higher rate.
     rules.iter().rev().fold(Price::FLAT, |otherwise, rule| {
-        let reading = if rule.price.is_within(otherwise) { Reading::All } else { Reading::Any };
-        first_fit(&rule.matchers, facts, reading).map_or(otherwise, |_| rule.price)
+        let fits = |reading| first_fit(&rule.matchers, facts, reading).is_some();
+        match fits(Reading::Any) {
+            false => otherwise,
+            true if fits(Reading::All) => rule.price,
+            true => rule.price.max(otherwise),
+        }
     })
 }
 

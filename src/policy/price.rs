@@ -40,9 +40,14 @@ impl Price {
         costs.sum::<u128>().div_ceil(SCALE.into()).min(MAX_WEIGHT.into()) as Weight
     }
 
-    /// Whether nothing costs more than at `other`.
-    pub(super) fn is_within(self, other: Self) -> bool {
-        self.rates().into_iter().zip(other.rates()).all(|(own, other)| own <= other)
+    /// The higher rate for each kind of token.
+    pub(super) fn max(self, other: Self) -> Self {
+        Self {
+            input: self.input.max(other.input),
+            cached_input: self.cached_input.max(other.cached_input),
+            cache_write: self.cache_write.max(other.cache_write),
+            output: self.output.max(other.output),
+        }
     }
 
     fn rates(self) -> [Rate; 4] {

@@ -27,6 +27,8 @@ pub enum Problem {
     TooManyFields,
     #[error("the batch has too many items: send smaller ones")]
     BatchTooLong,
+    #[error("a request with `background` must set `max_output_tokens`")]
+    UncappedBackground,
     #[error("the credential cannot be checked at present")]
     LookupFailed,
     #[error("too many unknown credentials have come from this address")]
@@ -42,7 +44,11 @@ impl Problem {
             Self::LookupFailed => StatusCode::SERVICE_UNAVAILABLE,
             Self::TooManyUnknownKeys => StatusCode::TOO_MANY_REQUESTS,
             Self::BodyType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            Self::Repeated | Self::AmbiguousPath | Self::BodyUnread | Self::BodyMalformed => StatusCode::BAD_REQUEST,
+            Self::Repeated
+            | Self::AmbiguousPath
+            | Self::BodyUnread
+            | Self::BodyMalformed
+            | Self::UncappedBackground => StatusCode::BAD_REQUEST,
         }
     }
 }

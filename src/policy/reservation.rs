@@ -1,8 +1,9 @@
 //! What a request reserves under a policy that meters tokens.
 
 use super::actual_cost::{PriceRule, price_of};
+use super::glob::Reading;
 use super::problem::Problem;
-use super::prompt::Prompt;
+use super::prompt::{Prompt, runs_no_model};
 use super::quote::Quote;
 use super::request::Facts;
 use super::rule::Policy;
@@ -26,8 +27,11 @@ pub(super) fn reserve(policy: &Policy, rules: &[PriceRule], tier: u16, facts: &F
 }
 
 fn read_prompt(facts: &Facts<'_>) -> Result<Prompt, Problem> {
+    if Reading::All.holds(facts.paths(Reading::All), |path| runs_no_model(facts.request.method, path)) {
+        return Ok(Prompt { runs_no_model: true, ..Prompt::default() });
+    }
     match facts.content() {
-        Ok(content) => Prompt::read(&facts.paths(super::glob::Reading::Any).collect::<Vec<_>>(), content.expanded()?),
+        Ok(content) => Prompt::read(|reading| facts.paths(reading), content),
         Err(Problem::BodyUnread) => {
             facts.leave_undecided();
             Ok(Prompt::unread())

@@ -1,11 +1,14 @@
 //! Bounds on what all clients together may hold, and on each address's share of it.
 
+use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use ahash::AHashMap;
 use metrics::{Gauge, counter, gauge};
+use parking_lot::Mutex;
 
 use crate::config::Config;
 use crate::net::{AddressShares, Descriptors, Incoming, Peer};
@@ -141,22 +144,30 @@ impl Drop for ConnectionPermit {
 }
 
 /// The request bodies that are in memory because a policy reads them.
-pub(super) struct BufferedBodies(Usage);
+pub(super) struct BufferedBodies {
+    usage: Usage,
+    by_uploader: Mutex<AHashMap<Uploader, usize>>,
+}
+
+/// One client at one address. It may hold half of the address's share, which leaves room for its neighbours.
+type Uploader = (IpAddr, Box<[u8]>);
 
 impl Default for BufferedBodies {
     fn default() -> Self {
-        Self(Usage::new(gauge!("weirgate_held_body_bytes")))
+        Self { usage: Usage::new(gauge!("weirgate_held_body_bytes")), by_uploader: Mutex::default() }
     }
 }
 
 impl BufferedBodies {
     /// For a body from `address` of up to `largest` bytes.
-    pub fn lease(self: &Arc<Self>, address: IpAddr, largest: usize) -> BufferLease {
+    pub fn lease(self: &Arc<Self>, address: IpAddr, client: Option<Box<[u8]>>, largest: usize) -> BufferLease {
         // One IPv6 customer often has a /48.
         let address = client_network(address, 48).addr();
         let several = largest.saturating_mul(4).min(HELD_BYTES / 2);
-        let share = HELD_BYTES_PER_ADDRESS.max(several).max(largest.saturating_add(LAST_READ));
-        BufferLease { bodies: self.clone(), address, share, bytes: 0 }
+        let one = largest.saturating_add(LAST_READ);
+        let share = HELD_BYTES_PER_ADDRESS.max(several).max(one);
+        let uploader = client.map(|client| ((address, client), (share / 2).max(one)));
+        BufferLease { bodies: self.clone(), address, share, uploader, bytes: 0 }
     }
 }
 
@@ -165,14 +176,16 @@ pub(super) struct BufferLease {
     bodies: Arc<BufferedBodies>,
     address: IpAddr,
     share: usize,
+    /// With its share.
+    uploader: Option<(Uploader, usize)>,
     bytes: usize,
 }
 
 impl BufferLease {
     /// False if there is no room, which is logged and counted.
     pub fn grow(&mut self, bytes: usize) -> bool {
-        let BufferedBodies(usage) = &*self.bodies;
-        if !usage.by_address.try_take(self.address, bytes, self.share) {
+        let usage = &self.bodies.usage;
+        if !self.take_from_shares(bytes) {
             self.report("address", &usage.address_warning);
             return false;
         }
@@ -181,6 +194,18 @@ impl BufferLease {
         let fits = usage.add(bytes) <= HELD_BYTES - kept_for_small;
         if !fits {
             self.report("total", &usage.total_warning);
+        }
+        fits
+    }
+
+    fn take_from_shares(&self, bytes: usize) -> bool {
+        let take_for_address = || self.bodies.usage.by_address.try_take(self.address, bytes, self.share);
+        let Some((uploader, share)) = &self.uploader else { return take_for_address() };
+        let mut held = self.bodies.by_uploader.lock();
+        let wanted = held.get(uploader).unwrap_or(&0) + bytes;
+        let fits = wanted <= *share && take_for_address();
+        if fits && bytes > 0 {
+            held.insert(uploader.clone(), wanted);
         }
         fits
     }
@@ -195,8 +220,15 @@ impl BufferLease {
 
 impl Drop for BufferLease {
     fn drop(&mut self) {
-        let BufferedBodies(usage) = &*self.bodies;
-        usage.remove(self.bytes, Some(self.address));
+        self.bodies.usage.remove(self.bytes, Some(self.address));
+        if let Some((uploader, _)) = self.uploader.take()
+            && let Entry::Occupied(mut held) = self.bodies.by_uploader.lock().entry(uploader)
+        {
+            *held.get_mut() -= self.bytes;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
     }
 }
 
@@ -208,7 +240,7 @@ mod tests {
     fn held_bodies_stop_at_an_addresss_share_and_at_the_total() {
         let bodies = Arc::new(BufferedBodies::default());
         let hold = |host: u8, bytes: usize| {
-            let mut lease = bodies.lease([192, 0, 2, host].into(), bytes);
+            let mut lease = bodies.lease([192, 0, 2, host].into(), None, bytes);
             lease.grow(bytes).then_some(lease)
         };
         let mut held: Vec<_> = (0..7).map(|host| hold(host, HELD_BYTES_PER_ADDRESS).unwrap()).collect();
@@ -223,7 +255,7 @@ mod tests {
     #[test]
     fn an_ipv6_site_has_one_share_of_the_held_bodies() {
         let bodies = Arc::new(BufferedBodies::default());
-        let mut leases = [0, 1].map(|subnet| bodies.lease([0x2001, 0xdb8, 0, subnet, 0, 0, 0, 1].into(), 1));
+        let mut leases = [0, 1].map(|subnet| bodies.lease([0x2001, 0xdb8, 0, subnet, 0, 0, 0, 1].into(), None, 1));
         assert_eq!(leases.each_mut().map(|lease| lease.grow(HELD_BYTES_PER_ADDRESS)), [true, false]);
     }
 }

@@ -13,6 +13,7 @@ mod drain;
 mod envoy;
 mod http2;
 mod meters;
+mod outlast;
 mod proxy_warning;
 mod server;
 mod service;

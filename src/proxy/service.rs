@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::mem::take;
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::rc::Rc;
 
 use http::header::{CONNECTION, HeaderValue, USER_AGENT};
@@ -15,6 +14,7 @@ use tokio::time::Instant;
 use super::body::{self, Content, RequestBody, ResponseBody};
 use super::client::{Client, Upgrade};
 use super::connection_state::{InFlight, Part};
+use super::outlast::{MustFinish, Outlasting};
 use super::shutdown::unless_shutting_down;
 use super::worker::WorkerSnapshot;
 use super::{access_log, envoy, http2, meters, upstream, vendor};
@@ -26,28 +26,32 @@ use crate::http::forwarding::{Outbound, clean_head};
 use crate::http::refusal::Refusal;
 use crate::http::request_info::RequestInfo;
 use crate::net::{Descriptors, Dialer};
-use crate::policy::{Body, Sender};
+use crate::policy::{ActualCost, Body, Sender};
 use crate::zset::EntryId;
 
 pub(super) fn handle(
     client: &Rc<Client>,
     request: Request<Incoming>,
-) -> Pin<Box<impl Future<Output = Result<Response<ResponseBody>, Infallible>> + use<>>> {
-    Box::pin(answer(client.clone(), client.state.in_flight(Part::Request), request))
+) -> Outlasting<impl Future<Output = Result<Response<ResponseBody>, Infallible>> + use<>> {
+    let snapshot = client.worker.snapshot();
+    let must_finish = snapshot.engine.reads_replies.then(MustFinish::default);
+    let in_flight = client.state.in_flight(Part::Request);
+    Outlasting::new(Box::pin(answer(client.clone(), snapshot, in_flight, must_finish.clone(), request)), must_finish)
 }
 
 async fn answer(
     client: Rc<Client>,
+    snapshot: Rc<WorkerSnapshot>,
     in_flight: InFlight,
+    must_finish: Option<MustFinish>,
     request: Request<Incoming>,
 ) -> Result<Response<ResponseBody>, Infallible> {
-    let snapshot = client.worker.snapshot();
     if *snapshot.config().settings.mode == Mode::Decide && envoy::is_call(&request) {
         let response = Box::pin(envoy::answer(&snapshot, &client, request)).await;
         return Ok(response.map(|content| ResponseBody::new(content, Default::default(), in_flight)));
     }
     let arrived = snapshot.config().settings.log.access.is_some().then(Instant::now);
-    let mut call = Call::new(&snapshot, &client, request);
+    let mut call = Call::new(&snapshot, &client, must_finish, request);
     let user_agent = arrived.and_then(|_| call.head.headers.get(USER_AGENT).cloned());
     let (mut response, refusal) = match call.serve().await {
         Ok(response) => (response, None),
@@ -91,10 +95,16 @@ struct Call<'v> {
     /// Whether the connection's peer is one of `trusted_proxies`.
     trusted: bool,
     check: Check<'v>,
+    must_finish: Option<MustFinish>,
 }
 
 impl<'v> Call<'v> {
-    fn new(snapshot: &'v WorkerSnapshot, client: &'v Client, request: Request<Incoming>) -> Self {
+    fn new(
+        snapshot: &'v WorkerSnapshot,
+        client: &'v Client,
+        must_finish: Option<MustFinish>,
+        request: Request<Incoming>,
+    ) -> Self {
         let config = snapshot.config();
         let (head, body) = request.into_parts();
         let info = RequestInfo::of(&head, || client.state.sent_content_length());
@@ -109,7 +119,7 @@ impl<'v> Call<'v> {
             sender,
         );
         let Sender { ip, trusted, .. } = sender;
-        Self { snapshot, client, head, body, info, ip, trusted, check: Check::new(&snapshot.engine) }
+        Self { snapshot, client, head, body, info, ip, trusted, check: Check::new(&snapshot.engine), must_finish }
     }
 
     async fn serve(&mut self) -> Result<Response<Content>, Refusal<'v>> {
@@ -139,10 +149,19 @@ impl<'v> Call<'v> {
         };
         account_headers.add(&mut self.head.headers, take(&mut self.check.bill.account_headers));
         self.prepare_for_metering();
-        self.forward(id, dialer).await.map_err(|failure| {
+        let response = self.forward(id, dialer).await.map_err(|failure| {
             meters::report_failure(&failure);
             Refusal::Failed(failure)
-        })
+        })?;
+        if self.check.is_download(&self.head.method, || response.body().length()) {
+            return Box::pin(self.admit_download(response)).await;
+        }
+        Ok(response)
+    }
+
+    async fn admit_download(&mut self, response: Response<Content>) -> Result<Response<Content>, Refusal<'v>> {
+        let admitted = self.check.admit_download(response.body().length()).await;
+        admitted.map(|()| response).inspect_err(|_| self.client.state.set_close_would_end_response(false))
     }
 
     /// In decision mode, the request only describes one that another proxy has received.
@@ -159,7 +178,8 @@ impl<'v> Call<'v> {
         let read_body = async {
             let Some(body) = &mut self.body else { return Ok(Some(Default::default())) };
             let most = self.snapshot.config().policies.most_body_bytes();
-            Box::pin(body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, most))).await
+            let uploader = self.snapshot.engine.uploader(engine::Request::new(&self.head, self.ip));
+            Box::pin(body.hold(most, self.client.worker.proxy.buffered.lease(self.ip, uploader, most))).await
         };
         self.check.charge(engine::Request::new(&self.head, self.ip), body, Some(read_body)).await
     }
@@ -194,6 +214,9 @@ impl<'v> Call<'v> {
         let limiter = &self.snapshot.engine.limiter;
         if config.settings.is_outbound() {
             Box::pin(vendor::keep_distance(&client.worker.proxy.late_calls, limiter, &self.check)).await;
+        }
+        if let Some(must_finish) = &self.must_finish {
+            must_finish.set(self.check.ticket.actual_costs().any(ActualCost::is_in_reply));
         }
         let answer = prepared.answer(take(&mut self.head.headers), dialer, pool, config).await?;
         let response = answer.response;

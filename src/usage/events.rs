@@ -1,14 +1,16 @@
 //! Reading a stream of server-sent events or of JSON lines.
 //!
-//! Few events have usage in them. A search for the ends of the wanted names finds those, and the rest are not parsed.
+//! Few events have usage in them. A search for the ends of the wanted names finds those. Of the rest, only those
+//! that [`Output`] cannot measure by their length are parsed.
 
 use bytes::Bytes;
-use memchr::{memchr, memchr_iter, memrchr_iter};
+use memchr::memchr;
 use smallvec::{SmallVec, smallvec};
 
+use super::output::Output;
 use super::paths::Paths;
 use super::report::Report;
-use super::scanner::Scanner;
+use super::scanner::{Found, Scanner};
 
 const DATA: &[u8] = b"data:";
 /// An event with only usage in it has a few hundred bytes. A longer one than this is never removed.
@@ -42,8 +44,8 @@ pub(super) struct Events {
     /// The start of an event that may have to be removed. A client can do nothing with it until the rest has come.
     withheld: Vec<u8>,
     pub removes_usage: bool,
-    lines: u64,
-    first_byte: Option<u8>,
+    /// The length of the text in the event that is being read. `None` until it has data.
+    text: Option<usize>,
 }
 
 impl Events {
@@ -55,25 +57,12 @@ impl Events {
             length: 0,
             withheld: Vec::new(),
             removes_usage: removes_usage && framing == Framing::ServerSent,
-            lines: 0,
-            first_byte: None,
-        }
-    }
-
-    /// About how many events have passed.
-    pub fn count(&self) -> u64 {
-        match (self.framing, self.first_byte) {
-            (Framing::JsonLines, _) => self.lines,
-            // Each has an `event:` line, beside its data and the blank line.
-            (Framing::ServerSent, Some(b'e')) => self.lines / 3,
-            (Framing::ServerSent, _) => self.lines / 2,
+            text: None,
         }
     }
 
     /// Returns the bytes to pass on.
-    pub fn read(&mut self, paths: &Paths, report: &mut Report, mut piece: Bytes) -> Bytes {
-        self.lines += memchr_iter(b'\n', &piece).count() as u64;
-        self.first_byte = self.first_byte.or(piece.first().copied());
+    pub fn read(&mut self, paths: &Paths, report: &mut Report, output: &mut Output, mut piece: Bytes) -> Bytes {
         let mut at = self.withheld.len();
         if at > 0 {
             piece = [&self.take_withheld()[..], &piece].concat().into();
@@ -84,7 +73,12 @@ impl Events {
         let mut kept_to = 0;
         while at < piece.len() {
             if self.length == 0 && !report.is_running() {
-                at += self.whole_events(&piece[at..next_needle(paths, &piece, at, &mut needles)]);
+                let plain = &piece[..next_needle(paths, &piece, at, &mut needles)];
+                while let Some(length) = self.event_length(&plain[at..])
+                    && output.add_unparsed(length)
+                {
+                    at += length;
+                }
             }
             let end = self.read_event(paths, report, &piece[at..]);
             let used = end.unwrap_or(piece.len() - at);
@@ -95,6 +89,8 @@ impl Events {
                     kept.extend_from_slice(&piece[kept_to..at - self.length]);
                     kept_to = at;
                 }
+                output.add_parsed(self.length, self.text.unwrap_or(0), self.text.is_some());
+                self.text = None;
                 self.scanner = Scanner::default();
                 self.length = 0;
             }
@@ -117,11 +113,19 @@ impl Events {
         self.removes_usage && self.length <= LONGEST_REMOVED
     }
 
-    /// The length of the whole events that `bytes` begins with.
-    fn whole_events(&self, bytes: &[u8]) -> usize {
-        let ends_event =
-            |&at: &usize| self.framing == Framing::JsonLines || matches!(bytes[..at], [.., b'\n'] | [.., b'\n', b'\r']);
-        memrchr_iter(b'\n', bytes).find(ends_event).map_or(0, |at| at + 1)
+    /// The length of the event that `bytes` begins with, if all of it is there.
+    fn event_length(&self, bytes: &[u8]) -> Option<usize> {
+        let mut at = 0;
+        loop {
+            match bytes[at..] {
+                [b'\n', ..] => return Some(at + 1),
+                [b'\r', b'\n', ..] => return Some(at + 2),
+                _ => at += memchr(b'\n', &bytes[at..])? + 1,
+            }
+            if self.framing == Framing::JsonLines || bytes[0] == b':' {
+                return Some(at);
+            }
+        }
     }
 
     /// Reads up to the end of one event, and returns where that is.
@@ -145,7 +149,11 @@ impl Events {
                 let end = memchr(b'\n', rest);
                 if let Line::Data = line {
                     let text = end.map_or(rest, |end| &rest[..=end]);
-                    self.scanner.feed(paths, text, &mut |found| report.note(found, true));
+                    let written = self.text.get_or_insert(0);
+                    self.scanner.feed(paths, text, &mut |found| match found {
+                        Found::Text(length) => *written += length,
+                        found => report.note(found, true),
+                    });
                 }
                 at += end?;
                 if self.framing == Framing::JsonLines || matches!(line, Line::Comment) {

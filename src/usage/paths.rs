@@ -33,6 +33,8 @@ pub(super) enum Field {
     Content,
     /// Every event has the counts so far, and the last one need not say that it is the last.
     Cumulative,
+    /// What the model has written.
+    Text,
     FinishReason,
     Status,
 }

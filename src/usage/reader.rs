@@ -9,9 +9,10 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 
 use super::coding::Decoder;
 use super::events::{Events, Framing};
+use super::output::Output;
 use super::paths::Paths;
 use super::report::Report;
-use super::scanner::Scanner;
+use super::scanner::{Found, Scanner};
 
 /// Bounds what one piece may expand to, where it is passed on expanded.
 const LARGEST_EXPANSION: usize = 16 << 20;
@@ -29,6 +30,7 @@ pub struct Reader {
     format: Format,
     removes_usage: bool,
     report: Report,
+    output: Output,
 }
 
 impl Reader {
@@ -60,7 +62,7 @@ impl Reader {
             headers.remove(CONTENT_LENGTH);
             headers.remove(CONTENT_ENCODING);
         }
-        Self { paths, decoder, format, removes_usage, report: Report::default() }
+        Self { paths, decoder, format, removes_usage, report: Report::default(), output: Output::default() }
     }
 
     pub fn report(&self) -> &Report {
@@ -72,14 +74,19 @@ impl Reader {
         self.removes_usage
     }
 
-    /// Whether it is JSON whose usage is still to come, at its end.
-    pub fn is_unfinished_document(&self) -> bool {
-        matches!(self.format, Format::Json(_)) && !self.report.is_final() && !self.report.is_running()
+    /// Whether more of the reply may yet say what it cost.
+    pub fn awaits_usage(&self) -> bool {
+        !matches!(self.format, Format::Unreadable) && !self.report.is_final()
     }
 
-    /// About how many events have passed, if the reply is a stream.
-    pub fn events(&self) -> u64 {
-        if let Format::Events(events) = &self.format { events.count() } else { 0 }
+    /// Whether the reply is sent while it is being written, as far as can be told yet.
+    pub fn is_stream(&self) -> bool {
+        matches!(self.format, Format::Events(_)) || self.report.is_running()
+    }
+
+    /// About how many tokens of output have passed in a stream.
+    pub fn output_seen(&self) -> u64 {
+        self.output.tokens()
     }
 
     /// Returns the bytes to pass on, which may be none.
@@ -111,8 +118,11 @@ impl Reader {
 
     fn read_plain(&mut self, piece: Bytes) -> Bytes {
         match &mut self.format {
-            Format::Events(events) => return events.read(&self.paths, &mut self.report, piece),
-            Format::Json(scanner) => scanner.feed(&self.paths, &piece, &mut |found| self.report.note(found, false)),
+            Format::Events(events) => return events.read(&self.paths, &mut self.report, &mut self.output, piece),
+            Format::Json(scanner) => scanner.feed(&self.paths, &piece, &mut |found| match found {
+                Found::Text(length) => self.output.add_text(length),
+                found => self.report.note(found, false),
+            }),
             Format::Unreadable => {}
         }
         piece

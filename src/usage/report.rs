@@ -8,6 +8,9 @@ use std::sync::{Arc, LazyLock};
 use super::paths::{Count, Field, Paths};
 use super::scanner::Found;
 
+/// For estimates.
+pub const BYTES_PER_TOKEN: u64 = 4;
+
 /// OpenAI's chat and Anthropic, OpenAI's Responses stream, and Anthropic's `message_start`.
 const USAGE_OBJECTS: [&str; 3] = ["/usage", "/response/usage", "/message/usage"];
 const IN_USAGE_OBJECTS: [(&str, Count); 11] = [
@@ -23,9 +26,10 @@ const IN_USAGE_OBJECTS: [(&str, Count); 11] = [
     ("output_tokens", Count::Output),
     ("total_tokens", Count::Total),
 ];
-const ELSEWHERE: [(&str, Field); 13] = [
+const ELSEWHERE: [(&str, Field); 14] = [
     ("/choices/0", Field::Content),
     ("/error", Field::Content),
+    ("/status", Field::Status),
     ("/response/status", Field::Status),
     ("/message/usage", Field::Opening),
     // Gemini
@@ -41,6 +45,29 @@ const ELSEWHERE: [(&str, Field); 13] = [
     ("/eval_count", Field::Count(Count::Output)),
 ];
 
+/// Where the events of streams have their text.
+const TEXTS: [&str; 16] = [
+    "/choices/0/delta/content",
+    "/choices/0/delta/reasoning",
+    "/choices/0/delta/reasoning_content",
+    "/choices/0/delta/refusal",
+    "/choices/0/delta/tool_calls/0/function/arguments",
+    "/choices/0/text",
+    // OpenAI's Responses, and Anthropic
+    "/delta",
+    "/delta/text",
+    "/delta/thinking",
+    "/delta/partial_json",
+    // Gemini
+    "/candidates/0/content/parts/0/text",
+    // Ollama, and llama.cpp
+    "/message/content",
+    "/message/thinking",
+    "/response",
+    "/thinking",
+    "/content",
+];
+
 /// Where the APIs of language models report tokens.
 pub fn token_paths() -> Arc<Paths> {
     static PATHS: LazyLock<Arc<Paths>> = LazyLock::new(|| {
@@ -51,6 +78,7 @@ pub fn token_paths() -> Arc<Paths> {
             }
         }
         ELSEWHERE.into_iter().for_each(|(pointer, field)| paths.insert(pointer, field));
+        TEXTS.into_iter().for_each(|pointer| paths.insert(pointer, Field::Text));
         paths.into()
     });
     PATHS.clone()
@@ -139,7 +167,7 @@ impl Report {
             }
             // OpenAI's `[DONE]` reads as a list too.
             Found::ListEnd if self.is_running() => self.progress = Progress::Final,
-            Found::ListEnd => {}
+            Found::ListEnd | Found::Text(_) => {}
         }
     }
 
@@ -158,6 +186,7 @@ impl Report {
             Field::Content => self.document.has_content = true,
             Field::Cumulative => self.document.is_cumulative = true,
             Field::FinishReason => self.document.has_finish_reason = true,
+            Field::Text => {}
         }
     }
 
@@ -171,8 +200,9 @@ impl Report {
             self.is_only_usage = !document.has_content;
             let goes_on = document.has_content || (document.is_cumulative && !document.has_finish_reason);
             self.progress = match is_stream {
+                _ if document.is_opening => Progress::Opened,
                 // Some servers fill in zeros until they know.
-                true if document.is_opening || self.tokens() == Tokens::default() => Progress::Opened,
+                true if self.tokens() == Tokens::default() => Progress::Opened,
                 true if goes_on => Progress::Running,
                 _ => Progress::Final,
             };

@@ -14,6 +14,8 @@ const LONGEST_TOKEN: usize = 256;
 pub(super) enum Found<'a> {
     /// A value other than null. The text is as it was written, without quotes, and empty for an object or a list.
     Value(Field, &'a [u8]),
+    /// This many more bytes of a [`Field::Text`].
+    Text(usize),
     /// The end of a document that is an object.
     ObjectEnd,
     /// The end of an object in a document that is a list of documents.
@@ -154,8 +156,11 @@ impl Scanner {
 
     fn read_string(&mut self, paths: &Paths, bytes: &[u8], found: &mut impl FnMut(Found<'_>)) -> usize {
         let end = string_end(bytes, &mut self.is_escaped);
-        if !matches!(self.state, State::Text(None)) {
-            self.keep(&bytes[..end.unwrap_or(bytes.len())]);
+        let text = &bytes[..end.unwrap_or(bytes.len())];
+        match self.state {
+            State::Text(None) => {}
+            State::Text(Some(Field::Text)) => found(Found::Text(text.len())),
+            _ => self.keep(text),
         }
         let Some(end) = end else { return bytes.len() };
         match (std::mem::take(&mut self.state), self.levels.last()) {

@@ -24,6 +24,12 @@ fn read(mut reader: Reader, mut body: &[u8], mut piece_size: impl FnMut() -> usi
     (reader.report().clone(), passed)
 }
 
+fn output_seen(kind: &str, body: &str, piece_size: usize) -> u64 {
+    let mut reader = tokens_reader(kind, false);
+    body.as_bytes().chunks(piece_size).for_each(|piece| drop(reader.read(Bytes::copy_from_slice(piece))));
+    reader.output_seen()
+}
+
 fn headers(kind: &str, coding: &str) -> HeaderMap {
     let pairs = [("content-type", kind), ("content-encoding", coding)];
     pairs.into_iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect()
@@ -129,6 +135,35 @@ fn any_cutting_of_a_damaged_reply_reads_as_the_whole_does() {
             let longest = random.usize(1..200);
             let cut = read(tokens_reader(kind, removes_usage), &body, || random.usize(1..=longest));
             assert_eq!(whole, cut, "{}", body.escape_ascii());
+        }
+    }
+}
+
+#[test]
+fn the_text_of_each_apis_stream_is_measured_however_it_is_cut() {
+    type Shape = fn(&str) -> serde_json::Value;
+    let shapes: [(&str, Shape); 9] = [
+        (SSE, |text| json!({ "choices": [{ "delta": { "content": text } }] })),
+        (SSE, |text| json!({ "choices": [{ "delta": { "tool_calls": [{ "function": { "arguments": text } }] } }] })),
+        (SSE, |text| json!({ "choices": [{ "text": text }] })),
+        (SSE, |text| json!({ "type": "response.output_text.delta", "delta": text })),
+        (SSE, |text| json!({ "type": "content_block_delta", "delta": { "thinking": text } })),
+        (SSE, |text| json!({ "candidates": [{ "content": { "parts": [{ "text": text }] } }] })),
+        (JSON, |text| json!({ "candidates": [{ "content": { "parts": [{ "text": text }] } }] })),
+        (LINES, |text| json!({ "message": { "content": text }, "done": false })),
+        (LINES, |text| json!({ "response": text, "done": false })),
+    ];
+    let mut random = fastrand::Rng::with_seed(4);
+    for (kind, shape) in shapes {
+        let texts: Vec<String> = (0..300).map(|_| "word".repeat(random.usize(1..12))).collect();
+        let items: Vec<_> = texts.iter().map(|text| shape(text)).collect();
+        let bodies = match kind {
+            SSE => vec![events(&items, "\n"), events(&items, "\r\n").replace("\r\n\r\n", "\r\n\r\n: ping\r\n\r\n")],
+            LINES => vec![items.iter().map(|item| format!("{item}\n")).collect()],
+            _ => vec![json!(items).to_string()],
+        };
+        for (body, size) in bodies.iter().flat_map(|body| [1, 7, 100, usize::MAX].map(|size| (body, size))) {
+            assert_eq!(output_seen(kind, body, size), texts.concat().len() as u64 / 4, "{}", items[0]);
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Tokens, money and bytes as a reply reports them, through the real binary.
 
 use std::io::Write;
+use std::sync::{Mutex, mpsc};
 use std::thread;
 
+use rustls::pki_types::PrivatePkcs8KeyDer;
 use serde_json::{Value, json};
 use weirgate::config::{Config, Purpose, Sources, Watched};
 
@@ -48,6 +50,10 @@ fn model() -> Origin {
                 "compresses" => wire.reply("200", &[JSON, "Content-Encoding: gzip"], &gzip(&whole)),
                 "never ends" => _ = wire.write(format!("{STREAM}{}", chunk(&format!("{WORD}{last}")))),
                 "pauses" => _ = wire.write(format!("{STREAM}{}", chunk(WORD).repeat(3000))),
+                "queues" => wire.reply("200", &[JSON], br#"{"status":"queued","usage":{"input_tokens":0}}"#),
+                "writes much" => {
+                    _ = wire.write([STREAM, &chunk(&WORD.replace("hi", &"word".repeat(600))).repeat(10)].concat())
+                }
                 "is silent" => _ = wire.write(STREAM),
                 "is long" => {
                     let body = format!(r#"{{"text":"{}","usage":{usage}}}"#, "x".repeat(20 << 20));
@@ -81,7 +87,36 @@ fn reservation(path: &str, request: &str) -> u64 {
     let (gate, _origin) =
         common::start("quota_headers = 'x-ratelimit'\n[policy.p]\nlimit = '1M/h'\nactual_cost = 'tokens'");
     let answer = gate.connect().ask(&format!("POST {path}"), &[JSON], request.as_bytes());
+    assert_eq!(answer.status(), 200, "{request}");
     1_000_000 - answer.header("x-ratelimit-remaining").unwrap().parse::<u64>().unwrap()
+}
+
+/// Answers each request with `first` at once, and with `rest` when it is told to. Then it says whether it was hung up on.
+struct Paused {
+    asked: mpsc::Receiver<()>,
+    go_on: mpsc::Sender<()>,
+    closed: mpsc::Receiver<bool>,
+}
+
+fn paused(first: String, rest: String) -> (Origin, Paused) {
+    let ((tell_asked, asked), (go_on, wait), (tell_closed, closed)) =
+        (mpsc::channel(), mpsc::channel(), mpsc::channel());
+    let wait = Mutex::new(wait);
+    let origin = Origin::scripted(move |mut wire, _| {
+        if wire.read().is_ok() && tell_asked.send(()).is_ok() {
+            wire.write(&first);
+            if wait.lock().unwrap().recv().is_ok() {
+                _ = tell_closed.send(wire.write(&rest).is_closed());
+            }
+        }
+    });
+    (origin, Paused { asked, go_on, closed })
+}
+
+/// Returns once weirgate has seen the client go.
+fn leave(fleet: &Fleet, wire: Wire) {
+    drop(wire);
+    eventually("the client has left", || (0..2).all(|_| fleet.gate().metric("weirgate_connections") == 0.0));
 }
 
 fn the_example_meters_tokens_and_money(store: Option<&str>) {
@@ -94,8 +129,21 @@ fn the_example_meters_tokens_and_money(store: Option<&str>) {
         [WORD, DONE].concat()
     );
     fleet.settles_at("rate:spend:globex", 1200 + 600 * 5 + 200 + 50 * 25);
-    assert_eq!(fleet.ask("GET /v1/models", &[&bearer("demo-globex")], "").status(), 200);
     fleet.settles_at("rate:tokens:globex", 2100);
+    let (cheap, dear) = (1200, 4450);
+    let cases = [
+        ("/v1beta/models/small-2.5:generateContent", "{}", cheap),
+        ("/v1beta/models/big-1:generateContent", r#"{"model":"small"}"#, dear),
+        ("/v1/chat/completions", r#"{"model":"org/big-1"}"#, dear),
+        // The upstream may read either model, so no token gets the lower of its two rates.
+        ("/v1/chat/completions", r#"{"model":"small","model":"big-1"}"#, dear + 200),
+    ];
+    let mut total = cheap + dear;
+    for (path, body, cost) in cases {
+        assert_eq!(fleet.ask(&format!("POST {path}"), &[&bearer("demo-globex"), JSON], body).status(), 200);
+        total += cost;
+        fleet.settles_at("rate:spend:globex", total);
+    }
     let unknown = ask(&bearer("junk"), json!({}));
     assert_eq!((unknown.status(), &unknown.json()["error"]["type"]), (401, &json!("authentication_error")));
 }
@@ -111,6 +159,7 @@ fn a_client_cannot_hide_its_usage(store: Option<&str>) {
     for body in declining {
         assert_eq!(fleet.ask(CHAT, &[JSON], body).text(), [WORD, DONE].concat(), "{body}");
     }
+    assert_eq!(fleet.ask("POST /invocations", &[JSON], declining[0]).text(), [WORD, DONE].concat());
     let compressed = fleet.gate().connect().ask(CHAT, &[JSON, "Content-Encoding: gzip"], &gzip(declining[0]));
     assert_eq!(compressed.text(), [WORD, DONE].concat());
     let twice = r#"{"stream":true,"stream_options":{"include_usage":true},"stream_options":null}"#;
@@ -119,7 +168,7 @@ fn a_client_cannot_hide_its_usage(store: Option<&str>) {
     assert!(asking.text().contains("prompt_tokens"));
     assert_eq!(chat(&fleet, json!({})).header("content-encoding"), None);
     assert_eq!(chat(&fleet, json!({ "mock": "compresses" })).header("content-encoding"), Some("gzip"));
-    fleet.settles_at(LOG, 8 * 1050);
+    fleet.settles_at(LOG, 9 * 1050);
 }
 
 fn leaving_early_saves_nothing(store: Option<&str>) {
@@ -141,6 +190,101 @@ fn leaving_early_saves_nothing(store: Option<&str>) {
     fleet.settles_at(LOG, 2100 + 8 + 3000);
     drop(open(&fleet, json!({ "max_tokens": 700, "mock": "is silent", "n": 2 })));
     fleet.settles_at(LOG, 5108 + 8 + 1400);
+}
+
+fn a_stream_that_is_left_pays_for_its_text(store: Option<&str>) {
+    let fleet = Fleet::serving(TOKENS, store, model());
+    let (mut wire, _) = open(&fleet, json!({ "stream": true, "mock": "writes much", "user": "" }));
+    let mut length = 0;
+    while length < 10 * 2400 {
+        length += wire.chunk().unwrap().len();
+    }
+    drop(wire);
+    fleet.settles_at(LOG, 8 + 6000);
+}
+
+fn usage_that_comes_after_the_client_has_left_is_charged(store: Option<&str>) {
+    let usage = json!({ "prompt_tokens": 1000, "completion_tokens": 5000 });
+    let event = |value: Value| chunk(&format!("data: {value}\n\n"));
+    let whole = json!({ "usage": usage }).to_string();
+    let whole =
+        format!("HTTP/1.1 200 OK\r\n{JSON}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{whole}", whole.len());
+    let opening = event(json!({ "message": { "usage": { "input_tokens": 1000, "output_tokens": 1 } } }));
+    let gemini = |output: u64| json!({ "promptTokenCount": 1000, "thoughtsTokenCount": output });
+    let replies = [
+        (String::new(), whole),
+        ([STREAM, &chunk(WORD)].concat(), event(json!({ "choices": [{}] })) + &event(json!({ "usage": usage }))),
+        ([STREAM, &opening].concat(), event(json!({ "usage": { "output_tokens": 5000 } }))),
+        (
+            [STREAM, &event(json!({ "delta": "hi" }))].concat(),
+            event(json!({ "response": { "usage": { "input_tokens": 1000, "output_tokens": 5000 } } })),
+        ),
+        (
+            [STREAM, &event(json!({ "usageMetadata": gemini(1) }))].concat(),
+            event(json!({ "candidates": [{ "finishReason": "STOP" }], "usageMetadata": gemini(5000) })),
+        ),
+        (
+            STREAM.replace("text/event-stream", "application/x-ndjson") + &chunk("{\"response\":\"hi\"}\n"),
+            chunk("{\"done\":true,\"prompt_eval_count\":1000,\"eval_count\":5000}\n"),
+        ),
+    ];
+    for (number, (first, rest)) in replies.into_iter().enumerate() {
+        let has_head = !first.is_empty();
+        let (origin, model) = paused(first, rest);
+        let fleet = Fleet::serving(&TOKENS.replace("policy.p", &format!("policy.p{number}")), store, origin);
+        let mut wire = fleet.gate().connect();
+        wire.send(CHAT, &[JSON], b"{}");
+        model.asked.recv().unwrap();
+        if has_head {
+            wire.head().and_then(|_| wire.chunk()).unwrap();
+        }
+        leave(&fleet, wire);
+        model.go_on.send(()).unwrap();
+        fleet.settles_at(&format!("rate:p{number}:127.0.0.1"), 6000);
+    }
+}
+
+fn work_in_the_background_pays_for_its_cap(store: Option<&str>) {
+    let fleet = Fleet::serving(&format!("{TOKENS}\ncost = 5"), store, model());
+    let ask = |request: Value| fleet.ask("POST /v1/responses", &[JSON], &request.to_string());
+    let refusal = ask(json!({ "background": true, "max_tokens": 1 }));
+    assert!(refusal.status() == 400 && refusal.text().contains("max_output_tokens"), "{}", refusal.text());
+    assert_eq!(ask(json!({ "background": true, "max_output_tokens": 6000, "mock": "queues" })).status(), 200);
+    fleet.settles_at(LOG, 12 + 6000);
+}
+
+fn parallel_downloads_stop_at_the_limit(store: Option<&str>) {
+    let settings = "threads = 1\n[policy.p]\nlimit = '1MB/h'\nactual_cost = 'bytes'\nconcurrent = 51";
+    let fleet = Fleet::serving(settings, store, Origin::echo());
+    let gate = fleet.gate();
+    let mut write = gate.connect();
+    write.send("POST /", &["X-Hold: 1"], b"");
+    let mut wires: Vec<Wire> = (0..50).map(|_| gate.connect()).collect();
+    wires.iter_mut().for_each(|wire| _ = wire.send("GET /", &["X-Hold: 1"], &[0; 300_000]));
+    fleet.origin.wait_for(51);
+    fleet.origin.release();
+    let (passed, refused): (Vec<_>, Vec<_>) =
+        wires.iter_mut().map(|wire| wire.read().unwrap()).partition(|answer| answer.status() == 200);
+    assert_eq!(passed.iter().map(|answer| answer.body.len()).collect::<Vec<_>>(), [300_000; 4]);
+    assert!(refused.iter().all(|answer| answer.status() == 429 && answer.header("retry-after").is_some()));
+    assert_eq!(write.read().unwrap().status(), 200);
+    fleet.settles_at(LOG, 1_200_002);
+}
+
+fn a_permit_under_a_calendar_limit_can_be_settled_late(store: Option<&str>) {
+    let store =
+        store.map(|url| format!("[store]\nurl = '{url}'\nprefix = 'test:'\ntimeout = '10s'")).unwrap_or_default();
+    let limiter = super::library::limiter(&format!("policy.p.limit = '1000/month'\n{store}"));
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let permit = limiter.take("p", "a", 500).await.unwrap();
+        // Each write merges the entries of earlier milliseconds.
+        for _ in 0..5 {
+            tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+            limiter.take("p", "a", 10).await.unwrap().settle(10);
+        }
+        permit.settle(100);
+        assert_eq!(limiter.take("p", "a", 1).await.unwrap().remaining, Some(849));
+    });
 }
 
 fn parallel_calls_stay_within_the_budget(store: Option<&str>) {
@@ -197,6 +341,11 @@ on_both_stores!(
     the_example_meters_tokens_and_money,
     a_client_cannot_hide_its_usage,
     leaving_early_saves_nothing,
+    a_stream_that_is_left_pays_for_its_text,
+    usage_that_comes_after_the_client_has_left_is_charged,
+    work_in_the_background_pays_for_its_cap,
+    parallel_downloads_stop_at_the_limit,
+    a_permit_under_a_calendar_limit_can_be_settled_late,
     parallel_calls_stay_within_the_budget,
     bytes_cost_what_was_passed_on
 );
@@ -222,6 +371,7 @@ fn errors_are_free_and_missing_usage_is_reported() {
 #[test]
 fn a_request_reserves_its_text_its_images_and_its_cap() {
     let image = format!("data:image/png;base64,{}", "AAAA".repeat(7_500_000));
+    let long = "AAAA".repeat(10_000);
     let cases = [
         ("/v1/messages", json!({ "system": "word ".repeat(800), "max_tokens": 500 }), 1500),
         (
@@ -233,12 +383,177 @@ fn a_request_reserves_its_text_its_images_and_its_cap() {
         ("/m:generateContent", json!({ "generationConfig": { "maxOutputTokens": 100, "candidateCount": 3 } }), 300),
         ("/api/chat", json!({ "options": { "num_predict": -1 }, "tools": [{ "max_tokens": 1 }] }), 1024),
         ("/v1/embeddings", json!({ "input": "word ".repeat(80) }), 100),
-        ("/v1/messages/count_tokens", json!({ "system": "word ".repeat(800) }), 0),
+        ("/v1/responses", json!({ "prompt": { "id": "a", "version": "2" }, "max_output_tokens": 50 }), 50),
+        // Only the cap that the path's API obeys lowers the reservation.
+        ("/api/chat", json!({ "options": { "num_predict": 5 } }), 5),
+        ("/v1beta/models/m-2.5:generateContent", json!({ "generation_config": { "max_output_tokens": 5 } }), 5),
+        ("/v1/chat/completions", json!({ "max_tokens": null, "max_completion_tokens": 5 }), 5),
+        ("/v1/chat/completions", json!({ "max_output_tokens": 1, "options": { "num_predict": 1 } }), 1024),
+        ("/v1/chat/completions", json!({ "MAX_TOKENS": 1, "options": { "max_tokens": 1 } }), 1024),
+        ("/v1/chat/completions", json!({ "max_tokens": 1, "n_predict": 7000 }), 7000),
+        ("/v1/chat/completions", json!({ "max_tokens": 1, "n_predict": -1 }), 1024),
+        ("/v1/responses", json!({ "max_tokens": 1 }), 1024),
+        ("/api/generate", json!({ "num_predict": 1 }), 1024),
+        ("/models/embed:generateContent", json!({ "maxOutputTokens": 1 }), 1024),
+        ("/other", json!({ "max_tokens": 1 }), 1024),
+        // Only a file in a file's place is one.
+        ("/v1/messages", json!({ "messages": [{ "content": [{ "source": { "data": long } }] }] }), 1024 + 1600),
+        ("/api/chat", json!({ "messages": [{ "images": [long, long] }] }), 1024 + 3200),
+        ("/m:generateContent", json!({ "contents": [{ "parts": [{ "inlineData": { "data": long } }] }] }), 1024 + 1600),
+        ("/v1/messages", json!({ "tools": [{ "source": { "data": long } }] }), 1024 + 10_000),
+        ("/v1/messages", json!({ "messages": [{ "content": [{ "input": { "data": long } }] }] }), 1024 + 10_000),
+        ("/v1/messages", json!({ "messages": [{ "source": { "data": long, "type": "text" } }] }), 1024 + 10_000),
+        ("/v1/messages", json!({ "messages": [{ "source": { "data": format!("{long} a") } }] }), 1024 + 10_000),
+        ("/v1/messages", json!([long]), 1024 + 10_000),
         ("/v1/responses", json!({ "max_output_tokens": 1e300 }), 1_000_000),
     ];
     for (path, request, least) in cases {
         let reserved = reservation(path, &request.to_string());
-        assert!((least..least + 20).contains(&reserved), "{path}: {reserved}");
+        assert!((least..least + 20).contains(&reserved), "{path} {:.200}: {reserved}", request.to_string());
+    }
+}
+
+#[test]
+fn a_body_that_could_hide_a_setting_is_refused() {
+    let fleet = Fleet::serving(TOKENS, None, Origin::echo());
+    let status = |kind: &str, body: &[u8]| fleet.gate().connect().ask(CHAT, &[kind], body).status();
+    for text in [r#"{"stream":true}"#, " {}", "\u{feff}{}"] {
+        let encodings: [Vec<u8>; 4] = [
+            text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            text.chars().map(u32::from).flat_map(u32::to_le_bytes).collect(),
+            text.chars().map(u32::from).flat_map(u32::to_be_bytes).collect(),
+        ];
+        for body in encodings {
+            assert_eq!([JSON, "Content-Type: audio/wav"].map(|kind| status(kind, &body)), [415; 2], "{body:?}");
+        }
+    }
+    assert_eq!(status("Content-Type: application/json; charset=utf-7", br#"{"+AG4-":9}"#), 415);
+    let cases = [
+        ("/**/{}", 415),
+        ("\u{feff}\u{feff}{}", 415),
+        ("{max_tokens:9000}", 400),
+        ("{'max_tokens':9000}", 400),
+        (r#"{/*"*/"max_tokens":9000}"#, 400),
+        (r#"{"max_tokens":1,"max_t\u006fkens":null}"#, 400),
+        (r#"{"options":{"num_predict":1},"options":{}}"#, 400),
+        (r#"{"max_tokens":"9_000"}"#, 400),
+        (r#"{"n":"\u0039"}"#, 400),
+        ("\u{feff}{\"temperature\":NaN,\"top_p\":-1E+2,\"n\":1,\"options\":{\"n\":1}}", 200),
+    ];
+    for (body, expected) in cases {
+        assert_eq!(status(JSON, body.as_bytes()), expected, "{body}");
+    }
+    assert_eq!(status("Content-Type: audio/mp4", b"\0\0\0 ftypM4A {"), 200);
+    assert_eq!(fleet.origin.seen().len(), 2);
+}
+
+#[test]
+fn a_model_that_is_still_writing_is_stopped_when_its_client_leaves() {
+    let (origin, model) = paused([STREAM, &chunk(WORD)].concat(), chunk(WORD).repeat(10));
+    let fleet = Fleet::serving(TOKENS, None, origin);
+    let (mut wire, _) = open(&fleet, json!({ "stream": true }));
+    wire.chunk().unwrap();
+    leave(&fleet, wire);
+    model.go_on.send(()).unwrap();
+    assert!(model.closed.recv().unwrap());
+}
+
+#[test]
+fn calls_that_run_no_model_pass_when_the_budget_is_spent() {
+    let fleet = Fleet::serving("[policy.p]\nlimit = '1000/h'\nactual_cost = 'tokens'", None, model());
+    assert_eq!([chat(&fleet, json!({})).status(), chat(&fleet, json!({})).status()], [200, 429]);
+    fleet.gate().admin::<()>("RL.OVERRIDE p 127.0.0.1 100/h 1h");
+    let calls = [
+        ("GET /v1/models", "", 200),
+        ("GET /v1/models/small-2.5", "", 200),
+        ("POST /v1/messages/count_tokens", "{}", 200),
+        ("POST /v1beta/models/small-2.5:countTokens", "{}", 200),
+        ("GET /v1beta/models/small:generateContent", "", 429),
+        ("POST /v1/models/small", "{}", 429),
+        ("POST /v1/completions/tokenize", "{}", 429),
+        ("POST /v1/completions;:countTokens", "{}", 429),
+        ("GET /generate?prompt=a", "", 429),
+    ];
+    for (request, body, status) in calls {
+        assert_eq!(fleet.ask(request, &[JSON], body).status(), status, "{request}");
+    }
+}
+
+#[test]
+fn one_keys_stalled_uploads_leave_room_for_its_neighbours() {
+    const SIZE: usize = 16 << 20;
+    let fleet = Fleet::start("llm.toml", None, model());
+    let gate = fleet.gate();
+    let head =
+        format!("{CHAT} HTTP/1.1\r\nHost: a\r\n{}\r\nContent-Length: {}\r\n\r\n", bearer("demo-globex"), SIZE + 1);
+    let mut stalled: Vec<Wire> = (0..8).map(|_| gate.connect()).collect();
+    let mut upload = |range: std::ops::Range<usize>| {
+        stalled[range].iter_mut().for_each(|wire| _ = wire.write(&head).write(vec![b' '; SIZE]))
+    };
+    upload(0..4);
+    eventually("the key has its share", || gate.metric("weirgate_held_body_bytes") == 4.0 * SIZE as f64);
+    upload(4..8);
+    let ask = |key: &str| fleet.ask(CHAT, &[&bearer(key), JSON], "{}").status();
+    assert_eq!([ask("demo-globex"), ask("demo-initech")], [503, 200]);
+    drop(stalled);
+    eventually("the key has room again", || ask("demo-globex") == 200);
+}
+
+/// Streams as [`model`] does, over HTTP/2.
+async fn serve_http2(stream: tokio_rustls::server::TlsStream<tokio::net::TcpStream>) {
+    let mut connection = h2::server::handshake(stream).await.unwrap();
+    while let Some(Ok((request, mut respond))) = connection.accept().await {
+        tokio::spawn(async move {
+            let (mut body, mut sent) = (request.into_body(), Vec::new());
+            while let Some(data) = body.data().await {
+                sent.extend(data.unwrap());
+            }
+            assert_eq!(serde_json::from_slice::<Value>(&sent).unwrap()["stream_options"]["include_usage"], true);
+            let head = http::Response::builder().header("content-type", "text/event-stream").header("x-http2", "1");
+            let mut reply = respond.send_response(head.body(()).unwrap(), false).unwrap();
+            let usage = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":1000,\"completion_tokens\":50}}\n\n";
+            [WORD, usage, DONE].into_iter().for_each(|event| reply.send_data(event.into(), event == DONE).unwrap());
+        });
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stream_from_an_https_upstream_is_metered_in_both_versions() {
+    for protocol in ["http/1.1", "h2"] {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        let folder = Arc::new(tempfile::tempdir().unwrap());
+        fs::write(folder.path().join("cert.pem"), made.cert.pem()).unwrap();
+        let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+        let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let mut config = builder.with_single_cert(vec![made.cert.der().clone()], key.into()).unwrap();
+        config.alpn_protocols = vec![protocol.into()];
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let upstream = format!("https://localhost:{}", listener.local_addr().unwrap().port());
+        let plain = model().address;
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let (Ok(mut stream), plain) = (acceptor.accept(stream).await, plain.clone()) else { continue };
+                tokio::spawn(async move {
+                    if protocol == "h2" {
+                        return serve_http2(stream).await;
+                    }
+                    let mut plain = tokio::net::TcpStream::connect(plain).await.unwrap();
+                    _ = tokio::io::copy_bidirectional(&mut stream, &mut plain).await;
+                });
+            }
+        });
+        let gate = Gate::start_in(folder, &format!("upstream_ca_file = 'cert.pem'\n{TOKENS}"), &upstream);
+        for _ in 0..3 {
+            let answer = gate.connect().ask(CHAT, &[JSON], br#"{"stream":true}"#);
+            assert_eq!(
+                (answer.text(), answer.header("x-http2").is_some()),
+                (&*[WORD, DONE].concat(), protocol == "h2")
+            );
+        }
+        assert_eq!(gate.metric(r#"weirgate_spent_total{policy="p"}"#), 3150.0);
     }
 }
 

@@ -17,6 +17,16 @@ pub fn document(body: &[u8]) -> Option<&[u8]> {
     matches!(text.first(), Some(b'{' | b'[')).then_some(text)
 }
 
+/// Whether a lenient parser may find an object where [`document`] finds none, or finds one in another encoding: Python
+/// detects UTF-16 and UTF-32, and others pass over comments, control characters and repeated byte order marks.
+pub fn is_disguised(body: &[u8]) -> bool {
+    let is_filler = |byte: &&u8| matches!(byte, 0..=b' ' | 0xef | 0xbb | 0xbf | 0xfe | 0xff);
+    match (document(body), &body[body.iter().take_while(is_filler).count()..]) {
+        (Some(text), _) => text.get(1) == Some(&0),
+        (None, rest) => matches!(rest, [b'{', ..] | [b'/', b'*' | b'/', ..]),
+    }
+}
+
 /// Adds the field to `value`, or returns it for each item of a batch.
 pub fn find(document: &[u8], field: &Field, value: &mut Value) -> Result<Vec<Value>, Problem> {
     let mut progress = Progress::default();

@@ -40,6 +40,12 @@ impl<'h> MediaType<'h> {
         }
     }
 
+    pub fn is_upload(self) -> bool {
+        let name = self.0.to_ascii_lowercase();
+        let starts = ["multipart/", "audio/", "image/", "video/", "application/pdf", "application/octet-stream"];
+        starts.iter().any(|start| name.starts_with(start.as_bytes()))
+    }
+
     pub fn check_charset(self) -> Result<(), Problem> {
         match parameter(self.0, b"charset")?.map(<[u8]>::to_ascii_lowercase).as_deref() {
             None | Some(b"utf-8" | b"utf8" | b"us-ascii" | b"iso-8859-1") => Ok(()),

@@ -44,6 +44,22 @@ impl<'a> Content<'a> {
         self.expanded.as_ref().map_err(|problem| *problem)
     }
 
+    /// The body from its first brace on, if it is a JSON object. One that only another parser could read as an object is
+    /// refused, whatever its type, since servers ignore that.
+    pub fn json_object(&self) -> Result<Option<&[u8]>, Problem> {
+        let body = self.expanded()?;
+        MediaType::of(self.headers)?.check_charset()?;
+        if json::is_disguised(body) {
+            return Err(Problem::BodyType);
+        }
+        Ok(json::document(body).filter(|text| text.starts_with(b"{")))
+    }
+
+    /// Whether it is a file, or a form that can hold one.
+    pub fn is_upload(&self) -> bool {
+        MediaType::of(self.headers).is_ok_and(MediaType::is_upload)
+    }
+
     pub fn find(&self, field: &Field, query: &[u8]) -> Result<Found, Problem> {
         let mut value = Value::default();
         let mut unexpanded = Value::default();

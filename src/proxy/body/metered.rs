@@ -13,13 +13,23 @@ use tokio::time::timeout;
 
 use super::NextFrame;
 use super::response::{Content, Download};
-use crate::engine::Meter;
+use crate::engine::{Awaited, Meter};
 use crate::http::failure::Failure;
 use crate::limiter::Ticket;
 use crate::policy::Quote;
 
-/// How long the rest of a JSON reply is read for its usage, after its client has left.
-const READ_ON: Duration = Duration::from_secs(10);
+/// The events between a stream's last text and its usage count as a token each. No API has more of them than this.
+const CLOSING_TOKENS: u64 = 4;
+
+/// How long the rest of a reply is read for its usage, after its client has left.
+const fn read_on_for(awaited: Awaited) -> Duration {
+    Duration::from_secs(match awaited {
+        Awaited::EndOfStream => 2,
+        Awaited::EndOfDocument => 10,
+        // As long as the SDKs wait. Some servers send the head first, and blanks until the model has finished.
+        Awaited::EndOfModelReply => 600,
+    })
+}
 
 /// Puts a meter on the upstream's response.
 pub(in crate::proxy) fn meter(response: &mut Response<Content>, ticket: Ticket, quote: Option<Box<Quote>>) {
@@ -55,17 +65,29 @@ impl Body for Metered {
     }
 }
 
-/// Usage comes last in a JSON reply, so a client could take the text and leave. A stream is closed instead, which stops
-/// the model.
+/// Usage comes last, so a client could take the text and leave.
 impl Drop for Metered {
     fn drop(&mut self) {
-        if let Some((mut meter, mut download)) = self.0.take_if(|(meter, _)| meter.awaits_end_of_document()) {
+        if let Some((mut meter, download)) = self.0.take()
+            && let Some(awaited) = meter.awaited()
+        {
             meter.client_left();
-            spawn_local(async move {
-                let read_on =
-                    async { while let Some(Ok(_)) = poll_fn(|cx| meter.poll_frame(download.as_mut(), cx)).await {} };
-                let _ = timeout(READ_ON, read_on).await;
-            });
+            spawn_local(timeout(read_on_for(awaited), read_on(meter, download)));
         }
     }
+}
+
+/// Reads until the usage has come. A stream whose model is still writing is closed instead, which stops the model.
+async fn read_on(mut meter: Box<Meter>, mut download: Download) {
+    let when_left = meter.output_seen();
+    poll_fn(|cx| {
+        while let Some(awaited) = meter.awaited() {
+            if meter.poll_frame(download.as_mut(), cx).is_pending() {
+                let is_writing = awaited == Awaited::EndOfStream && meter.output_seen() > when_left + CLOSING_TOKENS;
+                return if is_writing { Poll::Ready(()) } else { Poll::Pending };
+            }
+        }
+        Poll::Ready(())
+    })
+    .await;
 }

@@ -19,6 +19,16 @@ pub(in crate::proxy) enum Content {
     Streamed(Download),
 }
 
+impl Content {
+    /// `None` if it is not known.
+    pub fn length(&self) -> Option<u64> {
+        match self {
+            Self::Whole(bytes) => Some(bytes.len() as u64),
+            Self::Streamed(download) => download.size_hint().exact(),
+        }
+    }
+}
+
 impl Default for Content {
     fn default() -> Self {
         Self::Whole(Bytes::new())
