@@ -22,7 +22,8 @@ pub struct Refusals {
 #[derive(Default)]
 struct Group {
     tallies: [Tally; GROUP_SIZE],
-    logs: [Name; GROUP_SIZE],
+    /// Seldom touched, so kept apart from what every refusal reads.
+    logs: Box<[Name; GROUP_SIZE]>,
 }
 
 #[derive(Clone, Copy, Default)]

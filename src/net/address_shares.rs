@@ -14,13 +14,13 @@ pub struct AddressShares(Mutex<AHashMap<IpAddr, usize>>);
 impl AddressShares {
     /// Adds `amount` to what `ip` holds, unless that would make it more than `most`.
     pub fn try_take(&self, ip: IpAddr, amount: usize, most: usize) -> bool {
-        let host = host_of(ip);
-        let mut held = self.0.lock();
-        let wanted = held.get(&host).unwrap_or(&0) + amount;
-        if (1..=most).contains(&wanted) {
-            held.insert(host, wanted);
+        match self.0.lock().entry(host_of(ip)) {
+            Entry::Occupied(held) if held.get() + amount <= most => *held.into_mut() += amount,
+            Entry::Vacant(_) if amount == 0 => {}
+            Entry::Vacant(none) if amount <= most => _ = none.insert(amount),
+            _ => return false,
         }
-        wanted <= most
+        true
     }
 
     pub fn held_by(&self, ip: IpAddr) -> usize {

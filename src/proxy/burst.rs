@@ -13,7 +13,6 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
-use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::net::Stream;
@@ -64,7 +63,7 @@ enum State {
 
 struct Inner {
     stream: Stream,
-    unsent: BytesMut,
+    unsent: Vec<u8>,
     state: State,
 }
 
@@ -74,11 +73,11 @@ impl Inner {
         while !self.unsent.is_empty() {
             match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                sent => self.unsent.advance(sent),
+                sent => _ = self.unsent.drain(..sent),
             }
         }
         // An idle connection holds no buffer.
-        self.unsent = BytesMut::new();
+        self.unsent = Vec::new();
         ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
         self.state = State::Flushed;
         Poll::Ready(Ok(()))
@@ -91,7 +90,7 @@ pub(super) struct BurstStream(Rc<RefCell<Inner>>);
 
 impl BurstStream {
     pub fn new(stream: Stream) -> Self {
-        Self(Rc::new(RefCell::new(Inner { stream, unsent: BytesMut::new(), state: State::Flushed })))
+        Self(Rc::new(RefCell::new(Inner { stream, unsent: Vec::new(), state: State::Flushed })))
     }
 
     pub fn get_ref(&self) -> Ref<'_, Stream> {
@@ -155,7 +154,9 @@ impl AsyncWrite for BurstStream {
         if inner.state == State::Blocked || inner.unsent.len() + length > SHORT_WRITE {
             ready!(inner.poll_send(cx))?;
         }
-        inner.unsent.reserve(length);
+        if inner.unsent.is_empty() {
+            inner.unsent = Vec::with_capacity(length);
+        }
         parts.iter().for_each(|part| inner.unsent.extend_from_slice(part));
         if std::mem::replace(&mut inner.state, State::Queued) != State::Queued {
             drop(inner);
@@ -178,7 +179,7 @@ impl AsyncWrite for BurstStream {
         let mut inner = self.0.borrow_mut();
         if inner.state == State::Queued {
             let taken = inner.stream.write_last(&inner.unsent);
-            inner.unsent.advance(taken);
+            inner.unsent.drain(..taken);
         }
         ready!(inner.poll_send(cx))?;
         Pin::new(&mut inner.stream).poll_shutdown(cx)

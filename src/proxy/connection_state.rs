@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 const LONGEST_KEPT_HEAD: usize = 64 * 1024;
+/// A busy connection keeps room for this much.
+const USUAL_HEAD: usize = 512;
 
 #[derive(Default)]
 pub(super) struct ConnectionState(RefCell<State>);
@@ -120,7 +122,12 @@ impl ConnectionState {
     }
 
     pub fn begin_request(&self, has_body: bool) {
-        self.with_http1(|http1| *http1 = Http1 { request_had_body: has_body, ..Http1::default() });
+        self.with_http1(|http1| {
+            http1.head.clear();
+            http1.head.shrink_to(USUAL_HEAD);
+            http1.request_had_body = has_body;
+            http1.close_would_end_response = false;
+        });
     }
 
     /// The last exchange is over in both directions, so nothing of it need be kept.

@@ -148,13 +148,13 @@ pub(super) fn command(names: &Names, preamble: &Preamble, ops: &[&Op], scope: Sc
         preamble.replica.into(),
         logs as f64,
         ops.len() as f64,
+        if scope == Scope::Primary { (logs * keys.len()) as f64 } else { 0.0 },
     ];
     command.arg(numbers.map(f64::to_le_bytes).as_flattened());
     command.arg(if is_plain { &[] } else { &preamble.days.packed[..] });
-    let mut last = None;
-    for op in ops {
-        command.arg(if last == Some(&op.shape) { &[] } else { op.shape.as_bytes() }).arg(&op.data[..]);
-        last = Some(&op.shape);
+    for run in ops.chunk_by(|a, b| a.shape == b.shape) {
+        command.arg(run[0].shape.as_bytes()).arg(run.len());
+        run.iter().for_each(|op| _ = command.arg(&op.data[..]));
     }
     if scope == Scope::Primary {
         add_keys(&mut command);

@@ -205,9 +205,10 @@ fn give_back(shared: &Arc<Shared>, id: EntryId, charges: SmallVec<[OwnedCharge; 
     }
 }
 
-/// Reads what `ops.decide` packs.
+/// Reads what `ops.decide` packs, or the short admission of `decide_plainly`.
 struct Reader<'a> {
     rest: &'a [u8],
+    is_short: bool,
     now: Millis,
     /// Of the request's entries.
     time: Millis,
@@ -216,8 +217,9 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn new(answer: &'a Value) -> Option<Self> {
         let Value::BulkString(rest) = answer else { return None };
-        let mut reader = Self { rest, now: 0, time: 0 };
-        [reader.now, reader.time] = reader.numbers()?;
+        let mut reader = Self { rest, is_short: rest.len() == 3 * size_of::<f64>(), now: 0, time: 0 };
+        [reader.now] = reader.numbers()?;
+        [reader.time] = if reader.is_short { [reader.now] } else { reader.numbers()? };
         Some(reader).filter(|reader| (reader.now..=EntryId::MAX_MILLIS).contains(&reader.time))
     }
 
@@ -226,13 +228,21 @@ impl<'a> Reader<'a> {
         Some(std::array::from_fn(|at| (f64::from_le_bytes(numbers[at]) as u64).min(1 << 62)))
     }
 
+    fn text(&mut self) -> Option<&'a [u8]> {
+        let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
+        self.rest = &rest[1..];
+        Some(text)
+    }
+
     /// With its times moved to a clock that reads `now`, since each node of a Cluster has its own.
     fn result(&mut self, shared: &Shared, charge: &Charge<'_>, now: Millis) -> Option<(PolicyResult, BanAndOverride)> {
         let [cause, retry_at, tightest, used, frees_at, size, used_of_longest, banned_until, overridden_until] =
-            self.numbers()?;
+            match self.is_short {
+                true => self.numbers().map(|[size, frees_at]| [0, 0, 0, size, frees_at, size, size, 0, 0])?,
+                false => self.numbers()?,
+            };
         shared.long_logs.note(&charge.log, size);
-        let (text, rest) = self.rest.split_at(memchr::memchr(0, self.rest)?);
-        self.rest = &rest[1..];
+        let text = if self.is_short { &[] } else { self.text()? };
         let companions = BanAndOverride::new(banned_until, overridden_until, text);
         let behind = now - self.now;
         let objection = match cause {

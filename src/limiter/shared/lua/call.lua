@@ -3,16 +3,17 @@
 -- before any of it runs. `call.rs` builds the call.
 --
 -- KEYS: every log, then their bans, their overrides, their sums, and if any is needed, their requests in flight.
--- ARGV: the numbers below; the calendar; then for each operation its shape, or nothing to repeat the last, and its data.
+-- ARGV: the numbers below; the calendar; then runs of operations: their shape, how many they are, and the data of each.
 -- A shape is two doubles, the count and window of a plain decision or else zeros, and then the operation in JSON.
 -- A call across the slots of a Cluster has one log for each operation, and its keys at the end of ARGV.
 local KEYS, ARGV, call = KEYS, ARGV, redis.call
 local format, floor, pack, unpack_bytes = string.format, math.floor, struct.pack, struct.unpack
 
 -- Times are the store's clock plus `offset`, which cancels the steps that it has made.
-local now, offset, earliest, deadline, lease, replica, logs, operations = unpack_bytes('<dddddddd', ARGV[1])
-local across_slots = #ARGV > 2 * operations + 2
-if across_slots then KEYS = { unpack(ARGV, 2 * operations + 3) } end
+local now, offset, earliest, deadline, lease, replica, logs, operations, undeclared =
+  unpack_bytes('<ddddddddd', ARGV[1])
+local across_slots = undeclared > 0
+if across_slots then KEYS = { unpack(ARGV, #ARGV - undeclared + 1) } end
 if now == 0 then
   local time = redis.pcall('TIME')
   if time.err then
@@ -94,18 +95,21 @@ local function decide_plainly(k, id_tail)
   local expires = size + 1 < LONG_LOG and expiry or digits_of(expiry + LONG_LOG_GRACE)
   -- To GT, a key without an expiry has the latest of all.
   if size == 0 or call('PEXPIREAT', log, expires, 'GT') == 0 then call('PEXPIREAT', log, expires, 'NX') end
-  return pack('<ddddddddddds', now, now, 0, 0, 0, size + 1, frees_at, size + 1, size + 1, 0, 0, '')
+  -- The full answer would cost the store 5% more.
+  return pack('<ddd', now, size + 1, frees_at)
 end
 
-local answers, k = {}, 1
+local answers, k, at = {}, 1, 3
 local shape, run
+local same_shape_until = 0
 for n = 1, operations do
-  local data, ok, answer, its_logs = ARGV[2 * n + 2], true, nil, 1
-  if ARGV[2 * n + 1] ~= '' then
-    shape = ARGV[2 * n + 1]
+  local ok, answer, its_logs = true, nil, 1
+  if n > same_shape_until then
+    shape, same_shape_until, at = ARGV[at], n + ARGV[at + 1] - 1, at + 2
     count, window = unpack_bytes('<dd', shape)
     if count > 0 then expiry = digits_of(now + window - offset) end
   end
+  local data = ARGV[at]
   if across_slots then
     -- This fails, before anything is written, if the slot is on another node or on its way there.
     local found = redis.pcall('EXISTS', KEYS[k + BAN], KEYS[k + OVERRIDE], KEYS[k + SUMS])
@@ -123,6 +127,6 @@ for n = 1, operations do
     elseif problem == 'AGAIN' then answer = { ok = problem }
     else return redis.error_reply(problem) end
   end
-  answers[n], k = answer == nil and 0 or answer, k + its_logs
+  answers[n], k, at = answer == nil and 0 or answer, k + its_logs, at + 1
 end
 return answers
