@@ -5,13 +5,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::header::ORIGIN;
 use http::request::Parts;
 use http::{Request, Response};
 use http_body::Body;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{LimitedBody, RateLimiter};
+use super::{LimitedBody, RateLimiter, grpc_type_of, refuse};
+use crate::engine::Check;
 use crate::policy;
 
 /// Puts a [`RateLimit`] around a service. [`RateLimiter::layer`] makes one.
@@ -48,7 +50,7 @@ impl<S, In, Out> Service<Request<In>> for RateLimit<S>
 where
     S: Service<Request<LimitedBody<In>>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
     In: Body<Data = Bytes> + Unpin + Send + 'static,
-    Out: Body,
+    Out: Body + Send,
 {
     type Response = Response<LimitedBody<Out>>;
     type Error = S::Error;
@@ -69,13 +71,27 @@ where
             account_headers.remove_from(&mut head.headers);
             let mut body = LimitedBody::request(body, config.clone());
             let read_body = body.buffer(config.policies.most_body_bytes());
-            let mut admission = match limiter.admit(&head, peer(&head), policy::Body::Unread, Some(read_body)).await {
-                Ok(admission) => admission,
-                Err(refusal) => return Ok(refusal.map(LimitedBody::refusal)),
-            };
+            let mut check = Check::new(&limiter.engine);
+            let mut admission =
+                match limiter.admit(&mut check, &head, peer(&head), policy::Body::Unread, Some(read_body)).await {
+                    Ok(admission) => admission,
+                    Err(refusal) => return Ok(refusal.map(LimitedBody::refusal)),
+                };
             account_headers.add(&mut head.headers, std::mem::take(&mut admission.account_headers));
             admission.prepare_frames(&mut head.headers, &mut body.buffered);
-            Ok(admission.meter(inner.call(Request::from_parts(head, body)).await?))
+            let (method, grpc_type, origin) =
+                (head.method.clone(), grpc_type_of(&head), head.headers.get(ORIGIN).cloned());
+            let response = inner.call(Request::from_parts(head, body)).await?;
+            check.ticket = std::mem::take(&mut admission.ticket);
+            check.ticket.on_response(response.status(), response.headers());
+            let length = if admission.is_head { Some(0) } else { response.body().size_hint().exact() };
+            if check.is_download(&method, || length)
+                && let Err(refusal) = Box::pin(check.admit_download(length)).await
+            {
+                return Ok(refuse(&check, &refusal, grpc_type, origin.as_ref()).map(LimitedBody::refusal));
+            }
+            admission.ticket = check.ticket;
+            Ok(admission.meter(response))
         })
     }
 }

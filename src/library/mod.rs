@@ -8,6 +8,7 @@ mod take;
 use std::collections::VecDeque;
 use std::fmt;
 use std::future::Ready;
+use std::mem::take;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -46,17 +47,18 @@ impl RateLimiter {
     /// `peer` is the connection's address; `trusted_proxies` applies. `body` is as it was sent. `form:` and `json:`
     /// keys refuse a request without it. Only if it is given do `json` matchers, `_method` and a token estimate see it.
     pub async fn check(&self, head: &Parts, peer: IpAddr, body: Option<&[u8]>) -> Result<Admission, Response<Bytes>> {
-        self.admit(head, Some(peer), body.map_or(Body::Unavailable, Body::Whole), None::<Ready<_>>).await
+        let body = body.map_or(Body::Unavailable, Body::Whole);
+        self.admit(&mut Check::new(&self.engine), head, Some(peer), body, None::<Ready<_>>).await
     }
 
     async fn admit(
         &self,
+        check: &mut Check<'_>,
         head: &Parts,
         peer: Option<IpAddr>,
         body: Body<'_>,
         read_body: Option<impl Future<Output = Result<Option<Bytes>, Failure>>>,
     ) -> Result<Admission, Response<Bytes>> {
-        let mut check = Check::new(&self.engine);
         let decided = async {
             let peer = peer.ok_or(Refusal::Unavailable("the rate limiter is not given the client's address"))?;
             let ip = self.engine.identify(peer, false, &head.headers).ip;
@@ -65,21 +67,33 @@ impl RateLimiter {
         };
         let origin = head.headers.get(ORIGIN);
         if let Err(refusal) = decided.await {
-            let grpc_type = head.headers.get(CONTENT_TYPE).filter(|kind| is_grpc(kind));
-            let mut response = check.refuse(&refusal, grpc_type.cloned(), HeaderMap::new());
-            check.add_headers(response.headers_mut(), origin, true);
-            return Err(response);
+            return Err(refuse(check, &refusal, grpc_type_of(head), origin));
         }
         let mut headers = HeaderMap::new();
         check.add_headers(&mut headers, origin, false);
         Ok(Admission {
-            account_headers: check.bill.account_headers,
-            ticket: check.ticket,
-            quote: check.bill.quote,
+            account_headers: take(&mut check.bill.account_headers),
+            ticket: take(&mut check.ticket),
+            quote: check.bill.quote.take(),
             headers,
             is_head: head.method == Method::HEAD,
         })
     }
+}
+
+fn refuse(
+    check: &Check<'_>,
+    refusal: &Refusal<'_>,
+    grpc_type: Option<HeaderValue>,
+    origin: Option<&HeaderValue>,
+) -> Response<Bytes> {
+    let mut response = check.refuse(refusal, grpc_type, HeaderMap::new());
+    check.add_headers(response.headers_mut(), origin, true);
+    response
+}
+
+fn grpc_type_of(head: &Parts) -> Option<HeaderValue> {
+    head.headers.get(CONTENT_TYPE).filter(|kind| is_grpc(kind)).cloned()
 }
 
 impl fmt::Debug for RateLimiter {
@@ -141,6 +155,6 @@ impl Admission {
 
     fn on_head<B>(&mut self, response: &mut Response<B>) {
         self.ticket.on_response(response.status(), response.headers());
-        quota::merge(response.headers_mut(), std::mem::take(&mut self.headers));
+        quota::merge(response.headers_mut(), take(&mut self.headers));
     }
 }

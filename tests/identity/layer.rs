@@ -198,3 +198,17 @@ async fn a_tonic_client_reads_a_refusal_as_resource_exhausted() {
     assert_eq!(refusal.code(), Code::ResourceExhausted);
     assert!(refusal.metadata().contains_key("grpc-retry-pushback-ms"));
 }
+
+#[tokio::test]
+async fn parallel_downloads_stop_at_the_limit() {
+    let all_admitted = std::sync::Arc::new(tokio::sync::Barrier::new(20));
+    let download = get(async move || {
+        all_admitted.wait().await;
+        vec![0_u8; 300_000]
+    });
+    let limiter = limiter("policy.p = { limit = '1MB/h', actual_cost = 'bytes' }");
+    let address = serve(&limiter, Router::new().route("/", download)).await;
+    let answers = futures_util::future::join_all((0..20).map(|_| send(address, "GET", ""))).await;
+    let count = |status: u16| answers.iter().filter(|answer| answer.status() == status).count();
+    assert_eq!([count(200), count(429)], [4, 16]);
+}

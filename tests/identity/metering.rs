@@ -460,6 +460,16 @@ fn a_model_that_is_still_writing_is_stopped_when_its_client_leaves() {
 }
 
 #[test]
+fn a_shutdown_does_not_wait_for_ever_for_a_models_reply() {
+    let (origin, model) = paused(String::new(), String::new());
+    let mut gate = Gate::start(&format!("shutdown.timeout = '100ms'\n{TOKENS}"), &origin.address);
+    let mut wire = gate.connect();
+    wire.send(CHAT, &[JSON], b"{}");
+    model.asked.recv().unwrap();
+    assert!(gate.stop().success() && !gate.log().contains("panic"), "{}", gate.log());
+}
+
+#[test]
 fn calls_that_run_no_model_pass_when_the_budget_is_spent() {
     let fleet = Fleet::serving("[policy.p]\nlimit = '1000/h'\nactual_cost = 'tokens'", None, model());
     assert_eq!([chat(&fleet, json!({})).status(), chat(&fleet, json!({})).status()], [200, 429]);
