@@ -56,15 +56,15 @@ enum Stage {
     Complete,
 }
 
-/// Where in a reply its cost is still to come.
+/// A reply whose cost is still to come, at its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Awaited {
     /// A model's stream.
-    EndOfStream,
+    Stream,
     /// A model's JSON, which it may not have begun to write.
-    EndOfModelReply,
+    ModelReply,
     /// Other JSON.
-    EndOfDocument,
+    Document,
 }
 
 /// Follows one response. Dropping it settles the request by what has passed.
@@ -166,11 +166,11 @@ impl Meter {
         let Progress { stage, model, numbers, .. } = &self.progress;
         match model.as_ref().map(|(_, reader)| reader).filter(|reader| reader.awaits_usage()) {
             _ if *stage != Stage::Passing => None,
-            Some(reader) if reader.is_stream() => Some(Awaited::EndOfStream),
-            Some(_) => Some(Awaited::EndOfModelReply),
+            Some(reader) if reader.is_stream() => Some(Awaited::Stream),
+            Some(_) => Some(Awaited::ModelReply),
             None => {
                 let is_unfinished = |(_, reader): &(_, Reader)| reader.awaits_usage() && !reader.is_stream();
-                numbers.iter().any(is_unfinished).then_some(Awaited::EndOfDocument)
+                numbers.iter().any(is_unfinished).then_some(Awaited::Document)
             }
         }
     }

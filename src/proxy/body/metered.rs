@@ -24,10 +24,10 @@ const CLOSING_TOKENS: u64 = 4;
 /// How long the rest of a reply is read for its usage, after its client has left.
 const fn read_on_for(awaited: Awaited) -> Duration {
     Duration::from_secs(match awaited {
-        Awaited::EndOfStream => 2,
-        Awaited::EndOfDocument => 10,
+        Awaited::Stream => 2,
+        Awaited::Document => 10,
         // As long as the SDKs wait. Some servers send the head first, and blanks until the model has finished.
-        Awaited::EndOfModelReply => 600,
+        Awaited::ModelReply => 600,
     })
 }
 
@@ -83,7 +83,7 @@ async fn read_on(mut meter: Box<Meter>, mut download: Download) {
     poll_fn(|cx| {
         while let Some(awaited) = meter.awaited() {
             if meter.poll_frame(download.as_mut(), cx).is_pending() {
-                let is_writing = awaited == Awaited::EndOfStream && meter.output_seen() > when_left + CLOSING_TOKENS;
+                let is_writing = awaited == Awaited::Stream && meter.output_seen() > when_left + CLOSING_TOKENS;
                 return if is_writing { Poll::Ready(()) } else { Poll::Pending };
             }
         }
