@@ -15,11 +15,13 @@ pub mod snapshot;
 #[cfg(test)]
 mod tests;
 
+use std::hint::black_box;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 pub use clock::{Clock, WallOffset};
 pub use key::{Companion, Key, LOG_PREFIX, LOG_SHARDS, LogName, ShardId, Shards};
@@ -105,6 +107,16 @@ impl Keyspace {
     /// that another thread has made since.
     pub fn lock(&self, shards: Shards) -> Locked<'_> {
         Locked::new(self, shards)
+    }
+
+    /// Brings these logs into the processor's cache. It goes in short passes, so that the reads wait for memory together
+    /// and not one after another. A log whose shard is held is left out.
+    pub fn warm<'a>(&self, logs: impl Iterator<Item = &'a [u8]>) {
+        let hold = |key: Key<'a>| Some((self.shards[key.shard().index()].0.try_lock()?, key));
+        let held: SmallVec<[_; 16]> = logs.filter_map(|log| hold(self.log_key(log))).collect();
+        let records: SmallVec<[_; 16]> = held.iter().filter_map(|(shard, key)| shard.likely_record(*key)).collect();
+        records.iter().for_each(|record| _ = black_box((record.name().len(), record.set.len(), record.notes.tier)));
+        records.iter().for_each(|record| _ = black_box((record.set.time_at(0), record.set.newest_time())));
     }
 
     pub fn max_memory(&self) -> usize {

@@ -136,6 +136,11 @@ impl Shard {
         self.index.iter_hash(widen(key.hash)).map(|&at| at as usize).find(|&at| key.is(self.records[at].name()))
     }
 
+    /// The record that probably has this key, found without reading any.
+    pub fn likely_record(&self, key: Key<'_>) -> Option<&Record> {
+        self.index.iter_hash(widen(key.hash)).next().map(|&at| self.record(at as usize))
+    }
+
     /// Adds an empty record, which the caller must fill or remove.
     pub fn insert(&mut self, key: Key<'_>, origin: Option<Origin>) -> usize {
         let position = self.records.len();

@@ -154,6 +154,10 @@ impl KeySpec {
 
     /// Whether some request could have a client of this name.
     pub fn can_spell(&self, client: &[u8]) -> bool {
+        // The usual name of a take. Without this shortcut, a pipelined `RL.TAKE` runs 8% more instructions.
+        if matches!(*self.sources, [Source::Account]) && self.hash != Some(true) && is_plain(client) {
+            return true;
+        }
         let by_address = Self { ipv4_prefix: self.ipv4_prefix, ipv6_prefix: self.ipv6_prefix, ..Self::default() };
         let is_address = |text: &[u8]| by_address.client_of(&[text]).is_ok_and(|name| name.as_bytes() == text);
         let is_digest =
@@ -173,9 +177,8 @@ impl KeySpec {
 
     /// Whether `part` is the one spelling of the value that it stands for: `a%40b` is, and `a@b` and `%61` are not.
     fn is_spelling(&self, source: &Source, part: &[u8]) -> bool {
-        let is_plain = |byte: &u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-');
-        if part.len() <= LONGEST_PLAIN_VALUE && part.iter().all(is_plain) {
-            return !part.is_empty();
+        if is_plain(part) {
+            return true;
         }
         let value: Vec<u8> = percent_encoding::percent_decode(part).collect();
         let mut spelled = Name::new();
@@ -184,7 +187,7 @@ impl KeySpec {
             &if *source == Source::Host { fold_case(&value) } else { value[..].into() },
             &mut spelled,
         );
-        *spelled == *part
+        !part.is_empty() && *spelled == *part
     }
 
     /// The address or network in a client's name. A value that merely looks like one is the client's own choice, and
@@ -258,6 +261,20 @@ impl KeySpec {
             }
         }
     }
+}
+
+/// Whether the value is neither escaped, folded nor shortened.
+fn is_plain(value: &[u8]) -> bool {
+    const IS_KEPT: [bool; 256] = {
+        let mut table = [false; 256];
+        let mut byte = 0;
+        while byte < 256 {
+            table[byte] = matches!(byte as u8, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-');
+            byte += 1;
+        }
+        table
+    };
+    (1..=LONGEST_PLAIN_VALUE).contains(&value.len()) && value.iter().all(|&byte| IS_KEPT[usize::from(byte)])
 }
 
 fn write_digest(value: &[u8], out: &mut Name) {

@@ -352,6 +352,18 @@ fn a_pipeline_is_answered_in_order(store: Option<&Redis>) {
     assert!(taken.iter().map(|taken| (taken.0, taken.1)).eq(expected));
     assert!(calls() < 100.0 && (calls() > 0.0) == store.is_some(), "{} calls", calls());
 
+    // Refused takes, whose replies have no id, between all that can interrupt a run of takes.
+    let never = "RL.TAKE p c 2000\n";
+    let lines = ["RL.TAKE p c x\n", "RL.TAKE p c 0\n", "PING\n", "RL.TAKE\n", "RL.TAKE p c 2000 WAIT 9\n", "*x\n"];
+    let mut replies = String::new();
+    send(fleet.first(), &lines.map(|line| never.repeat(17) + line).concat()).read_to_string(&mut replies).unwrap();
+    let replies = replies.replace("*4\r\n:0\r\n:1500\r\n:-1\r\n$-1\r\n", ".").replace("\r\n", " ");
+    assert_eq!(
+        replies.replace(&".".repeat(17), "|"),
+        "|-ERR the cost must be a whole number from 0 to 2^53 |*4 :1 :1500 :0 $-1 |+PONG \
+         |-ERR wrong number of arguments for 'rl.take' command ||.-ERR Protocol error: invalid multibulk length "
+    );
+
     let id = taken[0].3.as_ref().unwrap();
     let lines =
         format!("RL.SETTLE p a {id} 0\nRL.TAKE p a 0\nRL.TAKE p\nRL.TAKE p a x\nRL.TAKE p b 0\nECHO \"a b\"\nQUIT");

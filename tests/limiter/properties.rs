@@ -203,10 +203,12 @@ impl<'b> Worker<'b> {
             cost,
             wait: Span::ZERO,
         };
-        let Taken { answer, remaining } = match self.takes.take_at_once(&take) {
-            Some(taken) => taken.unwrap(),
-            None => self.takes.take(take).await.unwrap(),
-        };
+        let mut taken = None;
+        match self.takes.is_quick(&take) {
+            true => self.takes.take_at_once(&[take], |answer| taken = Some(answer)),
+            false => taken = Some(self.takes.take(take).await),
+        }
+        let Taken { answer, remaining } = taken.unwrap().unwrap();
 
         let ban = policy.ban.filter(|_| !looks);
         let impatient = Arc::new(Policy { max_wait: Span::ZERO, ban, ..Policy::clone(policy) });

@@ -95,8 +95,14 @@ impl Reply {
         self.bytes.extend_from_slice(b"\r\n");
     }
 
+    /// Most numbers have one or two digits.
     fn header(&mut self, kind: u8, number: usize) {
-        self.line(kind, itoa::Buffer::new().format(number).as_bytes());
+        let digit = |number: usize| b'0' + (number % 10) as u8;
+        match number {
+            ..10 => self.bytes.extend_from_slice(&[kind, digit(number), b'\r', b'\n']),
+            10..100 => self.bytes.extend_from_slice(&[kind, digit(number / 10), digit(number), b'\r', b'\n']),
+            _ => self.line(kind, itoa::Buffer::new().format(number).as_bytes()),
+        }
     }
 
     fn blob(&mut self, kind: u8, text: &[u8]) {
@@ -127,7 +133,10 @@ impl Reply {
     }
 
     pub fn integer(&mut self, number: i64) {
-        self.line(b':', itoa::Buffer::new().format(number).as_bytes());
+        match usize::try_from(number) {
+            Ok(count) => self.count(count),
+            Err(_) => self.line(b':', itoa::Buffer::new().format(number).as_bytes()),
+        }
     }
 
     pub fn count(&mut self, number: usize) {

@@ -16,6 +16,7 @@ use super::batch::Batch;
 use super::buffered::Buffered;
 use super::dispatch::{self, Pending};
 use super::migrate;
+use crate::admin::commands::rl::take::answer_gathered;
 use crate::admin::limits::{
     AUTHENTICATED, MAX_INPUT, MAX_UNREAD, TIME_TO_AUTHENTICATE, TIME_TO_READ, UNAUTHENTICATED, WORKER,
 };
@@ -115,6 +116,7 @@ impl Connection {
             }
             self.io.update_reply_share();
             let pause = self.run_commands();
+            answer_gathered(&mut self.session, &mut self.io.reply);
             self.io.input.update_share(self.session.held_bytes() + self.parser.held_bytes());
             self.io.update_reply_share();
             let is_open = if self.session.is_authenticated() {

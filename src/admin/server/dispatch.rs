@@ -1,9 +1,10 @@
 //! From a command's name and arguments to its reply.
 
 use super::forward;
+use crate::admin::commands::rl::take::answer_gathered;
 use crate::admin::commands::transaction;
 use crate::admin::db::{Db, is_log_key};
-use crate::admin::protocol::{Args, Error, Reply, Result};
+use crate::admin::protocol::{Args, Error, Reply, Result, is};
 use crate::admin::registry::TABLE;
 use crate::admin::state::{Call, Command, Flags, Later, Role, Run, Session, SessionCall, Started, Wait};
 
@@ -14,6 +15,9 @@ const FOR_WORKERS: &[&str] = &[
     "rl.take", "rl.settle", "rl.status", "rl.client", "rl.policies", "ping", "echo", "select", "info", "multi", "exec",
     "discard", "client|id", "client|setname", "client|getname", "client|setinfo",
 ];
+
+/// Deciding this many takes together lets their logs be read from memory at once.
+const MOST_GATHERED: usize = 16;
 
 /// A command whose reply is not written yet.
 pub enum Pending {
@@ -33,10 +37,13 @@ pub fn is_batched(argv: Args) -> bool {
     argv.first().and_then(|name| TABLE.get(name)).is_some_and(|command| matches!(command.run, Run::Batched(_)))
 }
 
-/// Runs or queues one command. An empty one gets no reply.
+/// Runs or queues one command. An empty one gets no reply. After the last, call [`answer_gathered`].
 pub fn execute(session: &mut Session, argv: Args, reply: &mut Reply) -> Option<Pending> {
     let name = argv.first()?;
-    let start = reply.bytes().len();
+    if !is(name, "rl.take") || session.gathered_takes.len() == MOST_GATHERED {
+        answer_gathered(session, reply);
+    }
+    let mut start = reply.bytes().len();
     reply.begin();
     let mut result = match check(session, argv) {
         Ok((command, args)) if transaction::queues(session, command) => {
@@ -45,6 +52,11 @@ pub fn execute(session: &mut Session, argv: Args, reply: &mut Reply) -> Option<P
         Ok((command, args)) => run(session, command, args, reply),
         Err(error) => Err(transaction::fail(session, name, error)),
     };
+    if !session.gathered_takes.is_empty() && !matches!(result, Ok(None)) {
+        // This take could not join the others, and its reply comes after theirs.
+        answer_gathered(session, reply);
+        start = reply.bytes().len();
+    }
     let pending = result.as_mut().ok().and_then(Option::take);
     reply.finish(start, result.map(drop));
     let server = &session.server;
@@ -95,7 +107,7 @@ fn run(session: &mut Session, command: &'static Command, args: Args, reply: &mut
         }
         Run::OnSession(run) => run(&mut SessionCall { command, table, session, reply }, args).map(|()| None),
         Run::Async(start) => Ok(Some(Pending::later(command, start(session, args)?))),
-        Run::Batched(start) => Ok(start(session, args, reply)?.map(Pending::Batched)),
+        Run::Batched(start) => Ok(start(session, args)?.map(Pending::Batched)),
         Run::Container => Err(Error::arity(command.name)),
     }
 }

@@ -32,8 +32,8 @@ pub enum Run {
     /// With nothing locked, and awaited before the connection's next command. It cannot be part of a transaction.
     Async(fn(&Session, Args) -> Result<Later>),
     /// As `Async`, but the next such command of a pipeline starts before this one has its reply. With `None`
-    /// it has written its reply at once.
-    Batched(fn(&Session, Args, &mut Reply) -> Result<Option<Started>>),
+    /// it has joined the session's gathered takes.
+    Batched(fn(&mut Session, Args) -> Result<Option<Started>>),
     /// Only its subcommands run.
     Container,
 }

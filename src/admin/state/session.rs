@@ -5,6 +5,7 @@ use std::rc::Rc;
 use super::clients::Client;
 use super::{Role, Server, Watch};
 use crate::admin::protocol::Result;
+use crate::engine::take::Take;
 
 pub enum State {
     /// Until `AUTH` or `HELLO` gives the password.
@@ -33,6 +34,8 @@ pub struct Session {
     pub state: State,
     pub role: Role,
     pub watch: Option<Watch>,
+    /// Takes of a pipeline that are to be decided together, before anything else is done or answered.
+    pub gathered_takes: Vec<Take>,
 }
 
 impl State {
@@ -50,6 +53,7 @@ impl Session {
             role: Role::default(),
             server,
             watch: None,
+            gathered_takes: Vec::new(),
         }
     }
 

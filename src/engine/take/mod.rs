@@ -38,6 +38,14 @@ impl Take {
         &self.rules.policies.all()[self.index]
     }
 
+    fn purpose(&self) -> Purpose {
+        if self.cost == 0 { Purpose::Look } else { Purpose::Spend { wait: self.wait, is_weighted: self.cost > 1 } }
+    }
+
+    fn has_terms_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.rules, &other.rules) && self.index == other.index && self.purpose() == other.purpose()
+    }
+
     fn charge<'p>(&self, policy: &'p Arc<Policy>) -> Charge<'p> {
         let tier = self.tier.unwrap_or_default();
         Charge { policy, index: self.index, log: Name::from_slice(&self.log), tier, cost: self.cost.max(1), ip: None }
@@ -100,26 +108,36 @@ impl Takes {
         self.finish(&bill, &verdict, ticket)
     }
 
-    /// As [`Self::take`], without the cost of a future, for the usual take. With `None` it has done nothing.
-    pub fn take_at_once(&self, take: &Take) -> Option<Result<Taken, &'static str>> {
-        if self.limiter.shared().is_some() || !take.wait.is_zero() || take.cost == 0 || take.policy().deny {
-            return None;
-        }
-        let policy = self.policy_for(take);
-        let mut bill = Bill::default();
-        let mut charge = take.charge(&policy);
-        if take.tier.is_none() && !policy.tiers.is_empty() {
-            let plan = self.limiter.local().plan_of_client(take.policy(), charge.client_bytes());
-            charge.tier = take.policy().tier_of_name(charge.client_bytes(), plan.as_deref());
-        }
-        bill.charges.push(charge);
-        let (verdict, ticket) = self.limiter.admit_at_once(&take.rules, &bill);
-        Some(self.finish(&bill, &verdict, ticket))
+    /// Whether [`Self::take_at_once`] can decide it.
+    pub fn is_quick(&self, take: &Take) -> bool {
+        self.limiter.shared().is_none() && take.wait.is_zero() && take.cost > 0 && !take.policy().deny
     }
 
-    fn policy_for(&self, &Take { ref rules, index, cost, wait, .. }: &Take) -> Arc<Policy> {
-        let purpose = if cost == 0 { Purpose::Look } else { Purpose::Spend { wait, is_weighted: cost > 1 } };
-        self.variants.borrow_mut().get(rules, index, purpose)
+    /// As [`Self::take`] for each in turn, without the cost of futures. Each must be [`Self::is_quick`].
+    pub fn take_at_once(&self, takes: &[Take], mut answer: impl FnMut(Result<Taken, &'static str>)) {
+        let local = self.limiter.local();
+        if takes.len() > 1 {
+            local.keyspace().warm(takes.iter().map(|take| &take.log[..]));
+        }
+        for alike in takes.chunk_by(Take::has_terms_of) {
+            let policy = self.policy_for(&alike[0]);
+            let mut bill = Bill::default();
+            bill.charges.push(alike[0].charge(&policy));
+            for take in alike {
+                let charge = &mut bill.charges[0];
+                *charge = take.charge(&policy);
+                if take.tier.is_none() && !policy.tiers.is_empty() {
+                    let plan = local.plan_of_client(take.policy(), charge.client_bytes());
+                    charge.tier = take.policy().tier_of_name(charge.client_bytes(), plan.as_deref());
+                }
+                let (verdict, ticket) = self.limiter.admit_at_once(&take.rules, &bill);
+                answer(self.finish(&bill, &verdict, ticket));
+            }
+        }
+    }
+
+    fn policy_for(&self, take: &Take) -> Arc<Policy> {
+        self.variants.borrow_mut().get(&take.rules, take.index, take.purpose())
     }
 
     fn finish(&self, bill: &Bill<'_>, verdict: &Verdict, ticket: Ticket) -> Result<Taken, &'static str> {

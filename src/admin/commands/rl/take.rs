@@ -59,7 +59,7 @@ impl<'a> Options<'a> {
     }
 }
 
-fn take(session: &Session, args: Args, reply: &mut Reply) -> Result<Option<Started>> {
+fn take(session: &mut Session, args: Args) -> Result<Option<Started>> {
     let rules = session.server.limiter.rules();
     let index = place_of_policy(&rules.policies, args[0])?;
     let policy = &rules.policies.all()[index];
@@ -68,12 +68,24 @@ fn take(session: &Session, args: Args, reply: &mut Reply) -> Result<Option<Start
     let plan = plan.map(|plan| known_plan(&rules.policies, plan)).transpose()?;
     let tier = plan.map(|plan| policy.tier_of_name(args[1], Some(plan)));
     let take = Take { rules, index, log, tier, cost, wait };
-    if let Some(taken) = session.server.takes.take_at_once(&take) {
-        return write(reply, taken).map(|()| None);
+    if session.server.takes.is_quick(&take) {
+        session.gathered_takes.push(take);
+        return Ok(None);
     }
     let server = session.server.clone();
     let reply = later(session, async move |reply| write(reply, server.takes.take(take).await))?;
     Ok(Some(Started { reply, may_block: cost > 0 && !wait.is_zero() }))
+}
+
+/// Decides the takes that the session has gathered, and writes their replies.
+pub fn answer_gathered(session: &mut Session, reply: &mut Reply) {
+    if session.gathered_takes.is_empty() {
+        return;
+    }
+    reply.begin();
+    let answer = |taken| write(reply, taken).unwrap_or_else(|error| reply.error(&error));
+    session.server.takes.take_at_once(&session.gathered_takes, answer);
+    session.gathered_takes.clear();
 }
 
 /// Any policy's tier will do, so that a worker can give a client's plan with every take.
@@ -100,7 +112,7 @@ fn write(reply: &mut Reply, taken: std::result::Result<Taken, &str>) -> Result {
     Ok(())
 }
 
-fn settle(session: &Session, args: Args, _: &mut Reply) -> Result<Option<Started>> {
+fn settle(session: &mut Session, args: Args) -> Result<Option<Started>> {
     let rules = session.server.limiter.rules();
     let index = place_of_policy(&rules.policies, args[0])?;
     let log = check_name(session, &rules.policies, &rules.policies.all()[index], args[1])?;
