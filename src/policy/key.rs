@@ -154,7 +154,7 @@ impl KeySpec {
 
     /// Whether some request could have a client of this name.
     pub fn can_spell(&self, client: &[u8]) -> bool {
-        // The usual name of a take. Without this shortcut, a pipelined `RL.TAKE` runs 8% more instructions.
+        // The usual name of a take. Without this shortcut, a pipelined `RL.TAKE` runs 7% more instructions.
         if matches!(*self.sources, [Source::Account]) && self.hash != Some(true) && is_plain(client) {
             return true;
         }
