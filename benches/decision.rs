@@ -2,10 +2,13 @@
 #![allow(clippy::unwrap_used)]
 
 use std::hint::black_box;
+use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Instant;
 
 use criterion::{Criterion, criterion_group, criterion_main};
+use weirgate::RateLimiter;
 use weirgate::keyspace::{Clock, Keyspace};
 use weirgate::limiter::{Decision, Local};
 use weirgate::policy::{Charge, Policy};
@@ -59,5 +62,37 @@ fn decisions(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, decisions);
+/// The same through the library, which also names the client and, for a request, writes the quota headers.
+fn library(criterion: &mut Criterion) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let limiter = RateLimiter::builder().limit("api", "1000000/100ms").build().unwrap();
+    let addresses: Vec<IpAddr> = (0..CLIENTS as u32).map(|number| Ipv4Addr::from(number << 8).into()).collect();
+    let names: Vec<String> = addresses.iter().map(IpAddr::to_string).collect();
+    let (head, ()) = http::Request::get("/").body(()).unwrap().into_parts();
+    let mut time = |name: &str, call: &dyn Fn(u64)| {
+        criterion.bench_function(name, |bencher| {
+            bencher.iter_custom(|calls| {
+                let started = Instant::now();
+                call(calls);
+                started.elapsed()
+            });
+        });
+    };
+    time("library, take", &|calls| {
+        runtime.block_on(async {
+            for name in names.iter().cycle().take(calls as usize) {
+                assert!(limiter.take("api", name, 1).await.is_ok());
+            }
+        });
+    });
+    time("library, check a request", &|calls| {
+        runtime.block_on(async {
+            for address in addresses.iter().cycle().take(calls as usize) {
+                assert!(limiter.check(&head, *address, None).await.is_ok());
+            }
+        });
+    });
+}
+
+criterion_group!(benches, decisions, library);
 criterion_main!(benches);

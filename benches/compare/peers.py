@@ -62,9 +62,9 @@ def certificate(server: Server) -> Path:
     return path
 
 
-def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, str] | None = None) -> None:
+def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, str] | None = None, limit: str = "") -> None:
     row = setup.row
-    limit = "1/h" if row.refuse else f"{ADMIT_PER_MINUTE * setup.cost}/{setup.window}"
+    limit = limit or ("1/h" if row.refuse else f"{ADMIT_PER_MINUTE * setup.cost}/{setup.window}")
     lines = [f"listen = '{server.address}'", f"threads = {row.threads}", "state_file = 'state'"]
     lines += [f"admin.listen = '127.0.0.1:{free_port()}'", f"metrics.listen = '127.0.0.1:{free_port()}'"]
     lines += ["mode = 'decide'", "trusted_proxies = '127.0.0.1'"] if row.decide else [f"upstream = '{setup.upstream}'"]
@@ -79,6 +79,15 @@ def weirgate(server: Server, setup: Setup, extra: str = "", policies: dict[str, 
 def weirgate_1000_policies(server: Server, setup: Setup) -> None:
     policies = {f"p{n}": f"key = 'header:X-Api-Key'\nmatch.path = '/v1/service{n}/**'" for n in range(1000)}
     weirgate(server, setup, policies=policies)
+
+
+def weirgate_bytes(server: Server, setup: Setup) -> None:
+    weirgate(server, setup, policies={"api": "key = 'header:X-Api-Key'\nactual_cost = 'bytes'"}, limit="1000T/min")
+
+
+def weirgate_usage_page(server: Server, setup: Setup) -> None:
+    """It answers without the upstream, as its peers do in decision mode."""
+    weirgate(server, replace(setup, row=replace(setup.row, decide=False)), f"usage_path = '{setup.row.path}'")
 
 
 def weirgate_accounts(server: Server, setup: Setup) -> None:
@@ -213,6 +222,9 @@ PEERS: dict[str, Peer] = {
     "weirgate-jwt": weirgate_tokens,
     "weirgate-long-jwt": partial(weirgate_tokens, padding=400),
     "weirgate-long-key": partial(weirgate_tokens, padding=400, verify=False),
+    "weirgate-bytes": weirgate_bytes,
+    "weirgate-outbound": partial(weirgate, extra="mode = 'outbound'"),
+    "weirgate-usage-page": weirgate_usage_page,
     "weirgate-shared": weirgate_shared,
     "weirgate-cluster": weirgate_cluster,
     "weirgate-cost-20000": varied(weirgate, cost=20_000),
