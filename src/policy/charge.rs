@@ -7,7 +7,6 @@ use http::{HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
 use super::{Limits, Name, Policy, Problem, Quote, Source};
-use crate::keyspace::LOG_PREFIX;
 use crate::zset::Weight;
 
 /// One request's claim on one log.
@@ -34,7 +33,7 @@ impl<'p> Charge<'p> {
     }
 
     pub fn client_bytes(&self) -> &[u8] {
-        self.log.get(LOG_PREFIX.len() + self.policy.name.len() + 1..).unwrap_or_default()
+        self.policy.client_in(&self.log)
     }
 }
 

@@ -214,6 +214,11 @@ impl Policy {
         name
     }
 
+    /// The reverse of [`Self::log_name`].
+    pub fn client_in<'l>(&self, log: &'l [u8]) -> &'l [u8] {
+        log.get(LOG_PREFIX.len() + self.name.len() + 1..).unwrap_or_default()
+    }
+
     /// The policy that CORS preflights come under: they carry no credential, so they are counted apart, by address.
     pub(super) fn for_preflights(&self) -> Self {
         let scaled =

@@ -140,7 +140,7 @@ fn the_example_takes_looks_and_settles(store: Option<&Redis>) {
     assert_eq!(fleet.take("mail c 20 PLAN free"), (0, 10, -1, None));
 
     let id = fleet.id("exports acme 600000");
-    assert_eq!(fleet.other().admin::<Vec<String>>("ZRANGE rate:exports:acme 0 -1"), [&*id]);
+    assert_eq!(fleet.other().admin::<Vec<String>>("ZRANGE rate:exports:acme 0 -1"), [format!("{id}:600000")]);
     assert!(matches!(fleet.take("exports acme 600000"), (0, 400_000, 3_000_000..=3_600_000, None)));
     assert_eq!(settle(fleet.first(), "exports acme", &id, 1000), 1);
     assert!(matches!(fleet.take("exports acme 600000"), (1, 399_000, 0, Some(_))));
@@ -246,12 +246,15 @@ fn a_slot_in_a_store_outlasts_its_replica() {
 
 fn work_that_outlasts_its_window_is_charged_its_excess(store: Option<&Redis>) {
     let fleet = Fleet::start(store, "policy.p = { match = [], limit = '100/50ms' }");
-    let id = fleet.id("p a 10");
+    let [id, second_id] = ["p a 10"; 2].map(|take| fleet.id(take));
     eventually("it has left the window", || fleet.left("p a") == 100);
     fleet.first().admin::<()>("RL.OVERRIDE p a 100/h 1h");
     fleet.first().admin::<()>("DEL rate:p:a");
-    assert_eq!([fleet.other(), fleet.first()].map(|gate| settle(gate, "p a", &id, 50)), [1, 0]);
+    assert_eq!([fleet.first(), fleet.other()].map(|gate| settle(gate, "p a", &id, 50)), [1, 0]);
     assert_eq!(fleet.left("p a"), 60);
+    // Another replica does not know what the take reserved, and so charges all but 1.
+    assert_eq!([fleet.other(), fleet.first()].map(|gate| settle(gate, "p a", &second_id, 30)), [1, 0]);
+    assert_eq!(fleet.left("p a"), if store.is_some() { 31 } else { 40 });
 }
 
 fn a_calendar_take_is_merged_only_after_its_lease(store: Option<&Redis>) {
@@ -394,7 +397,6 @@ fn bad_arguments_are_refused_and_spend_nothing() {
     let fleet = Fleet::start(
         None,
         "policy.p = { match = [], limit = '5/h' }
-        policy.folded = { match = [], fold_case = true, limit = '5/h' }
         policy.api = { key = 'bearer', limit = '5/h' }",
     );
     let connection = &mut connect(fleet.first());
@@ -405,20 +407,9 @@ fn bad_arguments_are_refused_and_spend_nothing() {
         ("RL.TAKE p a 1 WAIT", "syntax"),
         ("RL.TAKE p a 1 2", "syntax"),
         ("RL.TAKE p a WAIT 86400001", "up to a day"),
-        ("RL.TAKE p a:ban", "no client"),
-        ("RL.TAKE p {a}", "no client"),
-        ("RL.TAKE p a\r\nb", "no client"),
-        ("RL.TAKE p a@b.com", "RL.CLIENT"),
-        ("RL.TAKE p %61", "RL.CLIENT"),
-        ("RL.TAKE p a%2fb", "RL.CLIENT"),
-        ("RL.TAKE p a%", "RL.CLIENT"),
-        ("RL.TAKE p a#1d", "RL.CLIENT"),
-        ("RL.TAKE folded Acme", "RL.CLIENT"),
         ("RL.TAKE p ", "no client"),
         ("RL.CLIENT p ", "empty"),
-        ("RL.TAKE p a PLAN typo", "no tier has the plan 'typo'"),
         ("RL.TAKE api a-raw-key", "RL.CLIENT"),
-        (&format!("RL.TAKE p {}", "a".repeat(65)), "RL.CLIENT"),
         ("RL.SETTLE p a 7 0", "not an id"),
         ("RL.SETTLE p a 01a0c4f2-7b1e-7fd2-9c41-5be0a87f3c16 0", "not an id"),
     ] {
@@ -431,7 +422,7 @@ fn bad_arguments_are_refused_and_spend_nothing() {
 }
 
 #[test]
-fn any_text_has_one_name_that_a_take_accepts() {
+fn any_text_and_its_name_mean_one_log() {
     let fleet = Fleet::start(
         None,
         "policy.p = { match = [], limit = '5/h' }\npolicy.q = { match = [], fold_case = true, limit = '5/h' }",
@@ -439,11 +430,24 @@ fn any_text_has_one_name_that_a_take_accepts() {
     let connection = &mut connect(fleet.first());
     let long = "x".repeat(65);
     for policy in ["p", "q"] {
-        for text in ["a@b.com", "a%40b.com", "Acme", "a:ban", "{a}|b#1d", "Straße", "ǅ", &long, &"@".repeat(64)] {
+        let odd = ["a:ban", "{a}|b#1d", "a\r\nb", "%61", "a%2fb", "a%", "Straße", "ǅ", &long, &"@".repeat(64)];
+        for text in ["a@b.com", "Acme"].into_iter().chain(odd) {
             let name: String = ask(connection, &format!("RL.CLIENT {policy} {text}")).unwrap();
             assert_eq!(fleet.take(&format!("{policy} {name}")).1, 4, "{text}");
+            assert_eq!(fleet.take(&format!("{policy} {text}")).1, 3, "{text}");
+            assert_eq!(ask::<u8>(connection, &format!("RL.RESET {policy} {text}")).unwrap(), 1, "{text}");
         }
     }
+    assert_eq!(fleet.first().keys(), [""; 0]);
+}
+
+#[test]
+fn a_takes_id_is_its_entrys_and_a_plan_without_a_tier_has_the_base_limits() {
+    let fleet =
+        Fleet::start(None, "policy.p = { match = [], limit = '50/h', tier = [{ plan = 'pro', limit = '99/h' }] }");
+    let (_, left, _, id) = fleet.take("p a 20 PLAN free");
+    assert_eq!((left, fleet.first().admin("ZRANGE rate:p:a 0 -1")), (30, vec![format!("{}:20", id.unwrap())]));
+    fleet.first().wait_for_log("no tier names the plan 'free'");
 }
 
 #[test]

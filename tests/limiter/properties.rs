@@ -9,8 +9,8 @@ use jiff::tz::TimeZone;
 use weirgate::keyspace::Shards;
 use weirgate::limiter::{Decision, Ticket, Verdict};
 use weirgate::policy::{ActualCost, Charge, Limit, Limits, Period, Policy, Span, Tier, Window};
-use weirgate::take::{Answer, Take, TakeId, Taken, Takes};
-use weirgate::zset::{Entry, Millis, Weight};
+use weirgate::take::{Answer, Take, Taken, Takes};
+use weirgate::zset::{Entry, EntryId, Millis, Weight};
 
 use crate::bench::{Bench, START, Store, policy, respond};
 use crate::model::{Expected, Model, leaves_at};
@@ -178,7 +178,8 @@ impl Open<'_> {
 struct OpenTake<'b> {
     request: usize,
     charge: Charge<'b>,
-    id: TakeId,
+    id: EntryId,
+    reserved: Weight,
     has_lease: bool,
 }
 
@@ -218,10 +219,10 @@ impl<'b> Worker<'b> {
         assert_eq!(remaining, tightest.map(|usage| usage.remaining()), "request {request}");
         match (answer, expected.outcome) {
             (Answer::WouldPass, Ok(_)) if looks => _ = self.seen.insert("looked"),
-            (Answer::Admitted(id), Ok(time)) if !looks && id.entry.millis() == time => {
-                assert_eq!(id.reserved, tightest.filter(|_| is_recorded).map_or(0, |_| cost));
+            (Answer::Admitted(id), Ok(time)) if !looks && id.millis() == time => {
+                let reserved = tightest.map_or(0, |_| cost);
                 let has_lease = cost > 1 || policy.tracks_flight() || policy.retention().has_calendar();
-                self.open.extend(is_recorded.then_some(OpenTake { request, charge, id, has_lease }));
+                self.open.extend(is_recorded.then_some(OpenTake { request, charge, id, reserved, has_lease }));
             }
             (Answer::RetryAfter(wait), Err(time)) if now + wait == time => _ = self.seen.insert("refused"),
             mismatch => panic!("request {request}: {mismatch:?}"),
@@ -232,9 +233,9 @@ impl<'b> Worker<'b> {
     async fn advance(&mut self, rng: &mut Rng, scale: &Scale, model: &mut Model, now: Millis) {
         self.takes.end_expired_leases();
         for take in std::mem::take(&mut self.open) {
-            let OpenTake { request, charge: Charge { policy, log, .. }, id, has_lease } = &take;
+            let OpenTake { request, charge: Charge { policy, log, .. }, id, has_lease, .. } = &take;
             let client = model.client(log);
-            let is_lease_over = id.entry.millis() + policy.lease.millis() <= now;
+            let is_lease_over = id.millis() + policy.lease.millis() <= now;
             if is_lease_over {
                 client.land(*request);
             }
@@ -242,7 +243,7 @@ impl<'b> Worker<'b> {
                 self.open.push(take);
                 continue;
             }
-            let reserved = id.reserved;
+            let reserved = take.reserved;
             let cost = [0, reserved, scale.cost(rng), scale.cost(rng)][rng.usize(..4)];
             let still_counts = client.still_counts(policy, *request, now);
             let is_open = still_counts || (*has_lease && !is_lease_over);

@@ -1,22 +1,19 @@
 //! Quota for work in another process, which knows a take only by its id and may never settle it.
 //!
 //! A take is a charge like any request's. It is settled through its entry in the log, so any replica can do that. This
-//! process remembers only when its leases end.
+//! process remembers only its leases: when each ends, and what it reserved, since work can outlast its entry.
 
-mod id;
 mod leases;
 mod variants;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
-pub use id::TakeId;
-
 use crate::http::refusal::Refusal;
 use crate::limiter::{Correction, Decision, Limiter, Outcome, Rules, Ticket, Usage, Verdict};
 use crate::policy::{Bill, Charge, Name, Policy, Span};
 use crate::zset::{EntryId, Millis, Weight};
-use leases::Leases;
+use leases::{Lease, Leases};
 use variants::{Purpose, Variants};
 
 /// What a worker asks for.
@@ -61,7 +58,7 @@ pub struct Taken {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answer {
-    Admitted(TakeId),
+    Admitted(EntryId),
     /// The answer to a look.
     WouldPass,
     RetryAfter(Millis),
@@ -143,22 +140,24 @@ impl Takes {
     fn finish(&self, bill: &Bill<'_>, verdict: &Verdict, ticket: Ticket) -> Result<Taken, &'static str> {
         ticket.leave_in_flight();
         // A shadow policy allows what it does not record, and then there is nothing to settle.
-        let mut id = TakeId { entry: EntryId::of_take(verdict.now, 0), reserved: 0 };
+        let mut id = EntryId::of_take(verdict.now, 0);
         if let Some((charge, result)) = bill.charges.iter().zip(&verdict.results).find(|(_, result)| result.recorded) {
-            id = TakeId { entry: result.id(verdict), reserved: result.weight(charge) };
+            id = result.id(verdict);
             if charge.policy.awaits_settlement {
-                self.leases.borrow_mut().insert(&self.limiter, charge.policy, charge.log.clone(), id.entry);
+                let lease = Lease { log: charge.log.clone(), reserved: result.weight(charge) };
+                self.leases.borrow_mut().insert(&self.limiter, charge.policy, id, lease);
             }
         }
         taken(bill, verdict, Answer::Admitted(id))
     }
 
     /// Ends a take's work, and corrects its cost, if it is still open. Says whether it was; afterwards it is not.
-    pub async fn settle(&self, policy: &Policy, log: &Name, id: TakeId, cost: Weight) -> bool {
-        let was_open =
-            self.limiter.correct(Correction { policy, log, id: id.entry, reserved: id.reserved, cost }).await;
+    pub async fn settle(&self, policy: &Policy, log: &Name, id: EntryId, cost: Weight) -> bool {
+        // Another replica's take reserved at least 1, and assuming no more never charges too little.
+        let reserved = self.leases.borrow().reserved(policy, id).unwrap_or(1);
+        let was_open = self.limiter.correct(Correction { policy, log, id, reserved, cost }).await;
         if was_open {
-            self.leases.borrow_mut().remove(policy, id.entry);
+            self.leases.borrow_mut().remove(policy, id);
         }
         was_open
     }

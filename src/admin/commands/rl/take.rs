@@ -1,12 +1,15 @@
-//! The `RL.` commands with which a worker spends quota. They are no operator's edits, so they are not logged.
+//! The `RL.` commands with which a worker spends quota. They are no operator's edits, so they cause no message.
+
+use std::sync::LazyLock;
 
 use super::target::{check_name, place_of_policy};
 use crate::admin::protocol::{Args, Error, Reply, Result, excerpt, is, parser};
 use crate::admin::state::Run::Batched;
 use crate::admin::state::{Command, Flags, Keys, Session, Started, later, row};
-use crate::engine::take::{Answer, Take, TakeId, Taken};
+use crate::engine::take::{Answer, Take, Taken};
 use crate::policy::{Policies, Span};
-use crate::zset::{MAX_WEIGHT, Weight};
+use crate::telemetry::Throttle;
+use crate::zset::{EntryId, MAX_WEIGHT, Weight};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -65,8 +68,7 @@ fn take(session: &mut Session, args: Args) -> Result<Option<Started>> {
     let policy = &rules.policies.all()[index];
     let log = check_name(session, &rules.policies, policy, args[1])?;
     let Options { cost, plan, wait } = Options::read(&args[2..])?;
-    let plan = plan.map(|plan| known_plan(&rules.policies, plan)).transpose()?;
-    let tier = plan.map(|plan| policy.tier_of_name(args[1], Some(plan)));
+    let tier = plan.map(|plan| policy.tier_of_name(policy.client_in(&log), known_plan(&rules.policies, plan)));
     let take = Take { rules, index, log, tier, cost, wait };
     if session.server.takes.is_quick(&take) {
         session.gathered_takes.push(take);
@@ -88,10 +90,14 @@ pub fn answer_gathered(session: &mut Session, reply: &mut Reply) {
     session.gathered_takes.clear();
 }
 
-/// Any policy's tier will do, so that a worker can give a client's plan with every take.
-fn known_plan<'a>(policies: &Policies, plan: &'a [u8]) -> Result<&'a str> {
+/// A plan that no tier of any policy names has the base limits, as for a request. It may be a typing error.
+fn known_plan<'a>(policies: &Policies, plan: &'a [u8]) -> Option<&'a str> {
+    static WARNING: LazyLock<Throttle> = LazyLock::new(Throttle::default);
     let known = str::from_utf8(plan).ok().filter(|plan| policies.names_plan(plan));
-    known.ok_or_else(|| format!("ERR no tier has the plan '{}': add one, or leave out PLAN", excerpt(plan)).into())
+    if known.is_none() && WARNING.is_due() {
+        tracing::warn!("no tier names the plan '{}', which a take gave, so it has the base limits", excerpt(plan));
+    }
+    known
 }
 
 fn write(reply: &mut Reply, taken: std::result::Result<Taken, &str>) -> Result {
@@ -116,7 +122,7 @@ fn settle(session: &mut Session, args: Args) -> Result<Option<Started>> {
     let rules = session.server.limiter.rules();
     let index = place_of_policy(&rules.policies, args[0])?;
     let log = check_name(session, &rules.policies, &rules.policies.all()[index], args[1])?;
-    let id = TakeId::parse(args[2]).ok_or("ERR that is not an id that RL.TAKE gave")?;
+    let id = EntryId::parse(args[2]).filter(|id| id.is_take()).ok_or("ERR that is not an id that RL.TAKE gave")?;
     let cost = cost(args[3])?;
     let server = session.server.clone();
     let reply = later(session, async move |reply| {

@@ -65,6 +65,15 @@ pub fn check_name(session: &Session, policies: &Policies, policy: &Policy, clien
     if (policy.key.can_spell(client) && !is_credential()) || (is_log() && is_printable() && exists()) {
         return Ok(name);
     }
+    // Where no request names clients, a worker may use any text. It means the log that `RL.CLIENT` names.
+    let is_named_freely = policy.matchers.is_empty() || policies.credentials().account_from.is_empty();
+    if is_named_freely
+        && policy.key.sources == [Source::Account]
+        && !is_credential()
+        && let Ok(spelled) = policy.key.client_of(&[client])
+    {
+        return Ok(policy.log_name(spelled.as_bytes()));
+    }
     Err(if excerpt(client).parse::<IpNet>().is_ok() { Target::A_NETWORK } else { Target::NOT_A_NAME })
 }
 
@@ -79,8 +88,8 @@ pub struct Target {
 impl Target {
     pub fn read(session: &Session, args: Args) -> Result<Self> {
         let policy = policy_named(session, args[0])?;
-        let client = Name::from_slice(args[1]);
-        check_name(session, &session.server.limiter.rules().policies, &policy, &client)?;
+        let log = check_name(session, &session.server.limiter.rules().policies, &policy, args[1])?;
+        let client = Name::from_slice(policy.client_in(&log));
         Ok(Self { limiter: session.server.limiter.clone(), policy, client, peer: session.client.peer.clone() })
     }
 
