@@ -83,8 +83,8 @@ impl Directory {
 
     /// A key that the application has yet to be asked about counts as unknown. Do not hold the result across an
     /// `await`: it keeps the table of accounts alive.
-    pub fn current(&self) -> Snapshot<'_> {
-        Snapshot {
+    pub fn current(&self) -> IdentitySnapshot<'_> {
+        IdentitySnapshot {
             directory: self,
             accounts: self.accounts.as_ref().map(|table| table.load()),
             answers: &[],
@@ -98,7 +98,7 @@ impl Directory {
         let mut answers = Vec::new();
         loop {
             let (lookups, unasked) = {
-                let snapshot = Snapshot { answers: &answers, ..self.current() };
+                let snapshot = IdentitySnapshot { answers: &answers, ..self.current() };
                 let result = read(&snapshot);
                 match (&self.lookups, snapshot.unasked.into_inner()) {
                     (Some(lookups), unasked) if !unasked.is_empty() => (lookups, unasked),
@@ -132,7 +132,7 @@ impl AccountSource for Directory {
 }
 
 /// A [`Directory`] at one moment.
-pub struct Snapshot<'a> {
+pub struct IdentitySnapshot<'a> {
     directory: &'a Directory,
     accounts: Option<Guard<Arc<Accounts>>>,
     /// What this request has waited for. The cache may not keep it.
@@ -141,7 +141,7 @@ pub struct Snapshot<'a> {
     owners: Owners,
 }
 
-impl Snapshot<'_> {
+impl IdentitySnapshot<'_> {
     fn answer(&self, lookups: &dyn Lookups, fingerprint: Fingerprint, key: &[u8]) -> Answer {
         let awaited = self.answers.iter().find(|(asked, _)| **asked == *key).map(|(_, answer)| answer.clone());
         awaited.or_else(|| lookups.cached(fingerprint, key)).unwrap_or_else(|| {
@@ -156,7 +156,7 @@ impl Snapshot<'_> {
     }
 }
 
-impl Identities for Snapshot<'_> {
+impl Identities for IdentitySnapshot<'_> {
     fn find_account(&self, credential: &[u8]) -> Result<Option<Account<'_>>, Problem> {
         let fingerprint = Fingerprint::of_key(credential);
         let listed = self.accounts.as_ref().and_then(|table| table.find(fingerprint, credential));

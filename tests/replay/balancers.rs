@@ -99,6 +99,7 @@ fn a_line_whose_client_is_in_doubt_is_unreadable() {
         format!("198.51.100.5 nginx: {}", COMBINED.replace("192.0.2.1 - - ", "")),
         format!("Mar  4 10:00:00 198.51.100.5 {}", HAPROXY.replace("192.0.2.1:33317 ", "")),
         COMBINED.replace("- -", "- 198.51.100.5 - -"),
+        COMBINED.replace("192.0.2.1 - -", "<14>1 2024-03-04T10:00:00Z 198.51.100.5 - - - - unix: - bob"),
         format!("198.51.100.5 - - {}", ENVOY.replace("198.51.100.9, 192.0.2.1", "-")),
         ENVOY.replace(r#""x""#, r#""198.51.100.5" "x""#),
         ISTIO.replace("POST /a?q=a%20b HTTP/1.1", "- - -"),

@@ -319,4 +319,5 @@ fn tls_checks_the_server_and_presents_a_certificate() {
     // The log, and the clock.
     assert!(redis.ask::<String>("INFO keyspace").contains("db2:keys=2"));
     assert!(complaint(&format!("{store}ca_file = {}", write("stranger", stranger.pem()))).contains("not trusted"));
+    assert!(complaint(&section(&format!("redis://127.0.0.1:{port}"))).contains("needs TLS"));
 }

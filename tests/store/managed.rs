@@ -1,7 +1,7 @@
 //! Stores as operators and cloud providers set them up: restricted, sharded behind one endpoint, or unusable.
 
 use crate::common::{Origin, Redis, eventually, weirgate};
-use crate::fleet::{API, Fleet, LIMIT, complaint, passes, replica, scan};
+use crate::fleet::{API, Fleet, LIMIT, complaint, passes, replica, scan, section};
 
 /// The rule that the docs of the first release gave.
 const FIRST_ACL: &str = "ACL SETUSER weirgate on >PASSWORD ~t:* +@sortedset +@keyspace +@scripting +@connection \
@@ -136,6 +136,11 @@ fn a_store_that_can_never_work_stops_the_start_and_names_the_cause() {
         let said = complaint(&(section + settings));
         assert!(said.contains(cause) && !said.contains("PASSWORD"), "{server}: {said}");
     }
+    let (primary, web) = (Redis::start(), Origin::echo());
+    let follower = Redis::with(&format!("replicaof 127.0.0.1 {}", primary.port), &[]);
+    assert!(complaint(&follower.section()).contains("read-only replica"));
+    assert!(complaint(&section(&format!("rediss://{}", primary.address()))).contains("no TLS"));
+    assert!(complaint(&section(&format!("redis://{}", web.address))).contains("does not speak the Redis protocol"));
 }
 
 #[test]

@@ -31,6 +31,9 @@ impl From<RedisError> for StoreError {
             // The server's answer to a login may quote it.
             Some((_, cause, cure)) if error.kind() == ErrorKind::AuthenticationFailed => unusable(cause, cure),
             Some((_, cause, cure)) => unusable(&format!("{cause} ({said})"), cure),
+            None if said.contains("Parse error at") => {
+                unusable("it does not speak the Redis protocol", "check the host and the port in `store.url`")
+            }
             None if error.code() == Some("LATE") => Self::Late,
             None => Self::Failed(said),
         }

@@ -99,8 +99,12 @@ impl Monitor {
         if shared.is_up() && !self.link_is_outdated {
             return Ok(());
         }
-        let target = self.discovery.find().await?;
-        let link = Link { connection: target.connect().await?, target };
+        let is_first_try = self.primaries.is_none() && self.last_error.is_none();
+        let connect = async {
+            let target = self.discovery.find().await?;
+            Ok(Link { connection: target.connect().await?, target })
+        };
+        let link = if is_first_try { shared.settings.checking_scheme(connect).await } else { connect.await }?;
         let entries = self.bring_into_use(shared, link).await?;
         self.link_is_outdated = false;
         tracing::info!(store = %shared.settings.url, entries_added_back = entries, "limits are shared through the store");

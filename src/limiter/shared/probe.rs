@@ -1,21 +1,27 @@
 //! Tries all that the limiter will ask of a server, so that one that can never work is found out before it is used.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use redis::cluster_routing::Slot;
 use redis::{RedisError, Script, Value};
+use tokio::time::timeout;
 
 use super::cluster::{Primary, State};
 use super::diagnosis::{refused_commands, unusable};
+use super::dial::Dialer;
 use super::discovery::Discovery;
 use super::link::{self, BACKGROUND_TIMEOUT, Connection, Result, StoreError, within};
 use super::names::{Names, StoreKey};
 use crate::keyspace::Companion;
-use crate::limiter::StoreSettings;
+use crate::limiter::{Login, StoreSettings, StoreUrl};
 use crate::policy::Name;
 
 const SOURCE: &str = include_str!("lua/probe.lua");
+/// Twice this is less than a start waits for the store.
+const USUAL_CONNECT: Duration = Duration::from_millis(450);
 /// So many keys are all but sure to include one that another node of a Cluster holds.
 const SCATTERED_KEYS: usize = 32;
 /// So many names are all but sure to include one in any given slot.
@@ -25,10 +31,36 @@ impl StoreSettings {
     /// Connects, and tries every primary. It leaves nothing in the store.
     pub async fn test(&self) -> Result<()> {
         let names = Names::new(self);
-        let connection = Discovery::new(self)?.find().await?.connect().await?;
+        let connection = self.checking_scheme(async { Discovery::new(self)?.find().await?.connect().await }).await?;
         let primaries = connection.primaries(State::Down);
         let probes = primaries.iter().map(|primary| probe(&connection, &names, primary.as_ref()));
         within(BACKGROUND_TIMEOUT, try_join_all(probes)).await.map(drop)
+    }
+
+    /// TLS on only one side looks like an outage. So if a first `attempt` fails or is slow, this tries the other way.
+    pub(super) async fn checking_scheme<T>(&self, attempt: impl Future<Output = Result<T>>) -> Result<T> {
+        let is_answer = |error: Option<&StoreError>| matches!(error, None | Some(StoreError::Unusable(_)));
+        let mut attempt = pin!(attempt);
+        let early = timeout(USUAL_CONNECT, &mut attempt).await;
+        if !early.as_ref().is_ok_and(|result| is_answer(result.as_ref().err())) {
+            // Without the login, which must not travel in the clear.
+            let url = StoreUrl { tls: !self.url.tls, login: Login::default(), database: 0, ..self.url.clone() };
+            let dialer = Dialer::new(&Self { url, ..self.clone() });
+            let ping = async {
+                let mut connection = dialer.connect(self.url.hosts.first().ok_or(StoreError::Unavailable)?).await?;
+                Ok(connection.send_packed_command(&redis::cmd("PING")).await?)
+            };
+            if is_answer(within(USUAL_CONNECT, ping).await.err().as_ref()) {
+                return Err(match self.url.tls {
+                    true => unusable("it has no TLS on this port", "start `store.url` with redis, not rediss"),
+                    false => unusable("it needs TLS", "start `store.url` with rediss, not redis"),
+                });
+            }
+        }
+        match early {
+            Ok(result) => result,
+            Err(_) => attempt.await,
+        }
     }
 }
 
@@ -56,6 +88,9 @@ pub(super) async fn probe(connection: &Connection, names: &Names, primary: Optio
     if has_error(&answer, "CROSSSLOT") {
         names.spread_over_slots();
         answer = send(script("EVAL", SOURCE)).await?;
+    }
+    if primary.is_none() && has_error(&answer, "READONLY") {
+        return Err(unusable("it is a read-only replica", "name the primary in `store.url`"));
     }
     let refused: Vec<String> = link::read(answer.extract_error()?)?;
     if !refused.is_empty() {

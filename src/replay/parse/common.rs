@@ -53,6 +53,7 @@ fn find_client<'w, 't>(who: &'w [&'t [u8]]) -> Result<(&'w [&'t [u8]], &'t [u8])
     if let [client, b"-", _] = who {
         return Ok((&[], without_prefix(client)));
     }
+    let contains = |word: &[u8], client: &[u8]| memchr::memmem::find(word, client).is_some();
     let mut found = who.windows(3).enumerate().filter_map(|(at, words)| {
         let client = Some(words[0]).filter(|_| words[1] == b"-").map(without_prefix)?;
         let is_last_name = at + 3 == who.len() && is_name(client) && client.contains(&b'.');
@@ -61,9 +62,9 @@ fn find_client<'w, 't>(who: &'w [&'t [u8]]) -> Result<(&'w [&'t [u8]], &'t [u8])
     match (found.next(), who) {
         (Some((_, client)), _) if found.any(|(_, other)| other != client) => Err(UNSURE),
         // With no user, the client can be nowhere else.
-        (Some((_, client)), [.., last, b"-", b"-"]) if !last.windows(client.len()).any(|part| part == client) => {
-            Err(NO_CLIENT)
-        }
+        (Some((_, client)), [.., last, b"-", b"-"]) if !contains(last, client) => Err(NO_CLIENT),
+        // After a prefix, what looks like a long user name may be the rest of the prefix and the real client.
+        (Some(([_, ..], client)), [.., last, b"-", _]) if !contains(last, client) => Err(UNSURE),
         (Some(found), _) => Ok(found),
         // With an identity from identd, or without those two fields.
         (None, [client, others @ ..]) if is_address(client) && others.len() < 3 => {
