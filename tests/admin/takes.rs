@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use redis::{Connection, FromRedisValue, RedisResult};
+use rustix::process::Signal;
 use weirgate::zset::{Entry, EntryId};
 
 use crate::common::{Gate, Origin, PATIENCE, Redis, eventually, weirgate};
@@ -390,6 +391,23 @@ fn a_settlement_in_an_outage_reaches_the_store_afterwards() {
     assert_eq!(fleet.take("p a").1, 64);
     redis.revive();
     eventually("the other replica sees it all", || fleet.left("p a") == 64);
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_burst_from_many_workers_reaches_the_store_in_calls_of_bounded_size() {
+    let redis = Redis::start();
+    let fleet = Fleet::start(Some(&redis), "policy.p = { match = [], limit = '5000/h' }");
+    let mut pipeline = redis::pipe();
+    (0..250).for_each(|_| _ = pipeline.cmd("RL.TAKE").arg("p").arg("a"));
+    let mut workers = [(); 40].map(|()| connect(fleet.first()));
+    redis.signal(Signal::STOP);
+    workers.iter_mut().for_each(|worker| worker.send_packed_command(&pipeline.get_packed_pipeline()).unwrap());
+    redis.signal(Signal::CONT);
+    let answers = workers.iter_mut().flat_map(|worker| (0..250).map(|_| worker.recv_response().unwrap()));
+    assert_eq!(answers.filter(|answer| redis::from_redis_value_ref::<Taken>(answer).unwrap().0 == 1).count(), 5000);
+    let metric = |name| fleet.first().metric(name);
+    assert!(metric("weirgate_store_operations_total") <= 256.0 * metric("weirgate_store_call_duration_seconds_count"));
 }
 
 #[test]

@@ -20,6 +20,8 @@ use crate::zset::Millis;
 
 /// A call gets this long even if its requests spent their time waiting for this thread.
 const SHORTEST_CALL: Duration = Duration::from_millis(20);
+/// The store must answer a whole batch within the timeout, so a burst goes as several.
+const LARGEST_BATCH: usize = 256;
 /// Servers and firewalls close idle connections, and a request should not be the one to find out.
 const LONGEST_IDLE: Duration = Duration::from_secs(20);
 /// An operation that needs many steps, such as counting a long log again, is given up after this long.
@@ -111,15 +113,19 @@ async fn serve(mut job_queue: JobQueue) {
     let JobQueue { owner, queue, jobs } = &mut job_queue;
     let mut own = None;
     let mut is_busy = false;
-    while !jobs.is_empty() || queue.recv_many(jobs, usize::MAX).await > 0 {
+    let mut was_full = false;
+    while !jobs.is_empty() || queue.recv_many(jobs, LARGEST_BATCH).await > 0 {
         // The requests that have arrived meanwhile share the call, whose fixed cost is that of several decisions.
         // Looking for them takes a system call, which a quiet thread spares.
         if is_busy {
             tokio::task::yield_now().await;
-            jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()));
+            jobs.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(LARGEST_BATCH - jobs.len()));
         }
+        // Waiting behind full batches says nothing against the store, so it does not count towards the timeout.
+        let waiting_since = jobs.first().filter(|_| !was_full).map(|job| job.queued);
+        was_full = jobs.len() == LARGEST_BATCH;
         let Some(shared) = owner.upgrade() else { return };
-        let answers = send(&shared, &mut own, jobs).await;
+        let answers = send(&shared, &mut own, jobs, waiting_since).await;
         is_busy = jobs.len() + queue.len() > 1;
         let mut unfinished = Vec::new();
         for (job, answer) in jobs.drain(..).zip(answers) {
@@ -139,7 +145,12 @@ async fn serve(mut job_queue: JobQueue) {
     }
 }
 
-async fn send(shared: &Shared, own: &mut Option<OwnConnection>, jobs: &[Job]) -> Vec<Answer> {
+async fn send(
+    shared: &Shared,
+    own: &mut Option<OwnConnection>,
+    jobs: &[Job],
+    waiting_since: Option<Instant>,
+) -> Vec<Answer> {
     let Some(link) = shared.link.load_full() else { return vec![Err(Unanswered(None)); jobs.len()] };
     let started = Instant::now();
     let sent_at = shared.now();
@@ -148,8 +159,8 @@ async fn send(shared: &Shared, own: &mut Option<OwnConnection>, jobs: &[Job]) ->
         Some(kept) => own.insert(kept),
         None => own.insert(OwnConnection::start(&link)),
     };
-    let oldest = jobs.first().map_or(started, |job| job.queued);
-    let deadline = (oldest + allowed.duration()).max(started + SHORTEST_CALL.min(allowed.duration()));
+    let deadline =
+        (waiting_since.unwrap_or(started) + allowed.duration()).max(started + SHORTEST_CALL.min(allowed.duration()));
     let latest = sent_at + allowed.millis() + CLOCK_SLACK;
     let ops: Vec<&Op> = jobs.iter().map(|job| &job.op).collect();
     let connection = own.get(started).unwrap_or(&link.connection);
