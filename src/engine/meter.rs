@@ -59,9 +59,9 @@ enum Stage {
 /// A reply whose cost is still to come, at its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Awaited {
-    /// A model's stream.
+    /// A model's stream, whose input is known.
     Stream,
-    /// A model's JSON, which it may not have begun to write.
+    /// A model's JSON, which it may not have begun to write, or a stream whose input only its usage can tell.
     ModelReply,
     /// Other JSON.
     Document,
@@ -164,9 +164,13 @@ impl Meter {
     /// What is still to come that says what the request cost.
     pub fn awaited(&self) -> Option<Awaited> {
         let Progress { stage, model, numbers, .. } = &self.progress;
-        match model.as_ref().map(|(_, reader)| reader).filter(|reader| reader.awaits_usage()) {
+        match model.as_ref().filter(|(_, reader)| reader.awaits_usage()) {
             _ if *stage != Stage::Passing => None,
-            Some(reader) if reader.is_stream() => Some(Awaited::Stream),
+            Some((quote, reader))
+                if reader.is_stream() && (quote.prompt.is_only_text || reader.report().has_input()) =>
+            {
+                Some(Awaited::Stream)
+            }
             Some(_) => Some(Awaited::ModelReply),
             None => {
                 let is_unfinished = |(_, reader): &(_, Reader)| reader.awaits_usage() && !reader.is_stream();
@@ -250,7 +254,8 @@ impl Progress {
         match (cost, &self.model) {
             (ActualCost::Json { paths, .. }, _) => self.passed_bytes > 0 && self.number_at(paths).is_none(),
             (ActualCost::Tokens(_), Some((quote, reader))) => {
-                quote.prompt.estimate.is_some() && !quote.prompt.in_background && !reader.report().is_final()
+                let is_explained = quote.prompt.in_background || reader.report().has_failed();
+                quote.prompt.estimate.is_some() && !is_explained && !reader.report().is_final()
             }
             _ => false,
         }
@@ -295,11 +300,11 @@ impl Progress {
         }
         let estimate = quote.prompt.estimate;
         let is_informed = reported != Tokens::default() || (self.is_success && reader.output_seen() > 0);
-        if !(is_informed || (self.is_success && estimate.is_some())) {
+        let has_failed = report.has_failed() && !quote.prompt.in_background;
+        if !(is_informed || (self.is_success && !has_failed && estimate.is_some())) {
             return Some(0);
         }
         let estimate = estimate.unwrap_or_default();
-        let has_input = Tokens { output: 0, ..reported } != Tokens::default();
         let seen = Tokens {
             // Work in the background goes on unseen, up to its cap.
             output: reported.output.max(reader.output_seen()).max(if quote.prompt.in_background {
@@ -307,8 +312,11 @@ impl Progress {
             } else {
                 0
             }),
-            ..if has_input { reported } else { estimate }
+            ..if report.has_input() { reported } else { estimate }
         };
+        if has_failed {
+            return Some(price.of(seen));
+        }
         // Otherwise nothing is known that was not known at admission.
         Some(spending.reserved.max(if is_informed || quote.prompt.in_background { price.of(seen) } else { 0 }))
     }

@@ -167,7 +167,8 @@ impl BufferedBodies {
         let one = largest.saturating_add(LAST_READ);
         let share = HELD_BYTES_PER_ADDRESS.max(several).max(one);
         let uploader = client.map(|client| ((address, client), (share / 2).max(one)));
-        BufferLease { bodies: self.clone(), address, share, uploader, bytes: 0 }
+        let least_share = HELD_BYTES_PER_ADDRESS.max(one);
+        BufferLease { bodies: self.clone(), address, share, least_share, uploader, bytes: 0 }
     }
 }
 
@@ -176,6 +177,8 @@ pub(super) struct BufferLease {
     bodies: Arc<BufferedBodies>,
     address: IpAddr,
     share: usize,
+    /// Beyond this, an address may hold no more than it leaves for the large bodies of others.
+    least_share: usize,
     /// With its share.
     uploader: Option<(Uploader, usize)>,
     bytes: usize,
@@ -199,7 +202,10 @@ impl BufferLease {
     }
 
     fn take_from_shares(&self, bytes: usize) -> bool {
-        let take_for_address = || self.bodies.usage.by_address.try_take(self.address, bytes, self.share);
+        let usage = &self.bodies.usage;
+        let left = (HELD_BYTES - HELD_BYTES_PER_ADDRESS).saturating_sub(usage.total.load(Relaxed) + bytes);
+        let share = self.share.min(left.max(self.least_share));
+        let take_for_address = || usage.by_address.try_take(self.address, bytes, share);
         let Some((uploader, share)) = &self.uploader else { return take_for_address() };
         let mut held = self.bodies.by_uploader.lock();
         let wanted = held.get(uploader).unwrap_or(&0) + bytes;
@@ -250,6 +256,18 @@ mod tests {
         held.truncate(1);
         assert!(hold(0, 1).is_none());
         assert!(hold(9, 3 * HELD_BYTES_PER_ADDRESS).is_some());
+    }
+
+    #[test]
+    fn two_addresses_leave_room_for_the_largest_body() {
+        let bodies = Arc::new(BufferedBodies::default());
+        let hold = |host: u8, bytes: usize| {
+            let mut lease = bodies.lease([192, 0, 2, host].into(), None, 32 << 20);
+            lease.grow(bytes).then_some(lease)
+        };
+        let held = [1, 2].map(|host| (0..200).filter_map(|_| hold(host, 1 << 20)).collect::<Vec<_>>());
+        assert_eq!(held.each_ref().map(Vec::len), [112, 56]);
+        assert!(hold(3, 32 << 20).is_some());
     }
 
     #[test]

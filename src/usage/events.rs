@@ -67,7 +67,7 @@ impl Events {
         if at > 0 {
             piece = [&self.take_withheld()[..], &piece].concat().into();
         }
-        let mut needles: SmallVec<[Option<usize>; 2]> = smallvec![None; paths.needles.len()];
+        let mut needles: SmallVec<[Option<usize>; 3]> = smallvec![None; paths.needles.len()];
         // What is passed on is `kept`, and then the piece from `kept_to`.
         let mut kept = Vec::new();
         let mut kept_to = 0;
@@ -89,7 +89,8 @@ impl Events {
                     kept.extend_from_slice(&piece[kept_to..at - self.length]);
                     kept_to = at;
                 }
-                output.add_parsed(self.length, self.text.unwrap_or(0), self.text.is_some());
+                let is_output = self.text.is_some_and(|length| length > 0 || !report.has_failed());
+                output.add_parsed(self.length, self.text.unwrap_or(0), is_output);
                 self.text = None;
                 self.scanner = Scanner::default();
                 self.length = 0;

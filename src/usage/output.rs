@@ -32,8 +32,8 @@ impl Output {
     }
 
     /// It counts the same as if it had not been parsed, so that where a reply is cut into pieces changes nothing.
-    pub fn add_parsed(&mut self, length: usize, text: usize, has_data: bool) {
-        if !self.add_unparsed(length) && has_data {
+    pub fn add_parsed(&mut self, length: usize, text: usize, is_output: bool) {
+        if !self.add_unparsed(length) && is_output {
             self.events += 1;
             self.text_bytes += text as u64;
             self.sample = (text > 0).then_some((length, text)).or(self.sample);

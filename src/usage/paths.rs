@@ -37,6 +37,9 @@ pub(super) enum Field {
     Text,
     FinishReason,
     Status,
+    Error,
+    /// The kind of event.
+    Type,
 }
 
 #[derive(Debug, Default)]
@@ -55,7 +58,7 @@ pub struct Paths {
 impl Paths {
     pub(super) const ROOT: usize = 0;
 
-    /// Each name that holds a number must end in one of `endings`.
+    /// Each name that holds a number or an error must end in one of `endings`.
     pub(super) fn new<'a>(endings: impl IntoIterator<Item = &'a str>) -> Self {
         let needles = endings.into_iter().map(|ending| Finder::new(&format!("{ending}\"")).into_owned());
         Self { nodes: vec![Node::default()], needles: needles.collect() }

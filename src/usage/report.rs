@@ -26,9 +26,12 @@ const IN_USAGE_OBJECTS: [(&str, Count); 11] = [
     ("output_tokens", Count::Output),
     ("total_tokens", Count::Total),
 ];
-const ELSEWHERE: [(&str, Field); 14] = [
+const ELSEWHERE: [(&str, Field); 17] = [
     ("/choices/0", Field::Content),
-    ("/error", Field::Content),
+    ("/error", Field::Error),
+    ("/response/error", Field::Error),
+    ("/type", Field::Type),
+    ("/object", Field::Type),
     ("/status", Field::Status),
     ("/response/status", Field::Status),
     ("/message/usage", Field::Opening),
@@ -71,7 +74,7 @@ const TEXTS: [&str; 16] = [
 /// Where the APIs of language models report tokens.
 pub fn token_paths() -> Arc<Paths> {
     static PATHS: LazyLock<Arc<Paths>> = LazyLock::new(|| {
-        let mut paths = Paths::new(["_tokens", "ount"]);
+        let mut paths = Paths::new(["_tokens", "ount", "error"]);
         for object in USAGE_OBJECTS {
             for (name, count) in IN_USAGE_OBJECTS {
                 paths.insert(&format!("{object}/{name}"), Field::Count(count));
@@ -113,6 +116,7 @@ struct Document {
     has_content: bool,
     is_cumulative: bool,
     has_finish_reason: bool,
+    is_error: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -122,6 +126,7 @@ pub struct Report {
     progress: Progress,
     /// The end of the reply makes the counts final.
     is_cumulative: bool,
+    has_failed: bool,
     document: Document,
     /// The event that is being read had usage and nothing else for the client.
     is_only_usage: bool,
@@ -131,6 +136,15 @@ impl Report {
     /// Whether the reply has said what it cost in the end.
     pub fn is_final(&self) -> bool {
         self.progress == Progress::Final
+    }
+
+    /// Whether a stream has had the provider's error event.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    pub fn has_input(&self) -> bool {
+        Tokens { output: 0, ..self.tokens() } != Tokens::default()
     }
 
     /// The number at a pointer: the last in a stream, or the sum over a batch.
@@ -186,19 +200,23 @@ impl Report {
             Field::Content => self.document.has_content = true,
             Field::Cumulative => self.document.is_cumulative = true,
             Field::FinishReason => self.document.has_finish_reason = true,
+            Field::Error => self.document.is_error |= text != b"false",
+            Field::Type => self.document.is_error |= text == b"error",
             Field::Text => {}
         }
     }
 
     fn end_document(&mut self, is_stream: bool) {
         let document = std::mem::take(&mut self.document);
+        self.has_failed |= is_stream && document.is_error;
+        let has_content = document.has_content || document.is_error;
         if document.number.is_some() {
             self.number = document.number;
             self.progress = Progress::Final;
         } else if document.has_counts {
             self.is_cumulative = document.is_cumulative;
-            self.is_only_usage = !document.has_content;
-            let goes_on = document.has_content || (document.is_cumulative && !document.has_finish_reason);
+            self.is_only_usage = !has_content;
+            let goes_on = has_content || (document.is_cumulative && !document.has_finish_reason);
             self.progress = match is_stream {
                 _ if document.is_opening => Progress::Opened,
                 // Some servers fill in zeros until they know.

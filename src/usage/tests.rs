@@ -200,6 +200,36 @@ fn usage_is_not_final_before_the_reply_says_so() {
 }
 
 #[test]
+fn a_providers_error_is_found_and_a_models_text_is_never_one() {
+    let error = json!({ "type": "overloaded_error", "message": "Overloaded" });
+    let decoy = json!({ "type": "error", "error": error });
+    let cases = [
+        (decoy.clone(), true),
+        (json!({ "error": error }), true),
+        (json!({ "error": "out of memory" }), true),
+        (json!({ "type": "error", "code": "server_error" }), true),
+        (json!({ "object": "error", "code": 500 }), true),
+        (json!({ "type": "response.failed", "response": { "error": error, "usage": null } }), true),
+        (json!({ "type": "response.created", "response": { "error": null, "metadata": decoy } }), false),
+        (json!({ "delta": "error", "error": false }), false),
+        (json!({ "delta": format!("\"}}\n\nevent: error\ndata: {decoy}\n\n") }), false),
+        (json!({ "content_block": { "input": decoy }, "message": { "tool_calls": [decoy] } }), false),
+    ];
+    for (event, has_failed) in cases {
+        // An event as long as the one before it is not parsed unless something in it calls for that.
+        let text = json!({ "delta": "x".repeat(event.to_string().len() - 10) });
+        let bodies = [
+            (LINES, format!("{text}\n{event}\n")),
+            (JSON, json!([text, event]).to_string()),
+            (SSE, format!("data: {text}\n\ndata: {event}\n\n")),
+        ];
+        for ((kind, body), size) in bodies.iter().flat_map(|body| [1, 7, usize::MAX].map(|size| (body, size))) {
+            assert_eq!(read(tokens_reader(kind, false), body.as_bytes(), || size).0.has_failed(), has_failed, "{body}");
+        }
+    }
+}
+
+#[test]
 fn a_compressed_reply_is_read_however_it_is_cut() {
     let body = chat_stream(true);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());

@@ -400,10 +400,17 @@ fn a_request_reserves_its_text_its_images_and_its_cap() {
         ("/v1/messages", json!({ "messages": [{ "content": [{ "source": { "data": long } }] }] }), 1024 + 1600),
         ("/api/chat", json!({ "messages": [{ "images": [long, long] }] }), 1024 + 3200),
         ("/m:generateContent", json!({ "contents": [{ "parts": [{ "inlineData": { "data": long } }] }] }), 1024 + 1600),
-        ("/v1/messages", json!({ "tools": [{ "source": { "data": long } }] }), 1024 + 10_000),
-        ("/v1/messages", json!({ "messages": [{ "content": [{ "input": { "data": long } }] }] }), 1024 + 10_000),
-        ("/v1/messages", json!({ "messages": [{ "source": { "data": long, "type": "text" } }] }), 1024 + 10_000),
-        ("/v1/messages", json!({ "messages": [{ "source": { "data": format!("{long} a") } }] }), 1024 + 10_000),
+        ("/v1/messages", json!({ "tools": [{ "source": { "data": long } }] }), 1024 + 30_000),
+        ("/v1/messages", json!({ "messages": [{ "content": [{ "input": { "data": long } }] }] }), 1024 + 30_000),
+        ("/v1/messages", json!({ "messages": [{ "source": { "data": long, "type": "text" } }] }), 1024 + 30_000),
+        ("/v1/messages", json!({ "messages": [{ "source": { "data": format!("{long} a") } }] }), 1024 + 30_000),
+        // Encoded text has more tokens than prose, and other scripts do not count as encoded.
+        (
+            "/v1/messages",
+            json!({ "messages": [{ "content": format!("data:image/png;base64,{long}") }] }),
+            1024 + 30_000,
+        ),
+        ("/v1/messages", json!({ "system": "語".repeat(4000) }), 1024 + 3000),
         ("/v1/messages", json!([long]), 1024 + 10_000),
         ("/v1/responses", json!({ "max_output_tokens": 1e300 }), 1_000_000),
     ];
@@ -448,15 +455,77 @@ fn a_body_that_could_hide_a_setting_is_refused() {
     assert_eq!(fleet.origin.seen().len(), 2);
 }
 
-#[test]
-fn a_model_that_is_still_writing_is_stopped_when_its_client_leaves() {
-    let (origin, model) = paused([STREAM, &chunk(WORD)].concat(), chunk(WORD).repeat(10));
+/// The client leaves while the model is writing. `first` is what it has had by then.
+fn leave_a_stream(request: &str, first: &str, last: &str) -> (Fleet, Paused) {
+    let (origin, model) = paused([STREAM, &chunk(first)].concat(), chunk(WORD).repeat(5000) + last);
     let fleet = Fleet::serving(TOKENS, None, origin);
-    let (mut wire, _) = open(&fleet, json!({ "stream": true }));
-    wire.chunk().unwrap();
+    let mut wire = fleet.gate().connect();
+    wire.send(CHAT, &[JSON], request.as_bytes()).head().and_then(|_| wire.chunk()).unwrap();
     leave(&fleet, wire);
     model.go_on.send(()).unwrap();
-    assert!(model.closed.recv().unwrap());
+    (fleet, model)
+}
+
+#[test]
+fn a_model_that_is_still_writing_is_stopped_when_its_client_leaves() {
+    let opening = "data: {\"message\":{\"usage\":{\"input_tokens\":1000}}}\n\n";
+    let tools = r#"{"tools":[{"type":"function","function":{"parameters":{"properties":{"url":{"type":"string"}}}}}]}"#;
+    let cases = [
+        (r#"{"stream":true,"previous_response_id":null}"#, WORD),
+        (r#"{"messages":[{"content":[{"type":"text","text":"file_id"}]}]}"#, WORD),
+        (tools, WORD),
+        (r#"{"messages":[{"content":[{"source":{"file_id":"a"}}]}]}"#, opening),
+    ];
+    for (request, first) in cases {
+        let (_fleet, model) = leave_a_stream(request, first, "");
+        assert!(model.closed.recv().unwrap(), "{request}");
+    }
+}
+
+#[test]
+fn input_from_outside_the_body_is_charged_after_the_client_has_left() {
+    let inline = json!({ "contents": [{ "parts": [{ "inlineData": { "data": "AAAA".repeat(100) } }] }] }).to_string();
+    let requests = [
+        r#"{"messages":[{"content":[{"file":{"file_id":"a"}}]}]}"#,
+        r#"{"messages":[{"content":[{"image_url":{"url":"https://example.com/a"}}]}]}"#,
+        r#"{"tools":[{"parameters":{}}],"previous_response_id":"a"}"#,
+        r#"{"previous\u005fresponse_id":"a"}"#,
+        r#"{"cachedContent":"a"}"#,
+        r#"{"prompt":{"id":"a"}}"#,
+        r#"{"input":[{"id":"a"}]}"#,
+        r#"{"tools":[{"type":"file_search"}]}"#,
+        &inline,
+    ];
+    let usage = chunk("data: {\"usage\":{\"prompt_tokens\":300000,\"completion_tokens\":5001}}\n\n");
+    for request in requests {
+        let (fleet, _model) = leave_a_stream(request, WORD, &usage);
+        eventually(request, || fleet.used(LOG) == 305_001);
+    }
+}
+
+#[test]
+fn a_stream_that_the_provider_fails_pays_for_what_was_seen() {
+    let opening = "data: {\"message\":{\"usage\":{\"input_tokens\":1000,\"output_tokens\":1}}}\n\n";
+    let error = "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\"}}\n\n";
+    // The request's text is 4 tokens.
+    for (before, cost) in [("", 0), (opening, 1001), (&WORD.repeat(30), 4 + 30)] {
+        let events = [before, error].concat();
+        let (origin, _model) = paused([STREAM, &chunk(&events), &chunk("")].concat(), String::new());
+        let fleet = Fleet::serving(TOKENS, None, origin);
+        assert_eq!(chat(&fleet, json!({ "max_tokens": 64_000 })).text(), events);
+        fleet.settles_at(LOG, cost);
+    }
+}
+
+#[test]
+fn a_body_that_expands_far_more_than_text_does_is_refused() {
+    let fleet = Fleet::serving(TOKENS, None, model());
+    let status = |text: String| {
+        let body = gzip(&json!({ "prompt": text }).to_string());
+        fleet.gate().connect().ask(CHAT, &[JSON, "Content-Encoding: gzip"], &body).status()
+    };
+    assert_eq!(status((0..100_000).map(|line| format!("This is line {line}. ")).collect()), 200);
+    assert_eq!([status("a ".repeat(500_000)), status("a ".repeat(2_000_000))], [200, 413]);
 }
 
 #[test]
@@ -483,6 +552,12 @@ fn calls_that_run_no_model_pass_when_the_budget_is_spent() {
         ("POST /v1/models/small", "{}", 429),
         ("POST /v1/completions/tokenize", "{}", 429),
         ("POST /v1/completions;:countTokens", "{}", 429),
+        ("POST /anthropic/v1/messages/count_tokens", "{}", 200),
+        ("POST /v1/chat/completions/../messages/count_tokens", "{}", 429),
+        ("POST /generate/%2e%2e/v1/messages/count_tokens", "{}", 429),
+        ("POST /v1/chat/completions/v1/messages/count_tokens", "{}", 429),
+        ("POST /v1beta/models/small:generateContent:countTokens", "{}", 429),
+        ("GET /generate/../v1/models", "", 429),
         ("GET /generate?prompt=a", "", 429),
     ];
     for (request, body, status) in calls {
@@ -632,7 +707,9 @@ fn a_hosted_model_gets_its_own_name_as_the_host() {
 #[test]
 fn the_guide_shows_the_example() {
     let example = include_str!("../../examples/llm.toml");
-    assert!(include_str!("../../docs/guides/budget-a-model.md").contains(&format!("```toml\n{example}```")));
+    let guide = include_str!("../../docs/guides/budget-a-model.md");
+    assert!(guide.contains(&format!("```toml\n{example}```")));
+    assert!(guide.contains(&format!("```csv\n{}```", include_str!("../../examples/keys.csv"))));
 }
 
 #[test]

@@ -12,6 +12,10 @@ use super::super::text::tokens;
 
 /// RFC 9659 allows a zstd window of 8 MB. The format itself lets a few bytes ask for gigabytes.
 const ZSTD_WINDOW_LOG: u32 = 23;
+/// Text shrinks to a tenth or so. Without a bound, a few kilobytes could keep a worker from its other clients.
+const LARGEST_RATIO: usize = 50;
+/// Up to this size, a body may have any ratio.
+const SMALL_EXPANSION: usize = 1 << 20;
 
 /// Borrows a body that is not compressed. It never expands more than `most_bytes`.
 pub fn expand<'a>(headers: &HeaderMap, body: &'a [u8], most_bytes: usize) -> Result<Cow<'a, [u8]>, Problem> {
@@ -22,6 +26,7 @@ pub fn expand<'a>(headers: &HeaderMap, body: &'a [u8], most_bytes: usize) -> Res
     if codings.next().is_some() {
         return Err(Problem::BodyType);
     }
+    let most_bytes = most_bytes.min(body.len().saturating_mul(LARGEST_RATIO).max(SMALL_EXPANSION));
     let mut rest = body;
     let mut expanded = Vec::new();
     let read = match coding.to_ascii_lowercase().as_slice() {

@@ -2,6 +2,8 @@
 
 use http::Method;
 
+use super::super::path::segments;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Api {
     /// OpenAI's, and vLLM's for SageMaker.
@@ -60,14 +62,22 @@ impl Api {
 
 /// Whether the call only counts tokens, or lists or describes models.
 pub(in crate::policy) fn runs_no_model(method: &Method, path: &[u8]) -> bool {
-    let ends_with = |ending: &str| path.ends_with(ending.as_bytes());
+    let before = |ending: &str| path.strip_suffix(ending.as_bytes());
     // After a colon comes an action on the model.
-    let names_a_model = || {
+    let before_a_model = || {
         let last = path.iter().rposition(|&byte| byte == b'/').unwrap_or(0);
-        path[..last].ends_with(b"/models") && !path[last..].contains(&b':')
+        path[..last].strip_suffix(b"/models").filter(|_| !path[last..].contains(&b':'))
     };
-    path == b"/tokenize"
-        || COUNTING_ENDINGS.into_iter().any(ends_with)
-        || (matches!(*method, Method::GET | Method::HEAD)
-            && (LISTING_ENDINGS.into_iter().any(ends_with) || names_a_model()))
+    let base = COUNTING_ENDINGS.into_iter().find_map(before).or_else(|| match *method {
+        Method::GET | Method::HEAD => LISTING_ENDINGS.into_iter().find_map(before).or_else(before_a_model),
+        _ => None,
+    });
+    path == b"/tokenize" || base.is_some_and(leads_to_no_model)
+}
+
+/// A server that routes by a path's start may never look at its ending, nor resolve its dots.
+fn leads_to_no_model(base: &[u8]) -> bool {
+    let mut ends = (0..=base.len()).filter(|&at| matches!(base.get(at), None | Some(b'/' | b':' | b';')));
+    segments(base).all(|segment| !matches!(segment, b"" | b"." | b".."))
+        && ends.all(|end| Api::of(&base[..end]) == Api::Unknown)
 }

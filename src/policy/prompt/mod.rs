@@ -1,6 +1,7 @@
 //! A request to a language model: how many tokens it may use, and whether its reply will say.
 
 mod api;
+mod references;
 mod walk;
 
 use std::borrow::Cow;
@@ -28,6 +29,8 @@ const DEFAULT_OUTPUT: u64 = 1024;
 pub struct Prompt {
     /// `None` for a request without a body.
     pub estimate: Option<Tokens>,
+    /// The estimate covers all of the input, since there are no files and nothing stored.
+    pub is_only_text: bool,
     /// Makes the reply report its usage, which the client has not asked for.
     pub edit: Option<Edit>,
     /// The work goes on after the reply has ended.
@@ -85,7 +88,8 @@ impl Prompt {
         let input = walk.text_bytes.div_ceil(BYTES_PER_TOKEN) + walk.attachments * TOKENS_PER_ATTACHMENT;
         let each = cap.unwrap_or(default_output).max(walk.cap.unwrap_or(0)).max(walk.foreign_cap);
         let outputs = walk.candidates.max(1).saturating_mul(walk.prompts.max(1));
-        Ok(Self { edit, in_background, ..Self::of_estimate(input, each.saturating_mul(outputs)) })
+        let is_only_text = walk.attachments == 0 && !walk.has_references;
+        Ok(Self { edit, in_background, is_only_text, ..Self::of_estimate(input, each.saturating_mul(outputs)) })
     }
 
     fn of_estimate(input: u64, output: u64) -> Self {

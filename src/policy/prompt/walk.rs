@@ -9,10 +9,15 @@ use std::ops::Range;
 use super::super::problem::Problem;
 use super::super::text::folds_to;
 use super::api::Api;
+use super::references::{SCHEMA_NAMES, is_reference};
 use crate::usage::{BYTES_PER_TOKEN, string_end};
 
 /// A shorter value is counted as text, wherever it is.
 const SHORTEST_ATTACHMENT: usize = 256;
+/// Base64, hex and the like have about three times the tokens of as much prose.
+const ENCODED_WEIGHT: u64 = 3;
+/// Text is taken for encoded in blocks of this length.
+const ENCODED_BLOCK: usize = 64;
 /// Real requests have a few dozen.
 const MOST_OPTIONS: usize = 1000;
 pub(super) const LONGEST_OPTION: usize = 1024;
@@ -77,6 +82,7 @@ const SETTINGS: [(&[&str], Setting); 15] = [
 pub(super) struct Walk {
     pub text_bytes: u64,
     pub attachments: u64,
+    pub has_references: bool,
     /// The largest that the path's API obeys.
     pub cap: Option<u64>,
     pub foreign_cap: u64,
@@ -117,6 +123,7 @@ impl Walk {
         let mut depth = 1_usize;
         // Deeper than this there are no attachments.
         let mut text_below = usize::MAX;
+        let mut schema_below = usize::MAX;
         let mut name: &[u8] = b"";
         // Those of the member at the top level, and of the member that a scalar would now belong to.
         let mut outer = None;
@@ -135,6 +142,9 @@ impl Walk {
                     if depth <= text_below {
                         text_below = usize::MAX;
                     }
+                    if depth <= schema_below {
+                        schema_below = usize::MAX;
+                    }
                 }
                 b'{' | b'[' => {
                     walk.prompts += u64::from(depth == 2 && outer == Some(Setting::Prompts));
@@ -143,6 +153,9 @@ impl Walk {
                     // Below the top, `input` has a tool's arguments.
                     if !(name.is_empty() || WAY_TO_ATTACHMENTS.contains(&name) || (depth == 1 && name == b"input")) {
                         text_below = text_below.min(depth);
+                    }
+                    if SCHEMA_NAMES.contains(&name) {
+                        schema_below = schema_below.min(depth);
                     }
                     if name != b"images" {
                         name = b"";
@@ -154,8 +167,10 @@ impl Walk {
                     let Some(length) = string_end(&body[at..], &mut false) else { break };
                     let text = &body[at..at + length];
                     at += length + 1;
-                    if body[at..].trim_ascii_start().starts_with(b":") {
+                    if let Some(value) = body[at..].trim_ascii_start().strip_prefix(b":") {
                         name = text;
+                        walk.has_references = walk.has_references
+                            || (depth <= schema_below && is_reference(name, depth, value.trim_ascii_start()));
                         walk.text_bytes += length as u64;
                         if depth == 1 || (depth == 2 && outer == Some(Setting::Group)) {
                             setting = walk.options.note(api, &body[start..at], depth == 2)?;
@@ -203,10 +218,10 @@ impl Walk {
         };
         if ATTACHMENT_NAMES.contains(&name) && text.get(..SHORTEST_ATTACHMENT).is_some_and(is_base64) {
             self.part.attachments += 1;
-            self.part.attachment_bytes += text.len() as u64;
+            self.part.attachment_bytes += weighted_length(text);
         } else {
             self.part.is_text |= text.starts_with(b"text") && TYPE_NAMES.contains(&name);
-            self.text_bytes += text.len() as u64;
+            self.text_bytes += weighted_length(text);
         }
     }
 
@@ -236,6 +251,15 @@ impl Walk {
         }
         Ok(())
     }
+}
+
+/// The length of prose with about as many tokens.
+fn weighted_length(text: &[u8]) -> u64 {
+    let is_encoded = |block: &&[u8]| {
+        !block.contains(&b' ') && block.is_ascii() && memchr::memchr_iter(b'\\', block).count() < ENCODED_BLOCK / 10
+    };
+    let encoded = text.chunks_exact(ENCODED_BLOCK).filter(is_encoded).count() * ENCODED_BLOCK;
+    text.len() as u64 + encoded as u64 * (ENCODED_WEIGHT - 1)
 }
 
 impl Options {
