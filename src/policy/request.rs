@@ -108,6 +108,11 @@ impl<'a> Request<'a> {
         Some(fold_case(host.strip_suffix(b".").unwrap_or(host)))
     }
 
+    /// `None` if they are too many.
+    pub(super) fn spellings(&self) -> Option<Spellings<'a>> {
+        Spellings::of(self.uri.path().as_bytes())
+    }
+
     /// What a browser sends to ask whether it may send the real request.
     pub(super) fn is_preflight(&self) -> bool {
         self.method == Method::OPTIONS
@@ -136,12 +141,11 @@ pub(super) struct Facts<'a> {
 }
 
 impl<'a> Facts<'a> {
-    /// `None` if the path has too many spellings.
-    pub fn new(request: Request<'a>, most_body_bytes: usize) -> Option<Self> {
-        Some(Self {
+    pub fn new(request: Request<'a>, paths: Spellings<'a>, most_body_bytes: usize) -> Self {
+        Self {
             request,
             descriptor: None,
-            paths: Spellings::of(request.uri.path().as_bytes())?,
+            paths,
             accounts: OnceCell::new(),
             claims: OnceCell::new(),
             head_overrides: OnceCell::new(),
@@ -152,7 +156,7 @@ impl<'a> Facts<'a> {
             wants_body: Cell::new(false),
             is_undecided: Cell::new(false),
             quote: RefCell::default(),
-        })
+        }
     }
 
     /// For a GET, `/login.css` is a file beside `/login`. For other methods it is the same route.

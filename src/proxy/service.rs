@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::mem::take;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::rc::Rc;
 
 use http::header::{CONNECTION, HeaderValue, USER_AGENT};
@@ -140,7 +141,7 @@ impl<'v> Call<'v> {
         let account_headers = &config.policies.credentials().account_headers;
         account_headers.remove_from(&mut self.head.headers);
         self.charge(body).await?;
-        let id = unless_shutting_down(&self.client.worker.drain, config, self.check.decide()).await?;
+        let id = unless_shutting_down(&self.client.worker.drain, config, pin!(self.check.decide())).await?;
         // Decision mode has no upstream, and ends here.
         let Some(dialer) = &config.dialer else {
             let mut approval = forward_auth::approval(take(&mut self.head.headers), id);

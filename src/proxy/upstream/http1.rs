@@ -77,11 +77,16 @@ impl Exchange {
         }
     }
 
-    pub async fn answer(mut self, mut headers: HeaderMap, dialer: &Dialer, config: &Config) -> Result<Answer, Failure> {
+    pub async fn read_head(
+        &mut self,
+        headers: &mut HeaderMap,
+        dialer: &Dialer,
+        config: &Config,
+    ) -> Result<Head, Failure> {
         loop {
-            let result = poll_fn(|cx| self.poll_head(cx, &mut headers)).await;
+            let result = poll_fn(|cx| self.poll_head(cx, headers)).await;
             if !self.should_resend(&result) {
-                return self.finish(result?, headers, config);
+                return result;
             }
             let mut fresh = Box::pin(reconnect(dialer, config)).await?;
             fresh.outgoing = std::mem::take(&mut self.connection.outgoing);
@@ -133,7 +138,7 @@ impl Exchange {
         }
     }
 
-    fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
+    pub fn finish(mut self, head: Head, headers: HeaderMap, config: &Config) -> Result<Answer, Failure> {
         let Head { status, reason, decoder, keep_alive } = head;
         let at = Instant::now();
         let mut response = Response::new(Content::default());

@@ -72,7 +72,7 @@ pub(super) async fn prepare(
     mut now: Instant,
 ) -> Result<Prepared, Failure> {
     let Requester { address, is_proxied, logins } = requester;
-    let (login, kept) = logins.find(request.head, address, is_proxied, pool).unzip();
+    let (login, kept) = logins.find(request, address, is_proxied, pool).unzip();
     let needs = Requirements {
         address,
         replayable: body.is_none() && request.head.method.is_idempotent(),
@@ -142,13 +142,16 @@ impl Prepared {
     /// The response's headers go into `headers`, which is the request's own map, emptied.
     pub async fn answer(
         self,
-        headers: HeaderMap,
+        mut headers: HeaderMap,
         dialer: &Dialer,
         pool: &Pool,
         config: &Config,
     ) -> Result<Answer, Failure> {
         match self {
-            Self::Http1(exchange) => exchange.answer(headers, dialer, config).await,
+            Self::Http1(mut exchange) => {
+                let head = exchange.read_head(&mut headers, dialer, config).await?;
+                exchange.finish(head, headers, config)
+            }
             Self::Http2(exchange) => Box::pin(exchange.answer(dialer, pool, config)).await,
         }
     }

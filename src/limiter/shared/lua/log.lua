@@ -81,7 +81,8 @@ end
 
 local function write_sums(log)
   local key, is_needed, packed = KEYS[log.k + SUMS], log.size > 0, ''
-  for _, sum in ipairs(log.sums) do
+  for i = 1, #log.sums do
+    local sum = log.sums[i]
     if sum.start or (sum.count > 0 and #log.sums <= MOST_WINDOWS) then
       packed = packed .. pack(SUM, sum.window, sum.count, sum.extra)
     end
@@ -119,6 +120,7 @@ end
 
 -- Moves a sum by at most `step` entries towards being of the newest `count`, and says whether it got there.
 local function move_sum(log, sum, count, step)
+  if count == sum.count then return true end
   -- Past 2^53 a sum is rounded, and subtracting would keep the error.
   if count < sum.count and (count < sum.count - count or sum.extra >= MAX_WEIGHT) then sum.count, sum.extra = 0, 0 end
   local direction = count > sum.count and 1 or -1
@@ -135,9 +137,9 @@ end
 
 -- The number of entries in the window at `time`, by how much they weigh more, and whether that is known yet.
 local function measure(log, window, time)
-  local start, sum = window_start(window, time), nil
-  for _, other in ipairs(log.sums or NONE) do
-    if other.window == window then sum = other end
+  local start, sums, sum = window_start(window, time), log.sums or NONE, nil
+  for i = 1, #sums do
+    if sums[i].window == window then sum = sums[i] end
   end
   if sum and sum.start == start and sum.is_exact then return sum.count, sum.extra, true end
   local count = log.size
@@ -214,8 +216,9 @@ end
 
 -- Tells the sums of a member that has just been added (1), or is about to be removed (-1).
 local function update_sums(log, member, time, weight, direction)
-  local newer
-  for _, sum in ipairs(log.sums or NONE) do
+  local sums, newer = log.sums or NONE, nil
+  for i = 1, #sums do
+    local sum = sums[i]
     if sum.count < log.size then newer = newer or call('ZREVRANK', log.key, member) end
     if sum.count >= log.size or newer < sum.count + max(direction, 0) then
       if direction < 0 and sum.extra >= MAX_WEIGHT then

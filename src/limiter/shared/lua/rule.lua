@@ -51,8 +51,8 @@ local function read_client(k, terms)
 end
 
 local function catch_up(log, limits)
-  for _, limit in ipairs(log.sums and limits or NONE) do
-    local _, _, is_exact = measure(log, limit.window, now)
+  for i = 1, log.sums and #limits or 0 do
+    local _, _, is_exact = measure(log, limits[i].window, now)
     if not is_exact then error(AGAIN) end
   end
 end
@@ -69,7 +69,8 @@ end
 local function fit_time(log, limits, cost, latest)
   catch_up(log, limits)
   local fits_at = 0
-  for _, limit in ipairs(limits) do
+  for i = 1, #limits do
+    local limit = limits[i]
     local must_leave = cost > limit.count and latest or last_time_over(log, limit.window, now, limit.count - cost)
     if must_leave then fits_at = max(fits_at, window_end(limit.window, must_leave)) end
   end
@@ -138,7 +139,8 @@ local function commit(k, rule, client, id, time, merge_age)
       expire(log)
     end
     merge_days(log, merge_age)
-    for i, limit in ipairs(client.limits) do
+    for i = 1, #client.limits do
+      local limit = client.limits[i]
       local used, frees_at = usage(log, limit, time)
       local left = max(limit.count - used, 0)
       used_of_longest = used
@@ -155,7 +157,8 @@ end
 -- its costs unless all are 1.
 function ops.decide(k, op, data)
   local clients, release, is_admitted = {}, now, true
-  for i, rule in ipairs(op.rules) do
+  for i = 1, #op.rules do
+    local rule = op.rules[i]
     clients[i] = check(k + i - 1, rule, #data > 23 and unpack_bytes('<d', data, 16 + 8 * i) or 1)
     if not rule.shadow then
       release, is_admitted = max(release, clients[i].fits_at), is_admitted and clients[i].cause == ADMITTED
@@ -164,7 +167,7 @@ function ops.decide(k, op, data)
   local id = is_admitted and not op.peek and id_head[release] .. data:sub(1, 23)
   local time = is_admitted and release or now
   local answer = pack('<dd', now, time)
-  for i, rule in ipairs(op.rules) do answer = answer .. commit(k + i - 1, rule, clients[i], id, time, op.merge_age or 0) end
+  for i = 1, #op.rules do answer = answer .. commit(k + i - 1, op.rules[i], clients[i], id, time, op.merge_age or 0) end
   return answer
 end
 
