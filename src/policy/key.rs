@@ -87,9 +87,9 @@ impl KeySpec {
 
     /// The name of the client with these raw values, one for each source; `global` takes none.
     pub fn client_of(&self, values: &[&[u8]]) -> Result<String, String> {
-        let wanted: Vec<String> =
-            self.sources.iter().filter(|s| **s != Source::Global).map(Source::to_string).collect();
-        if wanted.len() != values.len() && !wanted.is_empty() {
+        let wanted = self.sources.iter().filter(|source| **source != Source::Global);
+        if ![0, values.len()].contains(&wanted.clone().count()) {
+            let wanted: Vec<String> = wanted.map(Source::to_string).collect();
             return Err(format!("expected {} value(s), for {}", wanted.len(), wanted.join(" and ")));
         }
         let mut out = Name::new();

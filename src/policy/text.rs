@@ -76,10 +76,12 @@ pub(super) fn folds_to(text: &[u8], folded: &[u8]) -> bool {
     if text.len() > 3 * folded.len() {
         return false;
     }
-    match (text.is_ascii(), str::from_utf8(text), str::from_utf8(folded)) {
-        (false, Ok(text), Ok(folded)) => folded_chars(text).eq(folded.chars()),
-        _ => text.eq_ignore_ascii_case(folded),
+    if !text.is_ascii()
+        && let (Ok(text), Ok(folded)) = (str::from_utf8(text), str::from_utf8(folded))
+    {
+        return folded_chars(text).eq(folded.chars());
     }
+    text.eq_ignore_ascii_case(folded)
 }
 
 /// Going through upper case joins `ſ` with `s`, and `ı` with `i`.

@@ -61,6 +61,8 @@ pub(super) fn is_reference(name: &[u8], depth: usize, value: &[u8]) -> bool {
     let is = |known: &[u8]| folds_to(name, known);
     match value {
         [b'n', b'u', b'l', b'l', ..] => false,
+        // Nearly every name in a long conversation.
+        _ if matches!(name, b"role" | b"content" | b"parts" | b"text") => false,
         [b'"', text @ ..] if is(b"type") => {
             !TEXT_TYPES.iter().any(|known| text.strip_prefix(*known).is_some_and(|rest| rest.starts_with(b"\"")))
         }

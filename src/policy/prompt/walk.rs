@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use memchr::{memchr, memchr_iter};
+
 use super::super::problem::Problem;
 use super::super::text::folds_to;
 use super::api::Api;
@@ -256,7 +258,7 @@ impl Walk {
 /// The length of prose with about as many tokens.
 fn weighted_length(text: &[u8]) -> u64 {
     let is_encoded = |block: &&[u8]| {
-        !block.contains(&b' ') && block.is_ascii() && memchr::memchr_iter(b'\\', block).count() < ENCODED_BLOCK / 10
+        memchr(b' ', block).is_none() && block.is_ascii() && memchr_iter(b'\\', block).count() < ENCODED_BLOCK / 10
     };
     let encoded = text.chunks_exact(ENCODED_BLOCK).filter(is_encoded).count() * ENCODED_BLOCK;
     text.len() as u64 + encoded as u64 * (ENCODED_WEIGHT - 1)

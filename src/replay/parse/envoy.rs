@@ -2,8 +2,6 @@
 //! `[time] "request" status flags <details> bytes bytes duration upstream_time "forwarded" "agent" "id" "host" "upstream"
 //! <cluster local local peer name route>`.
 
-use memchr::memmem;
-
 use super::entry::{LogEntry, ParseError};
 use super::parser::Parser;
 use super::text::{number, quoted, status, words};
@@ -20,7 +18,7 @@ pub(super) fn parse(parser: &mut Parser, time: &[u8], rest: &[u8]) -> Option<Res
     let (bytes, duration, headers) = find_headers(after)?;
     let (mut headers, tail) = headers.split_at(memchr::memrchr(b'"', headers)?);
     let mut last_quoted = || {
-        let at = headers.windows(BETWEEN_QUOTED.len()).rposition(|bytes| bytes == BETWEEN_QUOTED)?;
+        let at = last_gap(headers)?;
         let field = &headers[at + BETWEEN_QUOTED.len()..];
         headers = &headers[..at];
         Some(field)
@@ -28,7 +26,7 @@ pub(super) fn parse(parser: &mut Parser, time: &[u8], rest: &[u8]) -> Option<Res
     let [_upstream, host, id, agent] = [last_quoted()?, last_quoted()?, last_quoted()?, last_quoted()?];
     let mut read = || {
         // Envoy escapes nothing.
-        if memmem::find(headers, BETWEEN_QUOTED).is_some() {
+        if last_gap(headers).is_some() {
             return Err("has quotes in a header, which hide where the client is");
         }
         let time = parser.times.read(time)?;
@@ -41,6 +39,11 @@ pub(super) fn parse(parser: &mut Parser, time: &[u8], rest: &[u8]) -> Option<Res
         Ok(LogEntry { time, time_is_start: true, peer, status, duration: Some(duration), bytes: Some(bytes) })
     };
     Some(read())
+}
+
+/// Where the last but one of some quoted fields ends.
+fn last_gap(fields: &[u8]) -> Option<usize> {
+    memchr::memrchr_iter(b'"', fields).find(|&at| fields[at..].starts_with(BETWEEN_QUOTED))
 }
 
 /// The bytes sent, the duration, and what follows the quote that opens the first header.
