@@ -50,7 +50,9 @@ impl StoreSettings {
                 let mut connection = dialer.connect(self.url.hosts.first().ok_or(StoreError::Unavailable)?).await?;
                 Ok(connection.send_packed_command(&redis::cmd("PING")).await?)
             };
-            if is_answer(within(USUAL_CONNECT, ping).await.err().as_ref()) {
+            // An attempt that is still under way must not wait long.
+            let allowed = if early.is_ok() { BACKGROUND_TIMEOUT } else { USUAL_CONNECT };
+            if is_answer(within(allowed, ping).await.err().as_ref()) {
                 return Err(match self.url.tls {
                     true => unusable("it has no TLS on this port", "start `store.url` with redis, not rediss"),
                     false => unusable("it needs TLS", "start `store.url` with rediss, not redis"),
