@@ -19,7 +19,7 @@ mod text;
 
 use std::io::Write;
 
-use body::{Content, Field, LONGEST_BATCH};
+use body::{Content, Field};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderValue};
 use problem::Problem;
 use serde_json::Value;
@@ -30,6 +30,8 @@ const FORM: &str = "application/x-www-form-urlencoded";
 const JSON: &str = "application/json";
 const MULTIPART: &str = "multipart/form-data; boundary=b";
 const MOST_BYTES: usize = 64 * 1024;
+/// As the manual states it.
+const LONGEST_BATCH: usize = 100;
 
 type Items = Vec<Option<Vec<u8>>>;
 

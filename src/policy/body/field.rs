@@ -8,7 +8,7 @@ pub(super) const MOST_FIELDS: usize = 10_000;
 
 /// A field's value in one request, however often it is given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(in crate::policy) struct Value(pub Option<Vec<u8>>);
+pub struct Value(pub Option<Vec<u8>>);
 
 impl Value {
     pub(super) fn add(&mut self, value: &[u8]) -> Result<(), Problem> {
