@@ -16,7 +16,6 @@ pub struct RequestInfo {
     pub awaits_continue: bool,
     pub takes_trailers: bool,
     pub has_content_length: bool,
-    pub has_authorization: bool,
     /// A header says that it came through a proxy, which may be a lie.
     pub names_a_proxy: bool,
     pub is_grpc: bool,
@@ -55,7 +54,6 @@ impl RequestInfo {
                             Some("the body's framing is ambiguous: send Content-Length, or Transfer-Encoding: chunked");
                     }
                 }
-                header::AUTHORIZATION => info.has_authorization = true,
                 header::CONTENT_LENGTH => info.has_content_length = true,
                 header::CONTENT_TYPE => {
                     info.is_grpc = is_grpc(value);

@@ -99,7 +99,7 @@ impl Policies {
             let address = descriptor.address();
             let ip = address.unwrap_or(NO_ADDRESS);
             let request = Request { method: &Method::GET, uri, headers, ip, body: Body::Whole(b""), identities: &() };
-            let mut facts = Facts::new(request, request.spellings()?, 0);
+            let mut facts = Facts::new(request, 0)?;
             facts.descriptor = Some(descriptor);
             if first_fit(&self.exempt, &facts, Reading::All).is_some() {
                 continue;

@@ -197,8 +197,7 @@ impl Policies {
     /// After [`Problem::BodyUnread`], `bill` has the charges that need no body. If those are refused, the body need
     /// not be read.
     pub fn bill<'p>(&'p self, request: Request<'_>, bill: &mut Bill<'p>) -> Result<(), Rejection<'p>> {
-        let facts = Facts::new(request, request.spellings().ok_or(AMBIGUOUS_PATH)?, self.most_body_bytes);
-        self.deny_lookup_paths(&facts)?;
+        let facts = self.facts(request)?;
         let mut lacks_body = None;
         if first_fit(&self.exempt, &facts, Reading::All).is_none() && !facts.take_undecided() {
             for index in self.index.candidates(facts.paths(Reading::Any)) {
@@ -223,7 +222,7 @@ impl Policies {
     }
 
     pub fn exempts(&self, request: Request<'_>) -> bool {
-        let facts = request.spellings().map(|paths| Facts::new(request, paths, self.most_body_bytes));
+        let facts = Facts::new(request, self.most_body_bytes);
         facts.is_some_and(|facts| first_fit(&self.exempt, &facts, Reading::All).is_some())
     }
 
@@ -239,17 +238,13 @@ impl Policies {
     }
 
     fn facts<'a>(&self, request: Request<'a>) -> Result<Facts<'a>, Rejection<'static>> {
-        let facts = Facts::new(request, request.spellings().ok_or(AMBIGUOUS_PATH)?, self.most_body_bytes);
-        self.deny_lookup_paths(&facts).map(|()| facts)
-    }
-
-    fn deny_lookup_paths(&self, facts: &Facts<'_>) -> Result<(), Rejection<'static>> {
+        let facts = Facts::new(request, self.most_body_bytes).ok_or(AMBIGUOUS_PATH)?;
         let is_asked_for =
             |private: &PathPattern| facts.paths(Reading::Any).any(|path| private.fits(path, Reading::Any));
         if self.credentials.lookup_paths.iter().any(is_asked_for) {
             return Err(Rejection::of_request(Problem::Denied));
         }
-        Ok(())
+        Ok(facts)
     }
 
     fn apply<'p>(&'p self, index: usize, facts: &Facts<'_>) -> Evaluation<'p> {

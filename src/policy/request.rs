@@ -108,11 +108,6 @@ impl<'a> Request<'a> {
         Some(fold_case(host.strip_suffix(b".").unwrap_or(host)))
     }
 
-    /// `None` if they are too many.
-    pub(super) fn spellings(&self) -> Option<Spellings<'a>> {
-        Spellings::of(self.uri.path().as_bytes())
-    }
-
     /// What a browser sends to ask whether it may send the real request.
     pub(super) fn is_preflight(&self) -> bool {
         self.method == Method::OPTIONS
@@ -141,11 +136,12 @@ pub(super) struct Facts<'a> {
 }
 
 impl<'a> Facts<'a> {
-    pub fn new(request: Request<'a>, paths: Spellings<'a>, most_body_bytes: usize) -> Self {
-        Self {
+    /// `None` if the path has too many spellings.
+    pub fn new(request: Request<'a>, most_body_bytes: usize) -> Option<Self> {
+        Some(Self {
             request,
             descriptor: None,
-            paths,
+            paths: Spellings::of(request.uri.path().as_bytes())?,
             accounts: OnceCell::new(),
             claims: OnceCell::new(),
             head_overrides: OnceCell::new(),
@@ -156,7 +152,7 @@ impl<'a> Facts<'a> {
             wants_body: Cell::new(false),
             is_undecided: Cell::new(false),
             quote: RefCell::default(),
-        }
+        })
     }
 
     /// For a GET, `/login.css` is a file beside `/login`. For other methods it is the same route.

@@ -9,11 +9,11 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use http::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
+use http::request::Parts;
 use http::{Response, StatusCode, Version};
 use tokio::time::Instant;
 
 use super::pool::{Checkout, Pool};
-use crate::http::forwarding::Outbound;
 
 const SCHEMES: [&[u8]; 4] = [b"ntlm", b"negotiate", b"nego2", b"kerberos"];
 /// How long a client has to answer a challenge.
@@ -69,16 +69,15 @@ impl Logins {
     /// `None` for a request that any pooled connection may carry. Else the connection that is kept for it, if one is.
     pub fn find(
         &self,
-        request: &Outbound<'_>,
+        request: &Parts,
         address: IpAddr,
         is_proxied: bool,
         pool: &Rc<Pool>,
     ) -> Option<(Box<Login>, Option<Checkout>)> {
-        let logs_in = request.info.has_authorization
-            && request.head.headers.get_all(AUTHORIZATION).iter().any(|value| after_scheme(value.as_bytes()).is_some());
+        let logs_in =
+            request.headers.get_all(AUTHORIZATION).iter().any(|value| after_scheme(value.as_bytes()).is_some());
         let list = if logs_in { self.0.get_or_init(new_list) } else { self.0.get()? };
-        let scope =
-            if is_proxied || request.head.version == Version::HTTP_2 { Scope::Handshake } else { Scope::Connection };
+        let scope = if is_proxied || request.version == Version::HTTP_2 { Scope::Handshake } else { Scope::Connection };
         if !logs_in && scope == Scope::Handshake {
             return None;
         }

@@ -72,7 +72,7 @@ pub(super) async fn prepare(
     mut now: Instant,
 ) -> Result<Prepared, Failure> {
     let Requester { address, is_proxied, logins } = requester;
-    let (login, kept) = logins.find(request, address, is_proxied, pool).unzip();
+    let (login, kept) = logins.find(request.head, address, is_proxied, pool).unzip();
     let needs = Requirements {
         address,
         replayable: body.is_none() && request.head.method.is_idempotent(),

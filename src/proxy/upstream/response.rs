@@ -64,7 +64,6 @@ pub fn parse(
             }
             header::TRANSFER_ENCODING if !chunked && found.value.eq_ignore_ascii_case(b"chunked") => chunked = true,
             header::TRANSFER_ENCODING => return Err(Malformed("its Transfer-Encoding is not just chunked")),
-            header::CONNECTION if found.value.eq_ignore_ascii_case(b"keep-alive") => keep_alive = true,
             header::CONNECTION => tokens(found.value).for_each(|token| match token {
                 _ if token.eq_ignore_ascii_case(b"keep-alive") => keep_alive = true,
                 _ if token.eq_ignore_ascii_case(b"close") => closes = true,
